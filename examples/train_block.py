@@ -1,0 +1,118 @@
+"""Train a small block of fused ops on a 2x2 mesh, and compare it with one process.
+
+torchrun --standalone --nproc-per-node 4 examples/train_block.py
+"""
+
+import copy
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+
+import npu_sharding  # noqa: F401  (the only line that the ops need)
+
+npu = torch.ops.npu
+BATCH, LENGTH, HEADS, WIDTH, EXPERTS, TOP_K = 4, 8, 4, 8, 4, 2
+HIDDEN = HEADS * WIDTH
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gamma1 = nn.Parameter(torch.rand(HIDDEN) + 0.5)
+        self.gamma2 = nn.Parameter(torch.rand(HIDDEN) + 0.5)
+        self.up = nn.Linear(HIDDEN, HIDDEN, bias=False)
+        self.down = nn.Linear(HIDDEN, HIDDEN, bias=False)
+        self.router = nn.Linear(HIDDEN, EXPERTS, bias=False)
+        self.expert = nn.Linear(HIDDEN, HIDDEN, bias=False)
+        self.seen = {}
+
+    def note(self, name, before, after):
+        if isinstance(after, DTensor):
+            self.seen[name] = before.placements, after.placements
+
+    def forward(self, x, cos, sin):
+        normed, _ = npu.npu_rms_norm(x, self.gamma1)
+        self.note("npu_rms_norm", x, normed)
+        heads = self.up(whole_sequence(normed)).view(BATCH, LENGTH, HEADS, WIDTH)
+        turned = npu.npu_rotary_mul(heads, cos, sin)
+        self.note("npu_rotary_mul", heads, turned)
+        mixed = self.down(turned.tanh().flatten(2))
+        normed, _, residual = npu.npu_add_rms_norm(mixed, x, self.gamma2)
+        self.note("npu_add_rms_norm", mixed, normed)
+
+        tokens = whole_sequence(normed).flatten(0, 1)
+        probs, experts = self.router(tokens).softmax(-1).topk(TOP_K)
+        rows, order = npu.npu_moe_token_permute(tokens, experts)
+        self.note("npu_moe_token_permute", tokens, rows)
+        rows = self.expert(rows).tanh()
+        combined = npu.npu_moe_token_unpermute(rows, order, probs)
+        self.note("npu_moe_token_unpermute", rows, combined)
+        return whole_sequence(combined, like=tokens).view_as(x) + residual
+
+
+def whole_sequence(x, like=None):
+    """A linear layer flattens batch and sequence, which needs the sequence in one piece."""
+    if not isinstance(x, DTensor):
+        return x
+    return x.redistribute(placements=[Shard(0), Replicate()] if like is None else like.placements)
+
+
+def shard(model, mesh):
+    """Data parallel on the first mesh dim; tensor and sequence parallel on the second."""
+    split = {"up.weight": Shard(0), "down.weight": Shard(1), "expert.weight": Shard(0)}
+    for name, weight in list(model.named_parameters()):
+        weight = distribute_tensor(weight, mesh, [Replicate(), split.get(name, Replicate())])
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, nn.Parameter(weight))
+    return model
+
+
+def step(model, optimizer, x, target, cos, sin):
+    optimizer.zero_grad()
+    loss = (model(x, cos, sin) - target).square().mean()
+    loss.backward()
+    optimizer.step()
+    values = [loss, *(weight.grad for weight in model.parameters())]
+    return [v.detach().full_tensor() if isinstance(v, DTensor) else v.detach() for v in values]
+
+
+def make_data(mesh, dtype=torch.float32):
+    """Return the arguments of `step`, whole and sharded."""
+    x, target = torch.randn(2, BATCH, LENGTH, HIDDEN, dtype=dtype)
+    angles = torch.outer(torch.arange(LENGTH), torch.rand(WIDTH // 2)).repeat(1, 2)
+    tables = [table.view(1, LENGTH, 1, WIDTH).to(dtype) for table in (angles.cos(), angles.sin())]
+    sharded = [distribute_tensor(t, mesh, [Shard(0), Shard(1)]) for t in (x, target)]
+    sharded += [distribute_tensor(t, mesh, [Replicate(), Replicate()]) for t in tables]
+    return [x, target, *tables], sharded
+
+
+def main():
+    dist.init_process_group("gloo")
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    say = print if dist.get_rank() == 0 else lambda *_: None
+    torch.manual_seed(0)
+    single = Block()
+    sharded = shard(copy.deepcopy(single), mesh)
+    optimizers = [torch.optim.SGD(model.parameters(), lr=0.5) for model in (single, sharded)]
+    whole_data, sharded_data = make_data(mesh)
+
+    say("step  loss on 4 ranks  in one process  largest gradient difference")
+    for number in range(5):
+        expected = step(single, optimizers[0], *whole_data)
+        actual = step(sharded, optimizers[1], *sharded_data)
+        torch.testing.assert_close(actual, expected)
+        gap = max((a - b).abs().max() for a, b in zip(actual[1:], expected[1:], strict=True))
+        say(f"{number:4}  {actual[0]:15.6f}  {expected[0]:14.6f}  {gap:.1e}")
+
+    say("\nplacements on (dp, tp), first input -> first output")
+    for name, (before, after) in sharded.seen.items():
+        say(f"{name:24} {', '.join(map(str, before)):13} -> {', '.join(map(str, after))}")
+    say("\nLosses and gradients equal one process's.")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+"""DTensor support for fused Ascend NPU ops, from declarative specs. Importing it enables them."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+from ._adapter.registry import disable, enable
+from ._api import load_entry_points as _load_entry_points
+from ._api import spec
+from ._errors import ShardingError, SpecError
+from ._notation.form import Body, Form
+from ._notation.signature import TensorInfo
+from ._planning.part import Part
+
+if TYPE_CHECKING:
+    from . import debug, moe
+    from ._tools.check import check
+    from ._tools.explain import explain
+
+__version__ = "0.1.0"
+__all__ = [
+    "Body",
+    "Form",
+    "Part",
+    "ShardingError",
+    "SpecError",
+    "TensorInfo",
+    "check",
+    "debug",
+    "disable",
+    "enable",
+    "explain",
+    "moe",
+    "spec",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Import the tools on first use."""
+    if name in ("check", "explain"):
+        return getattr(importlib.import_module(f"._tools.{name}", __name__), name)
+    if name in ("debug", "moe", "testing"):
+        return importlib.import_module(f".{name}", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+importlib.import_module(".op_specs", __name__)
+_load_entry_points()
+if any(name.startswith("NPU_SHARDING_") for name in os.environ):
+    importlib.import_module("._tools.environment", __name__).apply()

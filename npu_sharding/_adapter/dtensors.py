@@ -1,0 +1,114 @@
+"""Between DTensor's classes and our plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+
+from .._errors import ShardingError
+from .._notation.rules import REPLICATE, Place, Places
+from . import versions
+from .versions import DTensorSpec, StridedShard, TensorMeta
+
+
+def to_place(placement: Any, ndim: int) -> Place:
+    if isinstance(placement, StridedShard):
+        return Place("S", placement.dim % ndim, int(placement.split_factor))
+    if isinstance(placement, Shard):
+        return Place("S", placement.dim % ndim)
+    if isinstance(placement, Replicate):
+        return REPLICATE
+    if type(placement) is Partial or is_masked(placement):
+        return Place("P", op=placement.reduce_op)
+    if isinstance(placement, Partial) and hasattr(placement, "norm_type"):
+        return Place("P", op=f"norm {placement.norm_type}")
+    raise ShardingError(
+        f"has the placement {placement}, which npu_sharding does not know. Redistribute it to "
+        "Replicate or Shard first."
+    )
+
+
+def to_placement(place: Place) -> Placement:
+    if place.kind == "S":
+        return (
+            Shard(place.dim)
+            if place.blocks == 1
+            else StridedShard(place.dim, split_factor=place.blocks)
+        )
+    return Partial(place.op) if place.kind == "P" else Replicate()
+
+
+def places_of(spec: Any) -> Places:
+    """Return a spec's places. An order of cuts other than left to right becomes strided shards."""
+    placements = spec.placements
+    if versions.shard_order_style(spec)[0]:
+        placements = spec._convert_shard_order_to_StridedShard(
+            spec.shard_order, placements, spec.mesh
+        )
+    return tuple(to_place(placement, len(spec.shape)) for placement in placements)
+
+
+def spec_of(tensor: DTensor) -> Any:
+    return tensor._spec
+
+
+def local_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def make_spec(
+    mesh: DeviceMesh,
+    places: Places,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    like: Iterable[Any] = (),
+) -> Any:
+    """Describe a contiguous DTensor. Strided shards are spelled as they are in the specs `like`."""
+    strides = [1] * len(shape)
+    for dim in range(len(shape) - 1, 0, -1):
+        size = shape[dim]
+        strides[dim - 1] = strides[dim] * (max(size, 1) if isinstance(size, int) else size)
+    meta = TensorMeta(torch.Size(shape), tuple(strides), dtype)
+    placements = tuple(map(to_placement, places))
+    for spec in like if any(place.blocks > 1 for place in places) else ():
+        explicit, strides_are_order = versions.shard_order_style(spec)
+        if explicit and (
+            order := spec._maybe_convert_StridedShard_to_shard_order(placements, mesh)
+        ):
+            plain = tuple(to_placement(place._replace(blocks=1)) for place in places)
+            return DTensorSpec(mesh, plain, meta, shard_order=order)
+        if strides_are_order is False and any(isinstance(p, StridedShard) for p in spec.placements):
+            return DTensorSpec(mesh, placements, meta, use_strided_shard_as_shard_order=False)
+    return DTensorSpec(mesh, placements, meta)
+
+
+def wrap(local: torch.Tensor, spec: Any) -> DTensor:
+    # __init__ does nothing, at twice the cost of __new__.
+    return DTensor.__new__(DTensor, local, spec, requires_grad=False)
+
+
+def is_masked(placement: Any) -> bool:
+    return hasattr(placement, "mask_buffer")
+
+
+def unmask(tensor: DTensor) -> None:
+    """Turn the masked partial that an embedding leaves into a plain one, in place.
+
+    Its mask can be applied once only, so the tensor's other users must see the change too.
+    """
+    spec = tensor._spec
+    for placement in filter(is_masked, spec.placements):
+        if placement.mask_buffer.data is not None:
+            placement.mask_buffer.apply_mask(tensor._local_tensor)
+            placement.mask_buffer.release_mask()
+    placements = tuple(Partial(p.reduce_op) if is_masked(p) else p for p in spec.placements)
+    tensor._spec = DTensorSpec(spec.mesh, placements, spec.tensor_meta)
+
+
+def may_be_plain(tensor: torch.Tensor) -> bool:
+    """DTensor's convention for a plain tensor beside DTensors, which then counts as replicated."""
+    return bool(versions.dispatcher._allow_implicit_replication or tensor.numel() == 1)

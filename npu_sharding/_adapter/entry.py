@@ -1,0 +1,94 @@
+"""An op with its spec, and the rule that DTensor had for it before ours."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+from .._notation.rules import Places
+from .._notation.signature import Arguments
+from .._notation.spec import Spec
+from .._planning.call import Call
+from .._planning.layout import Mesh
+from . import ops, versions
+
+#: Tells which ops run fully replicated, by their names; set by the fallback switch.
+fallbacks: list[Callable[[str], bool]] = []
+
+
+class Registration(NamedTuple):
+    """An op's entries in DTensor's tables."""
+
+    handler: Any = None
+    strategy: Any = None
+    schema_info: Any = None
+    single_dim_strategy: Any = None
+    single_dim_info: Any = None
+
+    @classmethod
+    def read(cls, op: ops.Op) -> Registration:
+        return cls(*(tables[0].get(op) for tables in _tables()))
+
+    def write(self, op: ops.Op) -> None:
+        for tables, value in zip(_tables(), self, strict=True):
+            for table in tables:
+                if value is None:
+                    table.pop(op, None)
+                else:
+                    table[op] = value
+
+
+def _tables() -> list[list[dict[ops.Op, Any]]]:
+    """Look the handler table up each time: torch_npu and context parallelism both rebind it."""
+    handlers = [versions.dispatcher._custom_op_handlers]
+    for name in versions.CONTEXT_PARALLEL:
+        if (kept := getattr(sys.modules.get(name), "existing_custom_ops", None)) is not None:
+            handlers.append(kept)
+    return [
+        handlers,
+        [versions.strategies],
+        [versions.schema_infos],
+        [versions.single_dim_strategies],
+        [versions.single_dim_infos],
+    ]
+
+
+@dataclass(eq=False)
+class Entry:
+    op: ops.Op
+    spec: Spec
+    previous: Registration = field(default_factory=Registration)
+    traced: bool = False  # whether a compiled graph may hold one of its plans
+    digest: str = ""
+
+    @property
+    def had_rule(self) -> bool:
+        handler, strategy, _, single_dim_strategy, _ = self.previous
+        return bool(handler or strategy or single_dim_strategy or self.op in versions.rules)
+
+    @property
+    def is_replicated(self) -> bool:
+        return any(matches(self.spec.signature.name) for matches in fallbacks)
+
+    def call(self, arguments: Arguments, mesh: Mesh, places: tuple[Places, ...]) -> Call | None:
+        """Bind a call whose tensors are `TensorInfo`. Return None if the previous rule gets it."""
+        spec = self.spec
+        form = spec.form_for(arguments)
+        if form is None and self.had_rule and not self.is_replicated:
+            return None
+        if form is None or self.is_replicated:
+            form = spec.replicated_form(arguments, form.kernel if form else None)
+        return Call(
+            form, spec.bind(form, arguments), arguments, mesh, places, partial(ops.infer, self.op)
+        )
+
+    def run_previous(self, arguments: Arguments) -> Any:
+        ours = Registration.read(self.op)
+        self.previous.write(self.op)
+        try:
+            return self.op(**arguments)
+        finally:
+            ours.write(self.op)

@@ -1,0 +1,78 @@
+"""The function that DTensor calls for every op with a spec, and its bounded cache of plans."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from .._notation.signature import Arguments
+from . import compiling, dtensors, versions
+from .call_site import call_site
+from .entry import Entry
+from .prepared import Prepared
+
+CACHE_SIZE = 1024
+
+#: A tool's way around each call: hook(prepared, arguments, proceed) returns what proceed() does.
+Hook = Callable[[Prepared, Arguments, Callable[[], Any]], Any]
+hooks: list[Hook] = []
+
+_cache: dict[tuple[Any, ...], Prepared] = {}
+_log = logging.getLogger("npu_sharding")
+
+
+def forget_plans() -> None:
+    _cache.clear()
+
+
+def handle(entry: Entry, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    arguments = entry.spec.signature.name_arguments(args, kwargs)
+    if versions.is_tracing():  # symbolic sizes do not hash, and a cached plan would skip guards
+        compiling.note_trace(entry)
+        prepared = _prepare(entry, arguments)
+    else:
+        key = (entry, torch.is_grad_enabled(), *arguments, *map(_key, arguments.values()))
+        prepared = _cache.get(key) or _prepare(entry, arguments, key)
+    if not hooks:
+        return prepared.run(arguments)
+    proceed = partial(prepared.run, arguments)
+    for hook in hooks:
+        proceed = partial(hook, prepared, arguments, proceed)
+    return proceed()
+
+
+def _key(value: Any) -> Any:
+    if isinstance(value, DTensor):
+        spec = value._spec
+        # Equal specs may differ in this flag, and equal meshes in their process groups.
+        flag = getattr(spec, "use_strided_shard_as_shard_order", None)
+        return spec, flag, id(spec.mesh), value.requires_grad
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.dtype, value.requires_grad, dtensors.may_be_plain(value)
+    if isinstance(value, list):
+        return tuple(map(_key, value))
+    return type(value), value  # 1 == 1.0 == True
+
+
+def _prepare(entry: Entry, arguments: Arguments, key: tuple[Any, ...] | None = None) -> Prepared:
+    for _, _, tensor in entry.spec.signature.each_tensor(arguments):
+        if isinstance(tensor, DTensor) and any(map(dtensors.is_masked, tensor.placements)):
+            dtensors.unmask(tensor)
+            if key is not None:  # it names the mask, which the next such call must apply too
+                key = (*key[:2], *arguments, *map(_key, arguments.values()))
+    if key in _cache:
+        return _cache[key]
+    prepared = Prepared(entry, arguments)
+    if key is not None:
+        if len(_cache) >= CACHE_SIZE:
+            _cache.pop(next(iter(_cache)), None)
+        _cache[key] = prepared
+    if _log.isEnabledFor(logging.INFO):
+        what = prepared.plan.summary() if prepared.plan else "left to the previous rule"
+        _log.info("%s at %s: %s", entry.spec.signature.name, call_site(), what)
+    return prepared

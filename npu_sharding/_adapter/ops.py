@@ -1,0 +1,95 @@
+"""What we ask of torch's dispatcher about an op."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.utils import _python_dispatch
+from torch.utils._pytree import tree_map_only
+
+from .._errors import ShardingError, SpecError
+from .._notation.signature import Arguments, Kind, Parameter, Signature, TensorInfo
+
+Op = OpOverload
+DispatchMode = _python_dispatch.TorchDispatchMode
+#: For work of our own, which a user's tracer, counter or checkpoint policy must not see.
+unobserved = _python_dispatch._disable_current_modes
+
+
+def overloads_of(op: Any) -> list[Op]:
+    """Return the overloads of an overload, a packet or a `custom_op`, the default one first."""
+    op = getattr(op, "_opoverload", op) if isinstance(op, torch.library.CustomOpDef) else op
+    if isinstance(op, OpOverload):
+        return [op]
+    if isinstance(op, OpOverloadPacket):
+        return [getattr(op, name) for name in sorted(op.overloads(), key=lambda n: n != "default")]
+    raise SpecError(
+        f"{op!r} is not an operator. Pass torch.ops.NAMESPACE.NAME, one of its overloads, or what "
+        "torch.library.custom_op or triton_op returns."
+    )
+
+
+def overload_of(op: Any) -> Op:
+    first, *others = overloads_of(op)
+    if others and first._overloadname != "default":
+        names = ", ".join(str(overload) for overload in (first, *others))
+        raise SpecError(f"{op} has several overloads. Pass one of {names}.")
+    return first
+
+
+def _kind(schema_type: Any) -> Kind:
+    text = str(schema_type).replace("Optional[", "").replace("]", "").replace("SymInt", "int")
+    kinds: dict[str, Kind] = {"Tensor": "tensor", "List[Tensor": "tensors"}
+    return (kinds | {"int": "int", "List[int": "ints"}).get(text, "other")  # type: ignore[return-value]
+
+
+@cache
+def signature_of(op: Op) -> Signature:
+    schema = op._schema
+    parameters = {
+        a.name: Parameter(
+            a.name,
+            _kind(a.real_type),
+            required=not a.has_default_value(),
+            default=a.default_value,
+            keyword_only=a.kwarg_only,
+            mutated=bool(a.alias_info and a.alias_info.is_write),
+        )
+        for a in schema.arguments
+    }
+    returned = {
+        position: a.name
+        for position, r in enumerate(schema.returns)
+        for a in schema.arguments
+        if r.alias_info and a.alias_info and r.alias_info.before_set & a.alias_info.before_set
+    }
+    return Signature(op.name(), parameters, tuple(_kind(r.type) for r in schema.returns), returned)
+
+
+def schema_text(op: Op) -> str:
+    return str(op._schema)
+
+
+def has_kernel(op: Op, key: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+
+
+def infer(op: Op, arguments: Arguments) -> Sequence[Any] | None:
+    """Return the op's returns as `TensorInfo`, from its fake kernel; None if that cannot tell."""
+    signature = signature_of(op)
+    try:
+        with unobserved(), torch.no_grad():
+            metas = signature.map_tensors(
+                lambda info: torch.empty(info.shape, dtype=info.dtype, device="meta"), arguments
+            )
+            result = signature.as_tuple(op(**metas))
+    except ValueError as error:  # the kernel's verdict on the arguments, before any collective
+        problem = str(error).removeprefix(f"{signature.name}: ")
+        raise ShardingError(f"{signature.name}: {problem}") from error
+    except RuntimeError:  # it has no fake kernel, or a shape depends on values
+        return None
+    return tree_map_only(torch.Tensor, TensorInfo.of, result)  # type: ignore[no-any-return]

@@ -1,0 +1,160 @@
+"""A call on DTensors, planned and ready to run again on any arguments like these."""
+
+from __future__ import annotations
+
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from .._errors import ShardingError
+from .._notation.pattern import item_name
+from .._notation.rules import REPLICATE, Places
+from .._notation.signature import Arguments, TensorInfo, get, put
+from .._planning.part import Share, slot_number
+from .._planning.plan import Plan
+from .._planning.search import choose
+from . import collectives, dtensors, versions
+from .entry import Entry
+
+
+class Prepared:
+    """`plan` is None for a call that stays with the rule that was in force before ours."""
+
+    def __init__(self, entry: Entry, arguments: Arguments) -> None:
+        self.entry = entry
+        self.signature = signature = entry.spec.signature
+        tensors = {item_name(n, i): t for n, i, t in signature.each_tensor(arguments)}
+        self.specs = {n: dtensors.spec_of(t) for n, t in tensors.items() if isinstance(t, DTensor)}
+        self.mesh = self._common_mesh()
+        self.plan: Plan | None = None
+        self._outputs: dict[tuple[int, int | None], tuple[torch.Size, torch.dtype, Any]] = {}
+
+        plain = [
+            n for n, t in tensors.items() if n not in self.specs and not dtensors.may_be_plain(t)
+        ]
+        self.plain_error = self._plain_error(plain[0]) if plain else None
+        if self.plain_error:
+            if entry.previous.handler is None or entry.is_replicated:
+                raise self.plain_error
+            return  # some of torch_npu's handlers take plain tensors
+        infos = signature.defaults | signature.map_tensors(TensorInfo.of, arguments)
+        call = entry.call(infos, tuple(self.mesh.shape), tuple(map(self._places, tensors)))
+        if call is not None:
+            self.plan = choose(call)
+
+    def _common_mesh(self) -> DeviceMesh:
+        if not self.specs:
+            raise ShardingError(f"{self.signature.name}: no argument is a DTensor. Pass DTensors.")
+        (first, spec), *others = self.specs.items()
+        for name, other in others:
+            if other.mesh is not spec.mesh and other.mesh != spec.mesh:
+                raise ShardingError(
+                    f"{self.signature.name}: '{name}' is on {other.mesh}, but '{first}' is on "
+                    f"{spec.mesh}. Put all the tensors of a call on one mesh."
+                )
+        return spec.mesh  # type: ignore[no-any-return]
+
+    def _plain_error(self, name: str) -> ShardingError:
+        return ShardingError(
+            f"{self.signature.name}: '{name}' is a plain tensor among DTensors, and could be the "
+            "whole or this rank's slice. If it is the whole, pass "
+            f"DTensor.from_local({name}, mesh, [Replicate()] * mesh.ndim), or make the call under "
+            "implicit_replication(). If it is a slice, give from_local its Shard placement."
+        )
+
+    def _places(self, name: str) -> Places:
+        if name not in self.specs:
+            return (REPLICATE,) * self.mesh.ndim
+        try:
+            return dtensors.places_of(self.specs[name])
+        except ShardingError as error:
+            raise ShardingError(f"{self.signature.name}: '{name}' {error}") from None
+
+    @cached_property
+    def _share(self) -> Share | None:
+        """None on a rank outside the mesh."""
+        mesh, rank = self.mesh, self.mesh.get_coordinate()
+        if rank is None or self.plan is None:
+            return None
+        return Share(self.plan, rank, lambda t, op, m: collectives.all_reduce(t, op, mesh, m))
+
+    @cached_property
+    def _moves(self) -> list[int]:
+        return [i for i, steps in enumerate(self.plan.routes) if steps] if self.plan else []
+
+    def run(self, arguments: Arguments) -> Any:
+        if self.plan is None:
+            return self._run_previous(arguments)
+        share, signature = self._share, self.signature
+        if share is None:
+            outputs, wrap = self._inferred(self.plan), partial(self._wrap_nothing, self.plan)
+        else:
+            local = signature.map_tensors(dtensors.local_of, arguments)
+            for i in self._moves:
+                self._move(share, i, local)
+            outputs = signature.as_tuple(share.run(self.entry.op, local))
+            wrap = partial(self._wrap, share)
+        results = list(outputs)
+        for position, (kind, value) in enumerate(zip(signature.returns, outputs, strict=True)):
+            if position in signature.returned_inputs:
+                results[position] = arguments[signature.returned_inputs[position]]
+            elif kind == "tensor" and value is not None:
+                results[position] = wrap(position, None, value)
+            elif kind == "tensors":
+                results[position] = [wrap(position, i, item) for i, item in enumerate(value)]
+        return signature.as_result(results)
+
+    def _run_previous(self, arguments: Arguments) -> Any:
+        try:
+            return self.entry.run_previous(arguments)
+        except RuntimeError as error:
+            if self.plain_error:
+                raise self.plain_error from error
+            raise
+
+    def _move(self, share: Share, i: int, local: Arguments) -> None:
+        plan = share.plan
+        slot, info, steps = plan.call.structure.inputs[i], plan.call.inputs[i], plan.routes[i]
+        if versions.observe_redistribution and any(step.communicates for step in steps):
+            target = dtensors.make_spec(self.mesh, plan.inputs[i], info.shape, info.dtype)
+            message = f"Implicit redistribution of '{slot.name}' for {self.signature.name}"
+            versions.observe_redistribution(self.specs[slot.name], target, message)
+        tensor = get(local, slot.key, slot.index)
+        put(
+            local,
+            slot.key,
+            slot.index,
+            collectives.follow(tensor, steps, info.shape, self.mesh, share.rank),
+        )
+
+    def _wrap(
+        self, share: Share, position: int, index: int | None, tensor: torch.Tensor
+    ) -> DTensor:
+        known = self._outputs.get((position, index))
+        if known and known[0] == tensor.shape and known[1] == tensor.dtype:
+            return dtensors.wrap(tensor.contiguous(), known[2])
+        local, places, shape = share.settle(position, index, tensor)
+        spec = dtensors.make_spec(self.mesh, places, shape, tensor.dtype, self.specs.values())
+        if not share.empty:
+            self._outputs[position, index] = tensor.shape, tensor.dtype, spec
+        return dtensors.wrap(local, spec)
+
+    def _inferred(self, plan: Plan) -> Any:
+        if plan.call.returns is None:
+            raise ShardingError(
+                f"{self.signature.name}: this rank is outside the mesh, and needs the op's fake "
+                "kernel to describe the outputs. Register one with torch.library.register_fake."
+            )
+        return plan.call.returns
+
+    def _wrap_nothing(
+        self, plan: Plan, position: int, index: int | None, info: TensorInfo
+    ) -> DTensor:
+        places = plan.outputs[slot_number(plan, position, index)]
+        if any(place.dim >= info.ndim for place in places):  # a placeholder
+            places = (REPLICATE,) * len(places)
+        spec = dtensors.make_spec(self.mesh, places, info.shape, info.dtype, self.specs.values())
+        return dtensors.wrap(torch.zeros([0] * min(info.ndim, 1), dtype=info.dtype), spec)

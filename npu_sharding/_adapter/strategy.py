@@ -1,0 +1,84 @@
+"""The op's strategy in DTensor's propagator, for tools that ask it and as a net under the handler.
+
+It offers only plans that stock dispatch runs correctly.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .._notation.signature import Arguments, TensorInfo
+from .._planning.part import slot_number
+from .._planning.plan import Plan
+from .._planning.search import changes, choose, options_for
+from . import dtensors, versions
+from .entry import Entry
+
+
+def schema_info(entry: Entry) -> Any:
+    """Make every argument part of the propagator's cache key."""
+    parameters = entry.spec.signature.parameters.values()
+    keywords = [p.name for p in parameters if p.keyword_only]
+    return versions.RuntimeSchemaInfo(0, keywords, any(p.kind == "tensors" for p in parameters))
+
+
+def strategy(entry: Entry, schema: Any) -> Any:
+    signature = entry.spec.signature
+    given = signature.name_arguments(schema.args_schema, schema.kwargs_schema)
+    given = {
+        k: versions.children(v) if isinstance(v, versions.TupleStrategy) else v
+        for k, v in given.items()
+    }
+    specs = signature.map_tensors(_spec, given)
+    listed = [spec for _, _, spec in signature.each_tensor(specs)]
+    mesh = listed[0].mesh
+    infos = signature.map_tensors(lambda s: TensorInfo(tuple(s.shape), s.tensor_meta.dtype), specs)
+    call = entry.call(
+        signature.defaults | infos, tuple(mesh.shape), tuple(map(dtensors.places_of, listed))
+    )
+    if call is None:
+        if entry.previous.strategy is None:
+            raise NotImplementedError(f"the spec of {signature.name} does not cover this call")
+        return entry.previous.strategy(schema)
+    best, options = choose(call, _runs_under_stock_dispatch), options_for(call)
+    near = [
+        Plan(call, rules) for m in range(mesh.ndim) for rules in changes(best.rules, m, options)
+    ]
+    plans = [best, *(p for p in near if p.refusal() is None and _runs_under_stock_dispatch(p))]
+    return versions.OpStrategy([_offer(plan, mesh, given) for plan in plans])
+
+
+def _spec(value: Any) -> Any:
+    return value.strategies[0].output_spec if isinstance(value, versions.OpStrategy) else value
+
+
+def _runs_under_stock_dispatch(plan: Plan) -> bool:
+    call = plan.call
+    keywords = [call.signature.parameters[slot.key].keyword_only for slot in call.structure.inputs]
+    resized = {factor for slot in call.structure.sizes for dim in slot.dims for factor in dim}
+    return not (
+        plan.runs_body
+        or (call.form.kernel and plan.cuts)
+        or any(dim in resized or 0 in plan.shard_sizes(dim) for dim in plan.cuts)
+        or any(keyword and steps for keyword, steps in zip(keywords, plan.routes, strict=True))
+    )
+
+
+def _offer(plan: Plan, mesh: Any, given: Arguments) -> Any:
+    call = plan.call
+    inputs, costs = [], []
+    tensors = call.signature.each_tensor(given)
+    for (name, _, source), info, places in zip(tensors, call.inputs, plan.inputs, strict=True):
+        if not call.signature.parameters[name].keyword_only:
+            inputs.append(dtensors.make_spec(mesh, places, info.shape, info.dtype))
+            costs.append(versions.redistribute_costs(source, inputs[-1]))
+    outputs: list[Any] = []
+    for position, value in enumerate(call.returns or ()):
+        for index, info in enumerate(value) if isinstance(value, list) else [(None, value)]:
+            spec = None
+            if isinstance(info, TensorInfo):
+                places = plan.outputs[slot_number(plan, position, index)]
+                spec = dtensors.make_spec(mesh, places, info.shape, info.dtype)
+            outputs.append(spec)
+    single = call.signature.returns == ("tensor",)
+    return versions.OpSpec(outputs[0] if single else tuple(outputs), tuple(inputs), costs)

@@ -1,0 +1,1 @@
+"""Patterns: parse them, bind them to shapes, list their rules. No torch.distributed here."""

@@ -1,0 +1,202 @@
+"""Text to `Pattern`. The grammar is in docs/notation.md."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from typing import NamedTuple
+
+from .._errors import SpecError, point_at
+from .pattern import Axis, Operand, Pattern, Span, item_name
+
+MAX_LENGTH = 16_384
+_TOKEN = re.compile(r"->|\.\.\.|(?:grad|alias|ones)\s*\(|[A-Za-z0-9_]+|\S")
+_EXAMPLE = "'x: b d, w: d -> y: b d'"
+
+
+class _Token(NamedTuple):
+    text: str  # empty at the end of the input
+    span: Span
+
+
+class _Parser:
+    def __init__(self, text: str) -> None:
+        if not isinstance(text, str):
+            raise SpecError(f"expected a string such as {_EXAMPLE}, got {type(text).__name__}.")
+        if len(text) > MAX_LENGTH:
+            raise SpecError(
+                f"the pattern has {len(text)} characters, and the limit is {MAX_LENGTH}. "
+                "Describe a whole list with one operand, and many dims with one '*run'."
+            )
+        self.text = text
+        self.tokens = [_Token("".join(m[0].split()), m.span()) for m in _TOKEN.finditer(text)]
+        self.tokens.append(_Token("", (len(text), len(text))))
+        self.at = 0
+
+    @property
+    def next(self) -> str:
+        return self.tokens[self.at].text
+
+    def since(self, first: int) -> Span:
+        return self.tokens[first].span[0], self.tokens[self.at - 1].span[1]
+
+    def take(self, text: str) -> bool:
+        found = self.next == text
+        self.at += found
+        return found
+
+    def fail(self, wanted: str, fix: str) -> SpecError:
+        found = f"'{self.next[:40]}'" if self.next else "the end"
+        problem = f"expected {wanted}, found {found}."
+        return point_at(self.text, self.tokens[self.at].span, problem, fix)
+
+    def expect(self, text: str, fix: str) -> None:
+        if not self.take(text):
+            raise self.fail(f"'{text}'", fix)
+
+    def at_name(self) -> bool:
+        return self.next.isascii() and self.next.isidentifier()
+
+    def at_number(self) -> bool:
+        return self.next.isascii() and self.next.isdigit() and len(self.next) < 19
+
+    def name(self, wanted: str, fix: str) -> str:
+        if not self.at_name():
+            raise self.fail(wanted, fix)
+        self.at += 1
+        return self.tokens[self.at - 1].text
+
+    def number(self) -> int:
+        if not self.at_number():
+            raise self.fail("a number", "Write an item of a list as 'x[0]'.")
+        self.at += 1
+        return int(self.tokens[self.at - 1].text)
+
+    def factor(self) -> str | int:
+        if self.at_number():
+            return self.number()
+        if self.next == "...":
+            raise self.fail("a dim", "Name the run of dims: write '*b' for '...'.")
+        return self.name("a dim", "Write a dim as d, 8, *b, #b, *#b, (n d) or ones(n).")
+
+    def axis(self) -> Axis:
+        first = self.at
+        if self.take("ones("):
+            self.take("*")
+            name = self.name("a dim's name", "Write 'ones(n)'.")
+            self.expect(")", "'ones' takes one name: write 'ones(n)'.")
+            return Axis("ones", (name,), False, self.since(first))
+        broadcast = self.take("#")
+        if self.take("*"):
+            broadcast = self.take("#") or broadcast
+            name = self.name("the run's name", "Write '*b'.")
+            return Axis("run", (name,), broadcast, self.since(first))
+        if not self.take("("):
+            return Axis("dim", (self.factor(),), broadcast, self.since(first))
+        factors = [self.factor()]
+        while self.at_name() or self.at_number():
+            factors.append(self.factor())
+        self.expect(")", "A packed dim holds names and numbers between spaces: '(n 2 d)'.")
+        return Axis("dim", tuple(factors), broadcast, self.since(first))
+
+    def reference(self) -> tuple[str, int | None]:
+        name = self.name("a tensor's name", f"A pattern reads like {_EXAMPLE}.")
+        if not self.take("["):
+            return name, None
+        index = self.number()
+        self.expect("]", "Write an item of a list as 'x[0]'.")
+        return name, index
+
+    def source(self) -> str:
+        name = item_name(*self.reference())
+        self.expect(")", "Name one input between the brackets, as in 'grad(x)'.")
+        return name
+
+    def head(self) -> Operand:
+        if self.take("grad("):
+            source = self.source()
+            return Operand(f"grad({source})", role="grad", source=source)
+        name, index = self.reference()
+        optional = self.take("?")
+        if self.next in (",", "->", ""):
+            return Operand(name, index, role="bare")
+        self.expect(":", f"Put a colon between a tensor's name and its dims: '{name}: b d'.")
+        if self.take("grad("):
+            return Operand(name, index, optional, role="grad", source=self.source())
+        if self.take("alias("):
+            return Operand(name, index, optional, role="alias", source=self.source())
+        axes = []
+        while self.next not in (",", "->", "|", ""):
+            if self.next in (":", "?", "grad("):
+                raise self.fail("a dim", "Put a comma between two tensors.")
+            axes.append(self.axis())
+        return Operand(name, index, optional, tuple(axes))
+
+    def operand(self) -> Operand:
+        first = self.at
+        operand = self.head()
+        said: dict[str, list[str]] = {"sum": [], "same": []}
+        more = self.take("|")
+        while more:
+            if self.next not in said:
+                raise self.fail("'sum' or 'same'", "Write '| sum b' or '| same b'.")
+            names = said[self.name("", "")]
+            while True:
+                self.take("*")
+                names.append(self.name("a split dim", "Write '| sum b' or '| same b'."))
+                if self.next in said or not (self.at_name() or self.next == "*"):
+                    break
+            more = self.take("|") or self.next in said
+        sums, sames = tuple(said["sum"]), tuple(said["same"])
+        return replace(operand, sums=sums, sames=sames, span=self.since(first))
+
+    def operands(self, end: str) -> tuple[Operand, ...]:
+        found = []
+        while self.next not in (end, ""):
+            found.append(self.operand())
+            if not self.take(","):
+                break
+        return tuple(found)
+
+    def finish(self, fix: str) -> None:
+        if self.next:
+            raise self.fail("the end", fix)
+
+
+def parse(text: str) -> Pattern:
+    parser = _Parser(text)
+    inputs = parser.operands("->")
+    parser.expect("->", f"Put commas between tensors, and '->' before the outputs: {_EXAMPLE}.")
+    outputs = parser.operands("")
+    parser.finish("Put commas between the outputs, and write '->' once.")
+    return Pattern(inputs, outputs)
+
+
+def parse_shape(text: str) -> tuple[Axis, ...]:
+    """Parse the dims of a `sizes=` entry or of a body's all-reduce."""
+    parser = _Parser(text)
+    axes = []
+    while parser.next:
+        axes.append(parser.axis())
+    return tuple(axes)
+
+
+def parse_names(text: str) -> tuple[dict[str, Span], dict[str, Span] | None]:
+    """Parse `split=` or a `linear=` group: the names before '->' and, if it is there, after."""
+    parser = _Parser(text)
+
+    def names() -> dict[str, Span]:
+        found = {}
+        while parser.next not in ("->", ""):
+            first = parser.at
+            parser.take("*")
+            is_grad = parser.take("grad(")
+            name = f"grad({parser.source()})" if is_grad else item_name(*parser.reference())
+            found[name] = parser.since(first)
+            parser.take(",")
+        return found
+
+    before = names()
+    after = names() if parser.take("->") else None
+    parser.finish("Write '->' once.")
+    return before, after

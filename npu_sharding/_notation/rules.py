@@ -1,0 +1,120 @@
+"""The rules of a bound call: each gives a place to every tensor, on one mesh dim."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+from .binding import Binding, Slot, Structure
+from .template import Group
+
+
+class Place(NamedTuple):
+    """A placement, free of DTensor's classes. `blocks` is a strided shard's split factor."""
+
+    kind: Literal["R", "S", "P"]
+    dim: int = -1
+    blocks: int = 1
+    op: str = ""
+
+    def __str__(self) -> str:
+        if self.kind == "S":
+            return f"S({self.dim})" if self.blocks == 1 else f"S({self.dim}/{self.blocks})"
+        return self.kind if self.op in ("", "sum") else f"P({self.op})"
+
+
+REPLICATE = Place("R")
+PARTIAL = Place("P", op="sum")
+Places = tuple[Place, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    name: str
+    inputs: Places
+    outputs: Places
+    dim: str | None = None  # the dim that it splits
+    blocks: int = 1
+    body: bool = False
+
+    @property
+    def is_linear(self) -> bool:
+        return any(place.kind == "P" for place in self.inputs)
+
+    def strided(self, blocks: int) -> Rule:
+        def change(places: Places) -> Places:
+            return tuple(p._replace(blocks=blocks) if p.kind == "S" else p for p in places)
+
+        name = f"{self.name} in {blocks} blocks"
+        return Rule(name, change(self.inputs), change(self.outputs), self.dim, blocks, self.body)
+
+    def averaged(self) -> Rule:
+        def change(places: Places) -> Places:
+            return tuple(p._replace(op="avg") if p.kind == "P" else p for p in places)
+
+        return Rule(f"{self.name} (avg)", change(self.inputs), change(self.outputs))
+
+
+def rules_of(binding: Binding) -> tuple[Rule, ...]:
+    """Return the rules of a call. The first is always all-replicate."""
+    return _rules(binding.structure, binding.axes, tuple(binding.sizes))
+
+
+@lru_cache(maxsize=512)
+def _rules(
+    structure: Structure, axes: tuple[tuple[str | None, ...], ...], bound: tuple[str, ...]
+) -> tuple[Rule, ...]:
+    whole = (REPLICATE,) * len(structure.inputs), (REPLICATE,) * len(structure.outputs)
+    rules = [Rule("replicate", *whole)]
+    for name in structure.template.split:
+        for dim in structure.dims_of(name):
+            if dim in bound:
+                rules.append(_split_rule(structure, axes, name, dim))
+    linear = [_linear_rule(structure, group) for group in structure.template.linear]
+    return (*rules, *(rule for rule in linear if rule.is_linear))
+
+
+def _split_rule(
+    structure: Structure, axes: Sequence[Sequence[str | None]], name: str, dim: str
+) -> Rule:
+    def place(leads: Sequence[object]) -> Place:
+        return Place("S", leads.index(dim)) if dim in leads else REPLICATE
+
+    def output_place(slot: Slot) -> Place:
+        operand = slot.operand
+        found = place([d[0] for d in slot.dims]) if slot.source is None else inputs[slot.source]
+        is_sum = name in operand.sums or (operand.role == "grad" and name not in operand.sames)
+        return PARTIAL if found == REPLICATE and is_sum else found
+
+    inputs = tuple(map(place, axes))
+    outputs = tuple(map(output_place, structure.outputs))
+    body = name in structure.template.body_split
+    return Rule(f"split {dim}" + " (body)" * body, inputs, outputs, dim, body=body)
+
+
+def _linear_rule(structure: Structure, group: Group) -> Rule:
+    def output_place(slot: Slot) -> Place:
+        if slot.operand.role == "alias":
+            return REPLICATE if slot.source is None else inputs[slot.source]
+        return PARTIAL if slot.operand.label in group.outputs else REPLICATE
+
+    members = [slot.operand.label in group.inputs for slot in structure.inputs]
+    inputs = tuple(PARTIAL if member else REPLICATE for member in members)
+    names = [s.operand.label for s, member in zip(structure.inputs, members, strict=True) if member]
+    name = f"linear {' '.join(dict.fromkeys(names))}"
+    return Rule(name, inputs, tuple(map(output_place, structure.outputs)))
+
+
+def format_table(rows: Sequence[Sequence[object]]) -> str:
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def format_rules(binding: Binding) -> str:
+    inputs, outputs = binding.structure.inputs, binding.structure.outputs
+    header = ["rule", *(slot.name for slot in inputs), "->", *(slot.name for slot in outputs)]
+    rows = [[rule.name, *rule.inputs, "->", *rule.outputs] for rule in rules_of(binding)]
+    return format_table([header, *rows])

@@ -1,0 +1,79 @@
+"""Everything that a plan may depend on. It is the same on every rank."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from .._notation.binding import Binding, Slot, Structure, size_of
+from .._notation.form import Form
+from .._notation.rules import Places
+from .._notation.signature import Arguments, Signature, TensorInfo, get, put
+from .layout import Mesh
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    form: Form
+    binding: Binding
+    arguments: Arguments  # with a `TensorInfo` for each tensor
+    mesh: Mesh
+    places: tuple[Places, ...]  # of each input
+    infer: Callable[[Arguments], Sequence[Any] | None]  # the op's returns, by its fake kernel
+
+    @property
+    def structure(self) -> Structure:
+        return self.binding.structure
+
+    @property
+    def signature(self) -> Signature:
+        return self.binding.structure.template.signature
+
+    @cached_property
+    def inputs(self) -> list[TensorInfo]:
+        return [get(self.arguments, slot.key, slot.index) for slot in self.structure.inputs]
+
+    @cached_property
+    def returns(self) -> Sequence[Any] | None:
+        """Lazy, since most plans need no fake kernel."""
+        return self.infer(self.arguments)
+
+    @cached_property
+    def outputs(self) -> list[list[TensorInfo]]:
+        """The tensors that each output slot stands for: none, one, or the items of a list."""
+        return [self._outputs(slot) for slot in self.structure.outputs]
+
+    def _outputs(self, slot: Slot) -> list[TensorInfo]:
+        if self.returns is None:  # no fake kernel: what the pattern says will do for a cost
+            shape = tuple(1 if n is None else n for n in self.shape(slot, self.binding.sizes))
+            return [TensorInfo(shape, self.inputs[slot.source or 0].dtype)]
+        value = self.returns[slot.key]
+        items = value if isinstance(value, (list, tuple)) else [value]
+        items = items if slot.index is None else items[slot.index : slot.index + 1]
+        return [item for item in items if item is not None and item.ndim >= len(slot.dims)]
+
+    def shape(self, slot: Slot, sizes: dict[str, int]) -> list[Any]:
+        """Return the shape of an output or of a size argument. None is left to the kernel."""
+        if slot.source is not None:
+            return self.input_shape(slot.source, sizes)
+        return [size_of(dim, sizes) for dim in slot.dims]
+
+    def input_shape(self, i: int, sizes: dict[str, int]) -> list[Any]:
+        dims = zip(self.structure.inputs[i].dims, self.binding.axes[i], strict=True)
+        whole = self.inputs[i].shape
+        return [size_of(dim, sizes) if lead else whole[d] for d, (dim, lead) in enumerate(dims)]
+
+    def size_arguments(self, sizes: dict[str, int]) -> Arguments:
+        shapes = {slot.key: self.shape(slot, sizes) for slot in self.structure.sizes}
+        parameters = self.signature.parameters
+        return {k: s[0] if parameters[k].kind == "int" else s for k, s in shapes.items()}
+
+    def shard_arguments(self, sizes: dict[str, int]) -> Arguments:
+        """Describe the call that a kernel sees when the dims have these sizes."""
+        arguments = {**self.arguments, **self.size_arguments(sizes)}
+        for i, (slot, info) in enumerate(zip(self.structure.inputs, self.inputs, strict=True)):
+            local = TensorInfo(tuple(self.input_shape(i, sizes)), info.dtype, info.requires_grad)
+            put(arguments, slot.key, slot.index, local)
+        return arguments

@@ -1,0 +1,75 @@
+"""Which part of a tensor a rank holds. Mesh dims cut it from left to right, as `torch.chunk` does.
+
+Nothing here loops over ranks, and nothing branches on a size unless a shard is strided, so a
+symbolic size adds no guard.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from .._notation.rules import Place
+
+Mesh = tuple[int, ...]
+
+
+def ceil_div(size: int, parts: int) -> int:
+    return (size + parts - 1) // parts
+
+
+def chunk(size: int, parts: int, rank: int) -> tuple[int, int]:
+    """Return where a rank's chunk starts, and its length."""
+    step = ceil_div(size, parts)
+    if isinstance(rank, int) and rank == 0:
+        return 0, step
+    least = min if isinstance(size, int) else torch.sym_min
+    start = least(size, rank * step)
+    return start, least(size, (rank + 1) * step) - start
+
+
+def block_sizes(size: int, blocks: int) -> tuple[int, int, int]:
+    """Cut a strided dim into blocks. Return their length, how many are full, and the rest."""
+    length = ceil_div(size, blocks)
+    full = size // length if length else 0
+    return length, full, size - full * length
+
+
+def shard_size(size: int, blocks: int, parts: int, rank: int) -> int:
+    if blocks == 1:
+        return chunk(size, parts, rank)[1]
+    length, full, rest = block_sizes(size, blocks)
+    return full * chunk(length, parts, rank)[1] + chunk(rest, parts, rank)[1]
+
+
+def local_shape(
+    shape: Sequence[int], places: Sequence[Place], mesh: Mesh, rank: Sequence[int] | None = None
+) -> list[int]:
+    """Return the shape that a rank holds. The default is the first rank, which holds the most."""
+    local = list(shape)
+    for m, place in enumerate(places):
+        if place.kind == "S":
+            local[place.dim] = shard_size(
+                local[place.dim], place.blocks, mesh[m], rank[m] if rank else 0
+            )
+    return local
+
+
+def distinct_sizes(size: int, cuts: Sequence[tuple[int, int]]) -> list[int]:
+    """Return every length that a shard can have after `cuts`, which are (blocks, parts)."""
+    sizes = [size]
+    for blocks, parts in cuts:
+        sizes = [shard_size(n, blocks, parts, r) for n in sizes for r in _edges(n, blocks, parts)]
+        if isinstance(size, int):
+            sizes = list(dict.fromkeys(sizes))
+    return sizes
+
+
+def _edges(size: int, blocks: int, parts: int) -> list[int]:
+    """Return the ranks at which the length of a shard can change."""
+    if not isinstance(size, int) and blocks == 1:
+        return list(range(parts))
+    length, _, rest = block_sizes(size, blocks)
+    short = [n // ceil_div(n, parts) for n in (length, rest) if n]
+    return [0, *(rank + after for rank in short for after in (0, 1) if rank + after < parts)]

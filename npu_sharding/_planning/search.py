@@ -1,0 +1,135 @@
+"""Choose a plan. docs/planning.md explains the order of preference."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+
+from .._errors import ShardingError
+from .._notation.rules import REPLICATE, Places, Rule, rules_of
+from .call import Call
+from .plan import Plan
+from .routes import LINEAR_OPS, effective
+
+Options = Sequence[Sequence[Rule]]
+Score = tuple[int, ...]
+
+
+def choose(call: Call, allowed: Callable[[Plan], bool] = lambda plan: True) -> Plan:
+    _check_partials(call)
+    options = options_for(call)
+    nearest = Plan(call, [rules[0] for rules in options])
+    if _is_free(nearest) and nearest.refusal() is None and allowed(nearest):
+        return nearest
+
+    def best_of(start: Plan | None, candidates: Iterator[Sequence[Rule]]) -> Plan | None:
+        best, least = start, start and score(start)
+        for rules in candidates:
+            plan = Plan(call, rules)
+            if least is not None and plan.bytes > least[0]:
+                continue
+            cost = score(plan)
+            if (least is None or cost < least) and plan.refusal() is None and allowed(plan):
+                best, least = plan, cost
+        return best
+
+    if sum(len(rules) > 1 for rules in options) <= 2:
+        best = best_of(None, itertools.product(*options))
+    else:
+        best = best_of(None, _starts(call, options))
+        for _ in range(3):  # a fixed number of sweeps keeps the time quadratic in the mesh dims
+            before = best
+            for m in range(len(options)):
+                best = best and best_of(best, changes(best.rules, m, options))
+            if best is before:
+                break
+    if best is None:
+        reason = nearest.refusal() or "no rule keeps the placements of its keyword tensors"
+        raise ShardingError(
+            f"{call.signature.name}: no rule fits these placements: {reason}. Redistribute that "
+            "tensor yourself, to Replicate or along a dim that the spec splits."
+        )
+    return best
+
+
+def options_for(call: Call) -> Options:
+    """Return the rules worth trying on each mesh dim, those nearest to the inputs first."""
+    rules = rules_of(call.binding)
+    pinned = tuple(call.signature.parameters[s.key].mutated for s in call.structure.inputs)
+    columns = zip(call.mesh, zip(*call.places, strict=True), strict=True)
+    return [_options(rules, column, pinned)[: 1 if size == 1 else None] for size, column in columns]
+
+
+@lru_cache(maxsize=1024)
+def _options(rules: tuple[Rule, ...], column: Places, pinned: tuple[bool, ...]) -> Sequence[Rule]:
+    # To shard what arrives replicated would hand the caller a gather that they never asked for.
+    if all(place == REPLICATE for place in column):
+        return rules[:1]
+    found = list(rules)
+    for rule in rules:
+        pairs = list(zip(column, rule.inputs, strict=True))
+        blocks = {a.blocks for a, b in pairs if a.blocks > 1 and a.dim == b.dim and not rule.body}
+        found += [rule.strided(n) for n in sorted(blocks)]
+        if any(a.op == "avg" and b.kind == "P" for a, b in pairs):
+            found.append(rule.averaged())
+
+    def distance(rule: Rule) -> Score:
+        changed = [(a, b, p) for a, b, p in zip(column, rule.inputs, pinned, strict=True) if a != b]
+        moved = sum(a.kind != "R" and not (a.op in LINEAR_OPS and b.op) for a, b, _ in changed)
+        return sum(p for _, _, p in changed), moved, rule.body, len(changed)
+
+    return sorted(found, key=distance)
+
+
+def changes(rules: Sequence[Rule], m: int, options: Options) -> Iterator[Sequence[Rule]]:
+    return ((*rules[:m], rule, *rules[m + 1 :]) for rule in options[m] if rule is not rules[m])
+
+
+def _starts(call: Call, options: Options) -> Iterator[Sequence[Rule]]:
+    """Yield the plans that keep one input as it is, and those that keep to one rule."""
+    yield [rules[0] for rules in options]
+    for i, places in enumerate(call.places):
+        yield [
+            next((rule for rule in rules if rule.inputs[i] == place), rules[0])
+            for rules, place in zip(options, places, strict=True)
+        ]
+    for rule in rules_of(call.binding):
+        yield [rule if rule in rules else rules[0] for rules in options]
+
+
+def score(plan: Plan) -> Score:
+    call, now = plan.call, plan.bytes
+    outputs = zip(call.outputs, plan.outputs, strict=True)
+    return (
+        now + plan.debt,
+        now,
+        sum(step.communicates for steps in plan.routes for step in steps) + plan.runs_body,
+        sum(plan.held(info, places) for infos, places in outputs for info in infos),
+        -sum(call.binding.sizes[dim] for dim in plan.cuts),
+    )
+
+
+def _is_free(plan: Plan) -> bool:
+    """Whether the plan sends nothing, and leaves no reduction larger than the one it puts off."""
+    if plan.runs_body or any(step.communicates for steps in plan.routes for step in steps):
+        return False
+    call = plan.call
+    for m, rule in enumerate(plan.rules):
+        if rule.is_linear and call.mesh[m] > 1:
+            inputs = zip(call.inputs, call.places, strict=True)
+            pending = sum(plan.held(info, places) for info, places in inputs if places[m].op)
+            for infos, places in zip(call.outputs, plan.outputs, strict=True):
+                if places[m].op and any(plan.held(info, places) > pending for info in infos):
+                    return False
+    return True
+
+
+def _check_partials(call: Call) -> None:
+    for slot, places in zip(call.structure.inputs, call.places, strict=True):
+        ops = {place.op for place in effective(places, call.mesh) if place.op}
+        if len(ops) > 1 and not ops <= set(LINEAR_OPS):
+            raise ShardingError(
+                f"{call.signature.name}: '{slot.name}' is partial by {' and '.join(sorted(ops))} "
+                "at once, so its value depends on their order. Reduce one of them first."
+            )

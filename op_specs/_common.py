@@ -1,0 +1,37 @@
+"""What the references and the samples share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The kernels work in fp32. fp64, which no NPU has, stays as it is for gradcheck."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def wide(tensor: Tensor) -> Tensor:
+    return tensor.to(wide_dtype(tensor.dtype))
+
+
+def like(value: Tensor, model: Tensor) -> Tensor:
+    """Round a result to `model`'s dtype. Outputs are contiguous, whatever the inputs were."""
+    return value.to(model.dtype).contiguous()
+
+
+def blank(model: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return model.new_empty(model.shape, dtype=dtype)
+
+
+def require_float(**tensors: Any) -> None:
+    for name, tensor in tensors.items():
+        if tensor is not None and not tensor.dtype.is_floating_point:
+            raise ValueError(f"'{name}' is {tensor.dtype}. Cast it to fp32, bf16 or fp16.")
+
+
+def leaf(*shape: int) -> Tensor:
+    """A sample input that asks for its gradient to be checked too."""
+    return torch.randn(shape, requires_grad=True)

@@ -1,0 +1,19 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+setup(
+    name="npu_sharding",
+    version="0.1.0",
+    description="DTensor support for fused Ascend NPU ops, from declarative specs",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="MIT",
+    python_requires=">=3.10",
+    # op_specs/ is found through the link npu_sharding/op_specs, and installed under that name only.
+    packages=find_packages(include=["npu_sharding", "npu_sharding.*"]),
+    package_data={"npu_sharding": ["py.typed"]},
+    install_requires=["torch>=2.7.1", "numpy"],
+    extras_require={"test": ["pytest", "expecttest", "hypothesis"]},
+    entry_points={"console_scripts": ["npu-sharding = npu_sharding._tools.cli:main"]},
+)
