@@ -7,6 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+#: The numbers by which a schema's `int` arguments name torch's dtypes.
+DTYPES = {
+    0: torch.uint8, 1: torch.int8, 2: torch.int16, 3: torch.int32, 4: torch.int64,
+    5: torch.float16, 6: torch.float32, 7: torch.float64, 9: torch.complex64,
+    10: torch.complex128, 11: torch.bool, 15: torch.bfloat16, 23: torch.float8_e5m2,
+    24: torch.float8_e4m3fn,
+}  # fmt: skip
+
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
     """The kernels work in fp32. fp64, which no NPU has, stays as it is for gradcheck."""
