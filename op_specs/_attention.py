@@ -16,9 +16,20 @@ from ._common import blank, like, require_float, wide, wide_dtype
 
 Call = dict[str, Any]
 _NO_LIMIT = 2147483647
-DEFAULTS: Call = {"keep_prob": 1.0, "sparse_mode": 0, "pre_tockens": _NO_LIMIT, "next_tockens": _NO_LIMIT}
+DEFAULTS: Call = {
+    "keep_prob": 1.0,
+    "sparse_mode": 0,
+    "pre_tockens": _NO_LIMIT,
+    "next_tockens": _NO_LIMIT,
+}
 #: Where each layout has its batch, heads and sequence, once a packed H is split into N and D.
-_ORDERS = {"BSH": (0, 2, 1), "SBH": (1, 2, 0), "BSND": (0, 2, 1), "BNSD": (0, 1, 2), "TND": (0, 2, 1)}
+_ORDERS = {
+    "BSH": (0, 2, 1),
+    "SBH": (1, 2, 0),
+    "BSND": (0, 2, 1),
+    "BNSD": (0, 1, 2),
+    "TND": (0, 2, 1),
+}
 
 
 class Shape(NamedTuple):
@@ -100,7 +111,9 @@ def _head_major_rows(statistics: Tensor, call: Call) -> Tensor:
     token = torch.arange(tokens, device=edges.device).unsqueeze(1)
     sequence = torch.searchsorted(edges, token, right=True)
     start, length = edges[sequence - 1], edges[sequence] - edges[sequence - 1]
-    return (start * (heads - 1) + token + length * torch.arange(heads, device=edges.device)).flatten()
+    return (
+        start * (heads - 1) + token + length * torch.arange(heads, device=edges.device)
+    ).flatten()
 
 
 def by_token(statistics: Tensor, call: Call) -> Tensor:
@@ -135,7 +148,9 @@ def _hidden(call: Call, queries: int, keys: int) -> Tensor | None:
     mask, mode = call.get("atten_mask"), call["sparse_mode"]
     if mask is None:
         return None
-    ahead = torch.arange(keys, device=mask.device) - torch.arange(queries, device=mask.device)[:, None]
+    ahead = (
+        torch.arange(keys, device=mask.device) - torch.arange(queries, device=mask.device)[:, None]
+    )
     ahead = ahead - (keys - queries) if mode in (3, 4) else ahead
     outside = (ahead > call["next_tockens"]) | (ahead < -call["pre_tockens"])
     if mode >= 2:
@@ -167,7 +182,10 @@ def _operands(call: Call) -> tuple[Shape, Tensor, Tensor, Tensor]:
     if feature := uncovered(call):
         raise NotImplementedError(f"the reference of fused attention does not cover {feature}.")
     group = shape.heads // shape.key_heads
-    k, v = (shape.to_heads(call[x], shape.key_heads).repeat_interleave(group, 1) for x in ("key", "value"))
+    k, v = (
+        shape.to_heads(call[x], shape.key_heads).repeat_interleave(group, 1)
+        for x in ("key", "value")
+    )
     return shape, shape.to_heads(call["query"], shape.heads), k, v
 
 
@@ -194,7 +212,9 @@ def forward(**call: Any) -> Any:
 def backward(**call: Any) -> Any:
     shape, q, k, v = _operands(call)
     if any(call[name] is None for name in ("softmax_max", "softmax_sum", "attention_in")):
-        raise ValueError("pass 'softmax_max', 'softmax_sum' and 'attention_in' from the forward op.")
+        raise ValueError(
+            "pass 'softmax_max', 'softmax_sum' and 'attention_in' from the forward op."
+        )
     statistics = [call["softmax_max"], call["softmax_sum"]]
     if shape.layout == "TND":
         statistics = [by_token(s, call) if is_head_major(call) else s for s in statistics]
@@ -232,4 +252,10 @@ def forward_fake(**call: Any) -> Any:
 def backward_fake(**call: Any) -> Any:
     shape, q, pse = Shape.of(call), call["query"], call["pse"]
     dsink = q.new_empty(0 if call["sink"] is None else shape.heads, dtype=wide_dtype(q.dtype))
-    return blank(q), blank(call["key"]), blank(call["value"]), None if pse is None else blank(pse), dsink
+    return (
+        blank(q),
+        blank(call["key"]),
+        blank(call["value"]),
+        None if pse is None else blank(pse),
+        dsink,
+    )

@@ -41,7 +41,9 @@ def _forward_form(input: Any, target: Any, weight: Any, reduction: str, **rest: 
     if _has_zloss(rest):
         return None
     mean = reduction == "mean"
-    reduces = {"c": ["n", "3 n" if rest["label_smoothing"] else "2 n"]} | ({"n": ["2"]} if mean else {})
+    reduces = {"c": ["n", "3 n" if rest["label_smoothing"] else "2 n"]} | (
+        {"n": ["2"]} if mean else {}
+    )
     return Form(
         f"input: n c, target: n, weight?: classes -> loss: {_LOSS[reduction]}, log_prob: n c,"
         " zloss: unused | same n c, lse_for_zloss: also_unused | same n c",
@@ -50,7 +52,9 @@ def _forward_form(input: Any, target: Any, weight: Any, reduction: str, **rest: 
     )
 
 
-def _backward_form(log_prob: Any, target: Any, weight: Any, reduction: str, **rest: Any) -> Form | None:
+def _backward_form(
+    log_prob: Any, target: Any, weight: Any, reduction: str, **rest: Any
+) -> Form | None:
     _check(log_prob, target, weight, reduction)
     if _has_zloss(rest):
         return None
@@ -60,7 +64,9 @@ def _backward_form(log_prob: Any, target: Any, weight: Any, reduction: str, **re
         " weight?: classes, grad_zloss?: *unused, lse_for_zloss?: *also_unused -> grad(log_prob)",
         split="" if mean else "n",
         linear="grad_loss",
-        body=Body(_backward_body, split="n c" if mean else "c", all_reduces={"n": "1"} if mean else {}),
+        body=Body(
+            _backward_body, split="n c" if mean else "c", all_reduces={"n": "1"} if mean else {}
+        ),
     )
 
 
@@ -75,7 +81,15 @@ def _samples() -> list[Any]:
 
 def _backward_samples() -> list[Any]:
     return [
-        (torch.randn(6 if rest[0] == "none" else 1), x.detach().log_softmax(1), target, weight, None, None, *rest)
+        (
+            torch.randn(6 if rest[0] == "none" else 1),
+            x.detach().log_softmax(1),
+            target,
+            weight,
+            None,
+            None,
+            *rest,
+        )
         for x, target, weight, *rest in _samples()
     ]
 
@@ -84,30 +98,61 @@ cross_entropy.spec(_forward_form, samples=_samples)
 cross_entropy_backward.spec(_backward_form, samples=_backward_samples)
 
 
-def _forward_body(part: Part, input: Tensor, target: Tensor, weight: Any, reduction: str, ignore_index: int, label_smoothing: float) -> Any:
+def _forward_body(
+    part: Part,
+    input: Tensor,
+    target: Tensor,
+    weight: Any,
+    reduction: str,
+    ignore_index: int,
+    label_smoothing: float,
+) -> Any:
     rows = _Rows(part, input, target, weight, ignore_index, label_smoothing)
     if part.splits("c"):
         return _forward(rows, input, reduction)
-    losses, log_prob, _, _ = cross_entropy(input, target, weight, "none", ignore_index, label_smoothing)
+    losses, log_prob, _, _ = cross_entropy(
+        input, target, weight, "none", ignore_index, label_smoothing
+    )
     return _outputs(rows, wide(losses), log_prob, reduction)
 
 
-def _backward_body(part: Part, grad_loss: Tensor, log_prob: Tensor, target: Tensor, weight: Any, reduction: str, ignore_index: int, label_smoothing: float) -> Any:
+def _backward_body(
+    part: Part,
+    grad_loss: Tensor,
+    log_prob: Tensor,
+    target: Tensor,
+    weight: Any,
+    reduction: str,
+    ignore_index: int,
+    label_smoothing: float,
+) -> Any:
     rows = _Rows(part, log_prob, target, weight, ignore_index, label_smoothing)
     if part.splits("c"):
         return _backward(rows, grad_loss, log_prob, reduction)
     share = like(rows.share_of(grad_loss, reduction), grad_loss)
-    return cross_entropy_backward(share, log_prob, target, weight, None, None, "sum", ignore_index, label_smoothing)
+    return cross_entropy_backward(
+        share, log_prob, target, weight, None, None, "sum", ignore_index, label_smoothing
+    )
 
 
 class _Rows:
     """The targets and weights of the rows and classes at hand: all of them if `part` is None."""
 
-    def __init__(self, part: Part | None, logits: Tensor, target: Tensor, weight: Any, ignore_index: int, smoothing: float) -> None:
+    def __init__(
+        self,
+        part: Part | None,
+        logits: Tensor,
+        target: Tensor,
+        weight: Any,
+        ignore_index: int,
+        smoothing: float,
+    ) -> None:
         self.part, self.smoothing = part, smoothing
         self.classes, first = (part.size("c"), part.offset("c")) if part else (logits.shape[1], 0)
         dtype = wide_dtype(logits.dtype)
-        self.all_weights = logits.new_ones(self.classes, dtype=dtype) if weight is None else weight.to(dtype)
+        self.all_weights = (
+            logits.new_ones(self.classes, dtype=dtype) if weight is None else weight.to(dtype)
+        )
         self.class_weights = self.all_weights.narrow(0, first, logits.shape[1])
         self.counts = target != ignore_index
         self.weights = self.all_weights.index_select(0, target * self.counts) * self.counts
@@ -171,7 +216,11 @@ def _check(logits: Any, target: Any, weight: Any, reduction: str) -> None:
     require_float(input=logits, weight=weight)
     if reduction not in _LOSS:
         raise ValueError(f"'reduction' is '{reduction}'. Choose from: {', '.join(_LOSS)}.")
-    if logits.ndim != 2 or tuple(target.shape) != tuple(logits.shape[:1]) or target.dtype != torch.int64:
+    if (
+        logits.ndim != 2
+        or tuple(target.shape) != tuple(logits.shape[:1])
+        or target.dtype != torch.int64
+    ):
         raise ValueError(
             f"the logits are {list(logits.shape)}, and 'target' is {target.dtype} "
             f"{list(target.shape)}. Pass [N, C] with int64 [N]."
@@ -184,7 +233,9 @@ def _all_rows(logits: Tensor, call: dict[str, Any]) -> _Rows:
     _check(logits, call["target"], call["weight"], call["reduction"])
     if _has_zloss(call):
         raise NotImplementedError("the reference of cross entropy has no z-loss. Leave it off.")
-    return _Rows(None, logits, call["target"], call["weight"], call["ignore_index"], call["label_smoothing"])
+    return _Rows(
+        None, logits, call["target"], call["weight"], call["ignore_index"], call["label_smoothing"]
+    )
 
 
 @cross_entropy.reference
@@ -205,15 +256,27 @@ def _forward_fake(input: Tensor, target: Tensor, weight: Any, reduction: str) ->
 
 
 @cross_entropy_backward.fake
-def _backward_fake(grad_loss: Tensor, log_prob: Tensor, target: Tensor, weight: Any, reduction: str) -> Tensor:
+def _backward_fake(
+    grad_loss: Tensor, log_prob: Tensor, target: Tensor, weight: Any, reduction: str
+) -> Tensor:
     _check(log_prob, target, weight, reduction)
     return blank(log_prob, grad_loss.dtype)
 
 
 @cross_entropy.derivative
-def _derivative(grad_loss: Tensor, log_prob: Tensor, target: Tensor, weight: Any, reduction: str, ignore_index: int, label_smoothing: float) -> Any:
+def _derivative(
+    grad_loss: Tensor,
+    log_prob: Tensor,
+    target: Tensor,
+    weight: Any,
+    reduction: str,
+    ignore_index: int,
+    label_smoothing: float,
+) -> Any:
     options = reduction, ignore_index, label_smoothing
-    return {"input": cross_entropy_backward(grad_loss, log_prob, target, weight, None, None, *options)}
+    return {
+        "input": cross_entropy_backward(grad_loss, log_prob, target, weight, None, None, *options)
+    }
 
 
 cross_entropy_backward.no_derivative()

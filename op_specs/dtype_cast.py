@@ -22,7 +22,9 @@ cast_backward = declare(
     " int? input_dtype=None) -> Tensor",
     "dx",
 )
-inner_cast_backward = declare("_npu_dtype_cast_backward(Tensor grad, ScalarType dtype) -> Tensor", "dx")
+inner_cast_backward = declare(
+    "_npu_dtype_cast_backward(Tensor grad, ScalarType dtype) -> Tensor", "dx"
+)
 cast_into = declare("npu_dtype_cast_(Tensor(a!) input, Tensor src) -> Tensor(a!)", "y")
 
 

@@ -169,7 +169,11 @@ def _derivative(
     actual_seq_qlen: Any, actual_seq_kvlen: Any, sparse_mode: int, y: Tensor, softmax_max: Tensor,
     softmax_sum: Tensor, softmax_layout: str = "", sink: Any = None,
 ) -> Any:  # fmt: skip
-    newer = {"softmax_layout": softmax_layout, "sink": sink} if softmax_layout or sink is not None else {}
+    newer = (
+        {"softmax_layout": softmax_layout, "sink": sink}
+        if softmax_layout or sink is not None
+        else {}
+    )
     grads = attention_grad(
         query, key, value, grad_y, head_num, input_layout, pse=pse, atten_mask=atten_mask,
         softmax_max=softmax_max, softmax_sum=softmax_sum, attention_in=y, scale_value=scale,

@@ -36,11 +36,22 @@ grouped_matmul = declare(
     "y",
 )
 grouped_matmul_by_list = declare(
-    "npu_grouped_matmul.List" + _SCHEMA.format(groups="int[]", rest="ScalarType? output_dtype=None"), "y"
+    "npu_grouped_matmul.List"
+    + _SCHEMA.format(groups="int[]", rest="ScalarType? output_dtype=None"),
+    "y",
 )
 
 Call = dict[str, Any]
-_PLAIN = ("x", "weight", "bias", "group_list", "split_item", "group_type", "group_list_type", "tuning_config")
+_PLAIN = (
+    "x",
+    "weight",
+    "bias",
+    "group_list",
+    "split_item",
+    "group_type",
+    "group_list_type",
+    "tuning_config",
+)
 
 
 def _form(**call: Any) -> Form | None:
@@ -61,7 +72,9 @@ def _form(**call: Any) -> Form | None:
     def bias_once(part: Part, bias: list[Tensor], **local: Any) -> Any:
         return op(**local, bias=bias if part.offset("k") == 0 else None)
 
-    return Form(pattern, split="n", linear=["x bias", "weight bias"], body=Body(bias_once, split="k"))
+    return Form(
+        pattern, split="n", linear=["x bias", "weight bias"], body=Body(bias_once, split="k")
+    )
 
 
 def _with_transposed_x(x: list[Tensor], **local: Any) -> Any:
@@ -89,11 +102,17 @@ grouped_matmul_by_list.spec(_form, samples=_list_samples)
 
 def _uncovered(call: Call) -> str | None:
     """Name the first argument that asks for more than a plain product."""
-    if not all(t.dtype.is_floating_point and t.dtype.itemsize > 1 for t in call["x"] + call["weight"]):
+    if not all(
+        t.dtype.is_floating_point and t.dtype.itemsize > 1 for t in call["x"] + call["weight"]
+    ):
         return "x"
     if call["group_list_type"] == 2:
         return "group_list_type"
-    if call["output_dtype"] is not None and call["x"] and DTYPES.get(call["output_dtype"], call["output_dtype"]) != call["x"][0].dtype:
+    if (
+        call["output_dtype"] is not None
+        and call["x"]
+        and DTYPES.get(call["output_dtype"], call["output_dtype"]) != call["x"][0].dtype
+    ):
         return "output_dtype"
     return next((k for k, v in call.items() if k not in (*_PLAIN, "output_dtype") and v), None)
 
@@ -113,29 +132,49 @@ def _output_shapes(call: Call) -> list[list[int]]:
         raise ValueError("'x' and 'weight' must be lists of tensors of one dtype.")
     require_float(x=x[0])
     if "tuning_config" in call and call["group_type"] not in (-1, 0, 2):
-        raise ValueError(f"'group_type' is {call['group_type']}. Pass 0 (rows), 2 (inner dim) or -1.")
-    if any(w.ndim < 2 or w.shape[-2] != x[min(i, len(x) - 1)].shape[-1] for i, w in enumerate(weight)):
+        raise ValueError(
+            f"'group_type' is {call['group_type']}. Pass 0 (rows), 2 (inner dim) or -1."
+        )
+    if any(
+        w.ndim < 2 or w.shape[-2] != x[min(i, len(x) - 1)].shape[-1] for i, w in enumerate(weight)
+    ):
         raise ValueError(
             f"'x' is {[list(t.shape) for t in x]} and 'weight' {[list(t.shape) for t in weight]}. "
             "Pass [M, K] with [G, K, N] or [K, N]."
         )
     count = None if groups is None else len(groups) if isinstance(groups, list) else groups.shape[0]
-    if count is not None and not isinstance(groups, list) and (groups.ndim != 1 or groups.dtype != torch.int64):
+    if (
+        count is not None
+        and not isinstance(groups, list)
+        and (groups.ndim != 1 or groups.dtype != torch.int64)
+    ):
         raise ValueError("'group_list' must be 1-D and int64. Cast it.")
     if _groups_inner_dim(call):
-        if count is None or len(x) != 1 or weight[0].ndim != 2 or call["bias"] or not _has_one_output(call):
-            raise ValueError("group_type=2 takes one 'x', one 2-D 'weight', a 'group_list' and split_item=2.")
+        if (
+            count is None
+            or len(x) != 1
+            or weight[0].ndim != 2
+            or call["bias"]
+            or not _has_one_output(call)
+        ):
+            raise ValueError(
+                "group_type=2 takes one 'x', one 2-D 'weight', a 'group_list' and split_item=2."
+            )
         return [[count, x[0].shape[0], weight[0].shape[1]]]
     wanted = weight[0].shape[0] if weight[0].ndim == 3 else len(weight)
     given = len(x) if len(x) > 1 or count is None else count
     if given != wanted:
-        raise ValueError(f"'weight' has {wanted} groups, but 'x' or 'group_list' has {given}. Make them agree.")
+        raise ValueError(
+            f"'weight' has {wanted} groups, but 'x' or 'group_list' has {given}. Make them agree."
+        )
     if _has_one_output(call):
         return [[sum(t.shape[0] for t in x), weight[0].shape[-1]]]
     if len(x) == len(weight) and weight[0].ndim == 2:
         return [[*a.shape[:-1], b.shape[-1]] for a, b in zip(x, weight, strict=True)]
     if isinstance(groups, list):
-        return [[b - a, w.shape[-1]] for (a, b), w in zip(pairwise([0, *groups]), weight, strict=True)]
+        return [
+            [b - a, w.shape[-1]] for (a, b), w in zip(pairwise([0, *groups]), weight, strict=True)
+        ]
     raise NotImplementedError("the reference of grouped matmul needs split_item=2 for this call.")
 
 
@@ -189,9 +228,23 @@ def _fake(**call: Any) -> list[Tensor]:
 
 @grouped_matmul.missing_derivative
 @grouped_matmul_by_list.missing_derivative
-def _derivative(grad_y: list[Any], x: list[Tensor], weight: list[Tensor], bias: Any, group_list: Any, split_item: int, group_type: int, group_list_type: int, scale: Any, antiquant_scale: Any, act_type: int) -> Any:
+def _derivative(
+    grad_y: list[Any],
+    x: list[Tensor],
+    weight: list[Tensor],
+    bias: Any,
+    group_list: Any,
+    split_item: int,
+    group_type: int,
+    group_list_type: int,
+    scale: Any,
+    antiquant_scale: Any,
+    act_type: int,
+) -> Any:
     if scale or antiquant_scale or act_type:
-        raise NotImplementedError("a quantised grouped matmul has no derivative. Detach its inputs.")
+        raise NotImplementedError(
+            "a quantised grouped matmul has no derivative. Detach its inputs."
+        )
     if len(x) > 1 or split_item not in (2, 3) or not isinstance(group_list, Tensor):
         return _group_by_group(grad_y, x, weight, bias, group_list)
 
@@ -201,7 +254,10 @@ def _derivative(grad_y: list[Any], x: list[Tensor], weight: list[Tensor], bias: 
 
     grad = grad_y[0].contiguous()
     if group_type == 2:
-        return {"x": [product(weight[0], [grad.mT], 0).t()], "weight": [product(x[0].t(), [grad], 0)]}
+        return {
+            "x": [product(weight[0], [grad.mT], 0).t()],
+            "weight": [product(x[0].t(), [grad], 0)],
+        }
     grads = {}
     if x[0].requires_grad:
         grads["x"] = [product(grad, [w.mT for w in weight], 0)]
@@ -215,7 +271,9 @@ def _derivative(grad_y: list[Any], x: list[Tensor], weight: list[Tensor], bias: 
     return grads
 
 
-def _group_by_group(grad_y: list[Any], x: list[Tensor], weight: list[Tensor], bias: Any, ends: Any) -> Any:
+def _group_by_group(
+    grad_y: list[Any], x: list[Tensor], weight: list[Tensor], bias: Any, ends: Any
+) -> Any:
     """The gradients of a call whose groups are known on the host, by ordinary matmuls."""
     matrices = _each(weight, 2)
     rows = x if len(x) == len(matrices) else x[0].split([b - a for a, b in pairwise([0, *ends])])

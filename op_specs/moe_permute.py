@@ -64,7 +64,7 @@ permute.spec(
 permute_grad.spec(
     _grad_form,
     split="h",
-    linear=["grad_permuted_tokens", "tokens ->"],
+    linear=["grad_permuted_tokens", "tokens grad_permuted_tokens", "tokens ->"],
     samples=lambda: [
         (torch.randn(6, 8), torch.randn(12, 8), torch.randint(4, (6, 2)), sample_routing(12))
     ],

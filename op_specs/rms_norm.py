@@ -1,7 +1,8 @@
 """RMS norms: plain, of a sum, and with Gemma's 1 + gamma.
 
 Rows are independent, so the leading dims `b` split freely. The normalised dims `n` split through
-a body, which exchanges one statistic for each row and never the activations.
+a body, which exchanges one statistic for each row and never the activations. The norms are
+linear in gamma too, but to reduce gamma is always cheaper than to leave `y` partial.
 """
 
 from __future__ import annotations

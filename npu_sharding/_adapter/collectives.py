@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed._functional_collectives as funcol
@@ -14,8 +15,10 @@ from .._planning.layout import block_sizes, ceil_div, chunk, local_shape, shard_
 from .._planning.routes import Step
 from . import versions
 
+T = TypeVar("T")
 
-def _wait(tensor: torch.Tensor) -> torch.Tensor:
+
+def waited(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.wait() if isinstance(tensor, funcol.AsyncCollectiveTensor) else tensor
 
 
@@ -23,13 +26,28 @@ def all_reduce(tensor: torch.Tensor, op: str, mesh: DeviceMesh, m: int) -> torch
     if surely(tensor.numel() == 0):
         return tensor
     terms, reduction = _as_terms(tensor, op)
-    return _from_terms(_wait(funcol.all_reduce(terms, reduction, (mesh, m))), op, mesh.size(m))
+    return _from_terms(waited(funcol.all_reduce(terms, reduction, (mesh, m))), op, mesh.size(m))
 
 
 def all_to_all(
     tensor: torch.Tensor, receive: list[int], send: list[int], mesh: DeviceMesh, m: int = 0
 ) -> torch.Tensor:
-    return _wait(funcol.all_to_all_single(tensor.contiguous(), receive, send, (mesh, m)))
+    return waited(funcol.all_to_all_single(tensor.contiguous(), receive, send, (mesh, m)))
+
+
+def every_copy(tensor: torch.Tensor, mesh: DeviceMesh, m: int) -> torch.Tensor:
+    """Stack the tensors of one shape that the ranks along a mesh dim hold."""
+    return waited(versions.all_gather(tensor.unsqueeze(0).contiguous(), 0, (mesh, m)))
+
+
+def every_object(value: T, mesh: DeviceMesh) -> list[T]:
+    """Return every rank's value, in the order of the mesh."""
+    values = [value]
+    for m in reversed(range(mesh.ndim)):
+        lists: list[Any] = [None] * mesh.size(m)
+        torch.distributed.all_gather_object(lists, values, mesh.get_group(m))
+        values = [item for items in lists for item in items]
+    return values
 
 
 def _as_terms(tensor: torch.Tensor, op: str) -> tuple[torch.Tensor, str]:
@@ -81,13 +99,12 @@ def _exchange(
     pieces = _cut(tensor, new, ranks) if new.kind == "S" else tensor.unsqueeze(0)
     if old.kind == "P":
         terms, reduction = _as_terms(pieces, old.op)
-        total = _wait(versions.reduce_scatter(terms, reduction, 0, (mesh, m)))
+        total = waited(versions.reduce_scatter(terms, reduction, 0, (mesh, m)))
         tensor = _from_terms(total[0], old.op, ranks)
     elif new.kind == "S":
         tensor = _join(all_to_all(pieces, [1] * ranks, [1] * ranks, mesh, m), old, wanted[old.dim])
     else:
-        pieces = _wait(versions.all_gather(pieces.contiguous(), 0, (mesh, m)))
-        tensor = _join(pieces, old, wanted[old.dim])
+        tensor = _join(every_copy(tensor, mesh, m), old, wanted[old.dim])
     return tensor.narrow(new.dim, 0, wanted[new.dim]) if new.kind == "S" else tensor
 
 

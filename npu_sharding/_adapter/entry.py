@@ -32,6 +32,10 @@ class Registration(NamedTuple):
     def read(cls, op: ops.Op) -> Registration:
         return cls(*(tables[0].get(op) for tables in _tables()))
 
+    @property
+    def is_a_rule(self) -> bool:
+        return bool(self.handler or self.strategy or self.single_dim_strategy)
+
     def write(self, op: ops.Op) -> None:
         for tables, value in zip(_tables(), self, strict=True):
             for table in tables:
@@ -56,6 +60,10 @@ def _tables() -> list[list[dict[ops.Op, Any]]]:
     ]
 
 
+def has_rule(op: ops.Op) -> bool:
+    return Registration.read(op).is_a_rule or op in versions.rules
+
+
 @dataclass(eq=False)
 class Entry:
     op: ops.Op
@@ -66,8 +74,7 @@ class Entry:
 
     @property
     def had_rule(self) -> bool:
-        handler, strategy, _, single_dim_strategy, _ = self.previous
-        return bool(handler or strategy or single_dim_strategy or self.op in versions.rules)
+        return self.previous.is_a_rule or self.op in versions.rules
 
     @property
     def is_replicated(self) -> bool:

@@ -61,6 +61,11 @@ is_tracing: Callable[[], bool] = _find(f"{_FUNCOL}:_are_we_tracing")
 all_gather = _find(f"{_FUNCOL}:all_gather_single", f"{_FUNCOL}:all_gather_tensor")
 reduce_scatter = _find(f"{_FUNCOL}:reduce_scatter_single", f"{_FUNCOL}:reduce_scatter_tensor")
 
+default_store = _find("torch.distributed.distributed_c10d:_get_default_store")
+set_group_timeout = _find(
+    "torch.distributed:set_timeout", "torch.distributed.distributed_c10d:_set_pg_timeout"
+)
+
 #: None on the versions that lack them.
 get_kernel = _find("torch.library:get_kernel", default=None)
 observe_redistribution = _find(

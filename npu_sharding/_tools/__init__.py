@@ -1,0 +1,1 @@
+"""Tools around the engine. Nothing in the engine imports them."""

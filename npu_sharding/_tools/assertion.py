@@ -1,0 +1,164 @@
+"""Compare a call on DTensors with the same call on whole tensors."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map, tree_map_only
+
+from .._adapter import collectives, dtensors
+from . import shards
+from .compare import compare, is_left_out, tolerance_for
+from .ranks import world
+from .simulate import Sharded, compare_shards, fresh
+
+
+def distribute(tensor: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> DTensor:
+    """Place a tensor that is the same on every rank, without communicating.
+
+    The terms of a `Partial` differ from rank to rank, so that no fault hides behind equal ones.
+    """
+    if len(placements) != mesh.ndim:
+        raise ValueError(
+            f"{len(placements)} placements were given. Give one for each of the {mesh.ndim} mesh dims."
+        )
+    if any(
+        not -tensor.ndim <= getattr(p, "dim", 0) < tensor.ndim
+        for p in placements
+        if hasattr(p, "dim")
+    ):
+        raise ValueError(f"the tensor has {tensor.ndim} dims, so it cannot be {placements}.")
+    places = tuple(dtensors.to_place(placement, tensor.ndim) for placement in placements)
+    whole, rank = tensor.detach().to(mesh.device_type), mesh.get_coordinate()
+    parts = shards.scatter(whole, places, tuple(mesh.shape), torch.Generator().manual_seed(0))
+    local = whole.new_empty(0) if rank is None else parts[tuple(rank)].contiguous().clone()
+    spec = dtensors.make_spec(mesh, places, tensor.shape, tensor.dtype)
+    return dtensors.wrap(local, spec).requires_grad_(tensor.requires_grad)  # type: ignore[return-value]
+
+
+def assert_matches_whole(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Assert that `op` gives on these DTensors what it gives on the whole tensors.
+
+    It compares every replica of every output, the local shapes, the inputs after the call, and
+    the gradient of each input that requires one. `op` may be any function. If it fails on one
+    rank, every rank raises `AssertionError` with that rank's message. Returns the sharded result.
+    """
+    meshes = [t.device_mesh for t in tree_leaves((args, kwargs)) if isinstance(t, DTensor)]
+    if not meshes:
+        raise ValueError("no argument is a DTensor, so there is nothing to compare. Pass some.")
+    mesh, call = meshes[0], (args, kwargs)
+    if mesh.get_coordinate() is None:
+        return None
+    failure = None
+    try:
+        result, found = _run(op, call)
+    except Exception:
+        failure = traceback.format_exc()
+    if failure := world.first_failure(mesh.mesh.flatten().tolist(), failure):
+        raise AssertionError(failure)
+    given, found = _collect((call, found), mesh)
+    wholes = tree_map(partial(_whole, mesh), call, given)
+    expected = _run(op, wholes)[1]
+    if problems := list(_problems(found, expected, mesh, tree_leaves(wholes))):
+        placed = [str(t.placements) for t in tree_leaves(call) if isinstance(t, DTensor)]
+        raise AssertionError("\n".join([f"{op} on {', '.join(placed)}:", *problems]))
+    return result
+
+
+class _Box:
+    """Keeps a `Sharded`, which is a tuple, in one piece inside a pytree."""
+
+    def __init__(self, sharded: Sharded) -> None:
+        self.sharded = sharded
+
+
+def _named(prefix: str, tree: Any) -> dict[str, Any]:
+    return {prefix + keystr(path): value for path, value in tree_flatten_with_path(tree)[0]}
+
+
+def _run(op: Callable[..., Any], call: Any) -> tuple[Any, dict[str, Any]]:
+    leaves = tree_map_only(Tensor, _copy, call)
+    args, kwargs = leaves
+    result = op(*args, **kwargs)
+    found = _named("output", result)
+    inputs = {
+        k: v
+        for k, v in (_named("args", args) | _named("kwargs", kwargs)).items()
+        if isinstance(v, Tensor)
+    }
+    outputs = {
+        n: v for n, v in enumerate(found.values()) if isinstance(v, Tensor) and v.requires_grad
+    }
+    wanted = {name: tensor for name, tensor in inputs.items() if tensor.requires_grad}
+    if outputs and wanted:
+        weights = [_weights(output, seed) for seed, output in outputs.items()]
+        grads = torch.autograd.grad(
+            list(outputs.values()), list(wanted.values()), weights, allow_unused=True
+        )
+        found |= {f"the gradient of {name}": grad for name, grad in zip(wanted, grads, strict=True)}
+    return result, found | {f"{name} after the call": tensor for name, tensor in inputs.items()}
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    if not isinstance(tensor, DTensor):
+        return fresh(tensor)
+    copy = dtensors.wrap(dtensors.local_of(tensor).detach().clone(), dtensors.spec_of(tensor))
+    return copy.requires_grad_(tensor.requires_grad)
+
+
+def _weights(output: Tensor, seed: int) -> Tensor:
+    whole = torch.randn(output.shape, generator=torch.Generator().manual_seed(seed)).to(
+        output.dtype
+    )
+    if not isinstance(output, DTensor):
+        return whole.to(output.device)
+    places = dtensors.places_of(dtensors.spec_of(output))
+    placements = [Replicate() if p.kind == "P" else dtensors.to_placement(p) for p in places]
+    return distribute(whole, output.device_mesh, placements)
+
+
+def _collect(tree: Any, mesh: DeviceMesh) -> Any:
+    """Replace each DTensor by the local tensors of all ranks."""
+    tensors = [t for t in tree_leaves(tree) if isinstance(t, DTensor)]
+    locals_ = [collectives.waited(dtensors.local_of(t)).detach().cpu().clone() for t in tensors]
+    columns = zip(*collectives.every_object(locals_, mesh), strict=True)
+    ranks = shards.ranks_of(tuple(mesh.shape))
+
+    def box(tensor: DTensor) -> _Box:
+        places = dtensors.places_of(dtensors.spec_of(tensor))
+        return _Box(
+            Sharded(dict(zip(ranks, next(columns), strict=True)), places, tuple(tensor.shape))
+        )
+
+    return tree_map_only(DTensor, box, tree)
+
+
+def _whole(mesh: DeviceMesh, original: Any, given: Any) -> Any:
+    if not isinstance(given, _Box):
+        return original
+    parts, places, shape = given.sharded
+    whole = next(shards.assemble(parts, places, tuple(mesh.shape), shape))
+    return whole.to(original.device).clone().requires_grad_(original.requires_grad)
+
+
+def _problems(
+    found: dict[str, Any], expected: dict[str, Any], mesh: DeviceMesh, inputs: list[Any]
+) -> Iterator[str]:
+    for name in dict.fromkeys([*expected, *found]):
+        value, wanted = found.get(name), expected.get(name)
+        rtol = tolerance_for([*inputs, wanted]) * (2 if "gradient" in name else 1)
+        judge = partial(compare, expected=wanted, rtol=rtol)
+        if isinstance(value, _Box):
+            difference = compare_shards(value.sharded, tuple(mesh.shape), judge)
+            value = next(iter(value.sharded.parts.values()))
+        else:
+            difference = judge(value)
+        if not difference.ok and ("gradient" in name or not is_left_out(value, wanted)):
+            yield f"  {name}: {difference}"

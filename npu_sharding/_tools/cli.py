@@ -1,0 +1,211 @@
+"""The command line: `npu-sharding`, or `python -m npu_sharding`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import importlib
+import importlib.util
+import json
+import math
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from .. import __version__
+from .._adapter import registry
+from .._adapter.entry import Entry
+from .._errors import ShardingError, SpecError
+from .._planning.search import choose
+from .explain import describe
+from .listing import format_records, record_of
+from .names import entries_named, split_names
+from .replay import replay
+from .replay_file import ReplayError
+from .samples import check_samples
+from .typed_call import parse_call, parse_mesh
+
+Outcome = tuple[int, str, Any]  # the exit code, the text, and the same as data
+
+
+class UsageError(Exception):
+    """The command cannot run as typed."""
+
+
+def _load(target: str) -> list[Entry]:
+    """Import a user's file or module, and return the specs that it registers."""
+    before, path = list(registry.entries.values()), Path(target)
+    is_file = path.suffix == ".py"
+    sys.path.insert(0, str(path.absolute().parent if is_file else Path.cwd()))
+    try:
+        if is_file:
+            name = f"_{path.stem}" if path.stem in sys.modules else path.stem
+            found: Any = importlib.util.spec_from_file_location(name, path)
+            sys.modules[name] = importlib.util.module_from_spec(found)
+            found.loader.exec_module(sys.modules[name])
+        else:
+            importlib.import_module(target)
+    except SpecError:
+        raise
+    except Exception as error:
+        raise UsageError(f"cannot import {target}: {type(error).__name__}: {error}") from error
+    return [entry for entry in registry.entries.values() if entry not in before]
+
+
+def _targets(target: str) -> list[Entry]:
+    """A target names ops, or else a file or a module."""
+    if not target.endswith(".py"):
+        try:
+            return [entry for name in split_names(target) for entry in entries_named(name)]
+        except SpecError:
+            sys.path.insert(0, str(Path.cwd()))
+            top = target.partition(".")[0]
+            if (
+                not top.isidentifier()
+                or top in ("torch", "torch_npu")
+                or importlib.util.find_spec(top) is None
+            ):
+                raise
+    if not (entries := _load(target)):
+        raise UsageError(
+            f"importing {target} registers no new spec, so nothing was checked. If an entry point "
+            "has loaded it already, name its ops instead."
+        )
+    return entries
+
+
+def _usable(device: str) -> str:
+    try:
+        torch.zeros(1, device=device).cpu()
+    except Exception as error:  # each back end raises its own kind
+        reason = str(error).strip().splitlines()[0]
+        raise UsageError(f"the device '{device}' cannot be used here: {reason}") from error
+    return device
+
+
+def _list(options: argparse.Namespace) -> Outcome:
+    records = [record_of(entry) for entry in registry.entries.values()]
+    return 0, format_records(records), records
+
+
+def _explain(options: argparse.Namespace) -> Outcome:
+    typed = " ".join(split_names(options.op))
+    entries = entries_named(typed)
+    entry = min(entries, key=lambda e: len(e.spec.signature.name))
+    mesh = parse_mesh(options.mesh)
+    arguments, places = parse_call(entry, options.arguments, mesh)
+    try:
+        call = entry.call(arguments, mesh, places)
+        explanation = describe(entry, mesh, call and choose(call))
+    except (TypeError, AttributeError) as error:
+        raise UsageError(f"an argument of {typed} has the wrong type: {error}") from error
+    return 0, str(explanation), explanation.to_dict()
+
+
+def _check(options: argparse.Namespace) -> Outcome:
+    device = _usable(options.device)
+    entries = list(
+        dict.fromkeys(e for target in options.targets or ["all"] for e in _targets(target))
+    )
+    reports = []
+    for number, entry in enumerate(entries, 1):
+        print(f"[{number}/{len(entries)}] {entry.spec.signature.name}", file=sys.stderr, flush=True)
+        reports.append(check_samples(entry, device))
+    passed = sum(report.ok for report in reports)
+    ok = 0 < passed == len(reports)
+    text = "\n".join([*map(str, reports), f"{passed} of {len(reports)} specs hold on {device}."])
+    return (
+        int(not ok),
+        text,
+        {"ok": ok, "device": device, "reports": [r.to_dict() for r in reports]},
+    )
+
+
+def _replay(options: argparse.Namespace) -> Outcome:
+    found = replay(options.file, _usable(options.device), max(options.top, 0))
+    return int(bool(found.cause)), str(found), found.to_dict()
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="npu-sharding",
+        description="List, explain and prove the sharding rules of fused ops, in one process.",
+        epilog="Exit codes: 0 for success, 1 if a check fails or a fault reproduces, 2 for bad input.",
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: Any, text: str, epilog: str = "") -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=text, description=text, epilog=epilog)
+        sub.set_defaults(run=run)
+        sub.add_argument(
+            "--json", action="store_true", default=argparse.SUPPRESS, help="print JSON"
+        )
+        sub.add_argument(
+            "--import",
+            dest="imports",
+            action="append",
+            default=[],
+            metavar="FILE",
+            help="first import a file or module that holds your own specs",
+        )
+        return sub
+
+    command("list", _list, "show the ops, their specs, and whose kernel and rule are in force")
+    example = "Example: npu-sharding explain npu_rms_norm input=8,4096,8192:bf16:S0,P gamma=8192:bf16 --mesh 8x128"
+    sub = command("explain", _explain, "show the plan for a call, on a mesh of any size", example)
+    sub.add_argument("op")
+    sub.add_argument(
+        "arguments",
+        nargs="+",
+        metavar="NAME=VALUE",
+        help="a tensor is SHAPE[:DTYPE][:PLACEMENTS]; fp32 and replicated unless given",
+    )
+    sub.add_argument("--mesh", required=True, help="its sizes, as in 8 or 2x4")
+    sub = command("check", _check, "prove specs on their samples")
+    sub.add_argument(
+        "targets",
+        nargs="*",
+        metavar="TARGET",
+        help="an op, a .py file or a module; by default, every spec",
+    )
+    sub.add_argument(
+        "--device", default="cpu", help="npu or cuda: also compare its kernels with the references"
+    )
+    sub = command("replay", _replay, "run the accuracy watch's failing call again")
+    sub.add_argument("file", type=Path)
+    sub.add_argument("--device", default="cpu", help="where to run the kernel")
+    sub.add_argument("--top", type=int, default=10, help="how many differences to list")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    options, rest = parser.parse_known_args(argv)
+    words = getattr(options, "arguments", getattr(options, "targets", None))
+    if rest and (words is None or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if words is not None:  # argparse stops a list at the first option
+        words += rest
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # a user's prints must not break the JSON
+            for target in options.imports:
+                _load(target)
+            code, text, data = options.run(options)
+    except (UsageError, SpecError, ShardingError, ReplayError) as error:
+        print(f"npu-sharding: {error}", file=sys.stderr)
+        code, text, data = 2, "", {"ok": False, "error": str(error)}
+    if options.json:  # JSON has no NaN or Infinity
+        data = tree_map_only(float, lambda x: x if math.isfinite(x) else str(x), data)
+        text = json.dumps(data, indent=2, default=str)
+    try:
+        print(text, end="\n" if text else "", flush=True)
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return code

@@ -1,0 +1,183 @@
+"""Judge one call on DTensors: gather it, run the reference, and tell why they differ."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from .._adapter import collectives, dtensors
+from .._adapter.entry import Entry
+from .._adapter.prepared import Prepared
+from .._notation.pattern import item_name
+from .._notation.rules import REPLICATE
+from .._notation.signature import Arguments
+from .._planning.plan import Plan
+from .._planning.routes import route
+from .compare import Difference, Key, compare, index_of, is_inexact, is_left_out, tolerance_for
+from .samples import reference_of, to_device
+from .simulate import Results, name_of, results_of, run_whole, worst
+
+
+class Verdict(NamedTuple):
+    status: str  # PASS, FAIL or SKIP
+    cause: str = ""
+    tensor: str = ""
+    detail: str = ""
+    difference: Difference | None = None
+
+
+class Tolerance(NamedTuple):
+    rtol: float | None = None
+    atol: float | None = None
+
+
+@dataclass
+class Evidence:
+    """The tensors behind a failure, for the replay file."""
+
+    actual: Tensor | None = None
+    expected: Tensor | None = None
+    arguments: Arguments = field(default_factory=dict)
+
+
+def gather(tensor: Any, local: Tensor | None = None) -> Any:
+    """Return a copy of the whole tensor, as this rank sees it. Replicas are not compared."""
+    if not isinstance(tensor, DTensor):
+        return tensor.detach().clone() if isinstance(tensor, Tensor) else tensor
+    mesh = tensor.device_mesh
+    steps = route(
+        dtensors.places_of(dtensors.spec_of(tensor)), (REPLICATE,) * mesh.ndim, tuple(mesh.shape)
+    )
+    local = dtensors.local_of(tensor).detach() if local is None else local
+    return collectives.follow(local, steps, tensor.shape, mesh, mesh.get_coordinate() or ()).clone()
+
+
+def _magnitudes(tensor: Any) -> Tensor | None:
+    if isinstance(tensor, DTensor) and any(p.is_partial() for p in tensor.placements):
+        return gather(tensor, dtensors.local_of(tensor).detach().abs())  # type: ignore[no-any-return]
+    return None
+
+
+class Diagnosis:
+    """Every rank makes the same collectives, whatever it finds."""
+
+    def __init__(self, prepared: Prepared, arguments: Arguments, tolerance: Tolerance) -> None:
+        self.prepared, self.arguments, self.tolerance = prepared, arguments, tolerance
+        self.signature = signature = prepared.signature
+        whole = signature.map_tensors(
+            lambda t: gather(t).requires_grad_(t.requires_grad), arguments
+        )
+        self.evidence = Evidence(arguments=whole)
+        drifts = [
+            self._drift(item_name(name, index), tensor, m)
+            for name, index, tensor in signature.each_tensor(arguments)
+            for m, placement in enumerate(getattr(tensor, "placements", ()))
+            if placement.is_replicate() and prepared.mesh.size(m) > 1
+        ]
+        self.drift = next(filter(None, drifts), None)
+
+    def _drift(self, name: str, tensor: Tensor, m: int) -> Verdict | None:
+        local = dtensors.local_of(tensor).detach()
+        if local.numel() == 0:
+            return None
+        first = collectives.every_copy(local, self.prepared.mesh, m)[0]
+        # A kernel that is not deterministic may round an activation's replicas apart.
+        exact = isinstance(tensor, torch.nn.Parameter) or not is_inexact(local)
+        difference = compare(local, first, 0.0 if exact else torch.finfo(local.dtype).eps)
+        if difference.ok:
+            return None
+        if self.evidence.actual is None:
+            self.evidence.actual, self.evidence.expected = local.clone(), first
+        detail = f"it is marked Replicate on mesh dim {m}, but differs between those ranks"
+        return Verdict("FAIL", "replicas", name, detail, difference)
+
+    def verdict(self, result: Any, is_random: bool) -> Verdict:
+        sharded = results_of(self.signature, self.arguments, result)
+        actual = {key: gather(value) for key, value in sharded.items()}
+        terms = {key: _magnitudes(value) for key, value in sharded.items()}
+        plan, whole = self.prepared.plan, self.evidence.arguments
+        actual = {key: value for key, value in actual.items() if key not in _unwanted(plan)}
+        inputs = {item_name(n, i): t for n, i, t in self.signature.each_tensor(whole)}
+        if found := self.drift or non_finite(inputs, "an input"):
+            return found
+        outputs = {name_of(plan, key): value for key, value in actual.items()}
+        if is_random:
+            return non_finite(outputs, "an output") or Verdict(
+                "SKIP", "random", detail="the op draws random numbers"
+            )
+        try:
+            expected = run_reference(self.prepared.entry, whole)
+        except NotImplementedError as error:
+            return non_finite(outputs, "an output") or Verdict(
+                "SKIP", "no reference", detail=str(error)
+            )
+        key, difference = worst_of(actual, expected, whole, self.tolerance, terms)
+        if difference.ok:
+            return non_finite(outputs, "an output") or Verdict(
+                "PASS", tensor=name_of(plan, key), difference=difference
+            )
+        if isinstance(actual[key], Tensor) and not difference.mismatch:
+            self.evidence.actual, self.evidence.expected = actual[key], expected[key]
+        unsharded = run_whole(self.prepared.entry.op, self.signature, whole)
+        if worst_of({k: unsharded[k] for k in actual}, expected, whole, self.tolerance)[1].ok:
+            cause, detail = "rule", "the kernel on whole tensors agrees with the reference"
+        else:
+            cause, detail = "kernel", "the kernel on whole tensors differs from the reference too"
+        return Verdict("FAIL", cause, name_of(plan, key), detail, difference)
+
+
+def run_reference(entry: Entry, arguments: Arguments) -> Results:
+    """A user's op has no reference, so its own kernel on whole tensors stands in."""
+    if reference := reference_of(entry):
+        return run_whole(reference, entry.spec.signature, to_device(entry, arguments, "cpu"))
+    return run_whole(entry.op, entry.spec.signature, arguments)
+
+
+def worst_of(
+    actual: Results,
+    expected: Results,
+    arguments: Arguments,
+    tolerance: Tolerance,
+    terms: Results | None = None,
+) -> tuple[Key | str, Difference]:
+    inputs = [t for v in arguments.values() for t in (v if isinstance(v, list) else [v])]
+    found = {}
+    for key, value in actual.items():
+        if not is_left_out(value, expected[key]):
+            rtol = tolerance_for([*inputs, value]) if tolerance.rtol is None else tolerance.rtol
+            found[key] = compare(value, expected[key], rtol, tolerance.atol, (terms or {}).get(key))
+    largest = worst([*found.values(), Difference(0, 0)])
+    return next((key for key, d in found.items() if d is largest), ""), largest
+
+
+def _unwanted(plan: Plan | None) -> list[Key]:
+    """Return the gradients that nobody asked for. A device may leave those unwritten."""
+    if plan is None:
+        return []
+    slots = [
+        s for s in plan.call.structure.outputs if s.operand.role == "grad" and s.source is not None
+    ]
+    unwanted = [s for s in slots if not plan.call.inputs[s.source or 0].requires_grad]
+    return [(s.key, s.index) for s in unwanted] if len(unwanted) < len(slots) else []
+
+
+def non_finite(tensors: dict[str, Any], what: str) -> Verdict | None:
+    for name, tensor in tensors.items():
+        if (
+            isinstance(tensor, Tensor)
+            and is_inexact(tensor)
+            and not (
+                finite := (tensor.float() if tensor.itemsize == 1 else tensor).isfinite()
+            ).all()
+        ):
+            at = index_of(int(finite.int().argmin()), tensor.shape)
+            detail = f"{what} holds {tensor[at].item()} at {list(at)}"
+            difference = Difference(
+                int((~finite).sum()), tensor.numel(), torch.inf, at, torch.inf, at
+            )
+            return Verdict("FAIL", "non-finite", name, detail, difference)
+    return None

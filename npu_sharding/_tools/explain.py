@@ -1,0 +1,123 @@
+"""Say what a call on DTensors would do, without running it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from .._adapter import registry
+from .._adapter.entry import Entry
+from .._adapter.prepared import Prepared
+from .._notation.rules import Places, format_table
+from .._planning.plan import Plan, Transfer
+from .._planning.search import options_for
+from .names import entry_for_call
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """`bytes` is what the busiest rank sends; None for a call that stays with another rule."""
+
+    op: str
+    mesh: tuple[int, ...]
+    bytes: int | None = None
+    rules: list[str] = field(default_factory=list)
+    given: dict[str, list[str]] = field(default_factory=dict)
+    inputs: dict[str, list[str]] = field(default_factory=dict)
+    outputs: dict[str, list[str]] = field(default_factory=dict)
+    transfers: list[Transfer] = field(default_factory=list)
+    reasons: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        lines = [f"{self.op} on a mesh of {'x'.join(map(str, self.mesh))}"]
+        if self.rules:
+            rows = [["mesh dim", *map(str, range(len(self.mesh)))], ["rule", *self.rules]]
+            for name, places in self.inputs.items():
+                pairs = zip(self.given[name], places, strict=True)
+                rows.append([name, *(a if a == b else f"{a} -> {b}" for a, b in pairs)])
+            rows += [[f"-> {name}", *places] for name, places in self.outputs.items()]
+            lines += [f"  {line}" for line in format_table(rows).splitlines()]
+            lines.append(f"sends {self.bytes:,} bytes per rank")
+        lines += [
+            f"  {t.collective} of {t.tensor} on mesh dim {t.mesh_dim}: {t.bytes:,} bytes"
+            for t in self.transfers
+        ]
+        return "\n".join(lines + self.reasons)
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"transfers": [t._asdict() for t in self.transfers]}
+
+
+def explain(op: Any, /, *args: Any, **kwargs: Any) -> Explanation:
+    """Return the plan for this call on DTensors. Nothing runs, and nothing is communicated."""
+    entry, arguments = entry_for_call(op, args, kwargs)
+    prepared = Prepared(entry, arguments)
+    return describe(entry, tuple(prepared.mesh.shape), prepared.plan)
+
+
+def describe(entry: Entry, mesh: tuple[int, ...], plan: Plan | None) -> Explanation:
+    name = entry.spec.signature.name
+    reasons = (
+        []
+        if registry.is_in_force(entry)
+        else ["This spec is not in force. Call npu_sharding.enable()."]
+    )
+    if plan is None:
+        reasons.append(
+            "The spec does not cover this call, which stays with the rule that was there before: "
+            "the vendor's, for an op of torch_npu."
+        )
+        return Explanation(name, mesh, reasons=reasons)
+    call = plan.call
+    if entry.is_replicated:
+        reasons.append("The op is on the fallback list, so it runs replicated.")
+    elif entry.spec.form_for(call.arguments) is None:
+        reasons.append("The spec does not cover this call, so it runs replicated.")
+    else:
+        reasons += _reasons(plan)
+
+    def by_name(slots: Any, places: tuple[Places, ...]) -> dict[str, list[str]]:
+        return {s.name: list(map(str, p)) for s, p in zip(slots, places, strict=True)}
+
+    inputs, outputs = call.structure.inputs, call.structure.outputs
+    placed = (
+        by_name(inputs, call.places),
+        by_name(inputs, plan.inputs),
+        by_name(outputs, plan.outputs),
+    )
+    return Explanation(
+        name, mesh, plan.bytes, [rule.name for rule in plan.rules], *placed, plan.transfers, reasons
+    )
+
+
+def _reasons(plan: Plan) -> Iterator[str]:
+    for i, slot in enumerate(plan.call.structure.inputs):
+        for m, place in enumerate(plan.call.places[i]):
+            if place.kind != "R" and place != plan.inputs[i][m] and plan.call.mesh[m] > 1:
+                yield f"'{slot.name}' cannot stay {place} on mesh dim {m}: {_why(plan, i, m)}."
+
+
+def _why(plan: Plan, i: int, m: int) -> str:
+    call, place = plan.call, plan.call.places[i][m]
+    rules = [rule for rule in options_for(call)[m] if rule.inputs[i] == place]
+    others = [Plan(call, (*plan.rules[:m], rule, *plan.rules[m + 1 :])) for rule in rules]
+    if costs := [other.bytes + other.debt for other in others if other.refusal() is None]:
+        return (
+            f"with the reductions that it leaves for later, that costs {min(costs):,} bytes "
+            f"against {plan.bytes + plan.debt:,}"
+        )
+    if others:
+        return str(others[0].refusal())
+    if place.kind == "P":
+        return (
+            "the spec does not list it in linear="
+            if place.op in ("sum", "avg")
+            else "only sums and averages pass through an op"
+        )
+    dim = call.binding.axes[i][place.dim]
+    if dim is None:
+        return "that dim is broadcast, or packed behind a fixed size"
+    if place.blocks > 1 and dim.partition("[")[0] in call.structure.template.body_split:
+        return f"the body that splits '{dim}' takes no strided shards"
+    return f"the spec does not split '{dim}'"

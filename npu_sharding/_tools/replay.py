@@ -1,0 +1,126 @@
+"""Run a saved call again in one process: its kernel on whole tensors, and its plan on every rank."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._adapter import registry
+from .._adapter.entry import Entry
+from .._notation.pattern import item_name
+from .._notation.rules import REPLICATE, Place, format_table
+from .._notation.signature import Arguments, TensorInfo
+from .._planning.plan import Plan
+from .._planning.search import choose
+from . import replay_file
+from .compare import gaps, index_of
+from .diagnosis import Tolerance, non_finite, run_reference, worst_of
+from .replay_file import ReplayError
+from .samples import to_device
+from .simulate import Simulation, name_of, run_whole
+
+
+@dataclass
+class Replay:
+    op: str
+    recorded: str
+    cause: str = ""  # of the fault that shows now; empty if none does
+    finding: str = "It does not reproduce here: the kernel and the rule agree with the reference."
+    largest: list[dict[str, Any]] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        lines = [self.op, f"Recorded: {self.recorded}", self.finding]
+        if self.largest:
+            rows = [
+                [f"{v:.6g}" if isinstance(v, float) else v for v in row.values()]
+                for row in self.largest
+            ]
+            lines += ["Largest differences:", format_table([list(self.largest[0]), *rows])]
+        return "\n".join(lines)
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def replay(path: Path, device: str = "cpu", top: int = 10) -> Replay:
+    record = replay_file.load(path)
+    entry = next(
+        (e for e in registry.entries.values() if e.spec.signature.name == record["op"]), None
+    )
+    if entry is None:
+        raise ReplayError(
+            f"{record['op']} has no spec here. Name the file that defines it with --import."
+        )
+    signature = entry.spec.signature
+    arguments = to_device(entry, signature.bind((), record["arguments"]), device)
+    found = Replay(record["op"], f"{record['cause']} ('{record['tensor']}': {record['detail']})")
+    pair = record["actual"], record["expected"]
+    if record["cause"] == "replicas":
+        found.cause, found.finding = "replicas", "The fault is in the inputs: two replicas differ."
+    else:
+        pair = _rerun(found, entry, arguments, record) or pair
+    if (
+        isinstance(pair[0], Tensor)
+        and isinstance(pair[1], Tensor)
+        and pair[0].shape == pair[1].shape
+    ):
+        found.largest = _largest(*pair, top)
+    return found
+
+
+def _plan(entry: Entry, arguments: Arguments, record: dict[str, Any]) -> Plan | None:
+    signature, mesh = entry.spec.signature, tuple(record["mesh"])
+    names = [item_name(name, index) for name, index, _ in signature.each_tensor(arguments)]
+    saved = (record["placements"].get(name, [REPLICATE] * len(mesh)) for name in names)
+    places = tuple(tuple(Place(*place) for place in places) for places in saved)
+    call = entry.call(signature.map_tensors(TensorInfo.of, arguments), mesh, places)
+    return call and choose(call)
+
+
+def _rerun(found: Replay, entry: Entry, arguments: Arguments, record: dict[str, Any]) -> Any:
+    """Fill in what goes wrong now, and return the two tensors that differ."""
+    signature, plan = entry.spec.signature, _plan(entry, arguments, record)
+    inputs = {item_name(name, index): t for name, index, t in signature.each_tensor(arguments)}
+    if bad := non_finite(inputs, "an input"):
+        found.cause, found.finding = bad.cause, f"The fault is in '{bad.tensor}': {bad.detail}."
+        return None
+    expected = run_reference(entry, arguments)
+    runs = {"kernel": run_whole(entry.op, signature, arguments)}
+    if plan:
+        with torch.no_grad():
+            simulation = Simulation(entry.op, plan, arguments)
+        runs["rule"] = {key: simulation.whole(key) for key in simulation.results}
+    for cause, actual in runs.items():
+        key, difference = worst_of(actual, expected, arguments, Tolerance(*record["tolerance"]))
+        if cause == "rule" and difference.ok and record["tolerance"] == [None, None]:
+            key, difference = next(
+                simulation.differences(expected), (key, difference)
+            )  # of replicas
+        if not difference.ok:
+            found.cause = cause
+            found.finding = (
+                f"Reproduced: the {cause} is wrong in '{name_of(plan, key)}': {difference}."
+            )
+            return actual[key], expected[key]
+    if bad := non_finite({name_of(plan, k): v for k, v in expected.items()}, "an output"):
+        found.cause, found.finding = bad.cause, f"Reproduced in '{bad.tensor}': {bad.detail}."
+    return None
+
+
+def _largest(actual: Tensor, expected: Tensor, top: int) -> list[dict[str, Any]]:
+    values, positions = gaps(actual, expected).flatten().topk(min(top, actual.numel()))
+    places = [index_of(int(position), actual.shape) for position in positions]
+    return [
+        {
+            "index": list(at),
+            "actual": actual[at].item(),
+            "expected": expected[at].item(),
+            "difference": float(gap),
+        }
+        for at, gap in zip(places, values, strict=True)
+        if gap > 0
+    ]

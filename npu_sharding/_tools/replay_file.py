@@ -1,0 +1,93 @@
+"""The replay file: one failing call, as plain data that loads with `weights_only=True`.
+
+docs/troubleshooting.md describes the format.
+"""
+
+from __future__ import annotations
+
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .._adapter import dtensors
+from .diagnosis import Diagnosis, Verdict
+
+FORMAT, VERSION = "npu_sharding.replay", 1
+_FIELDS: dict[str, Any] = {
+    "op": str, "mesh": list, "placements": dict, "arguments": dict, "cause": str, "tensor": str,
+    "detail": str, "tolerance": list, "actual": (Tensor, type(None)), "expected": (Tensor, type(None)),
+}  # fmt: skip
+
+
+class ReplayError(ValueError):
+    """A file cannot be replayed."""
+
+
+def save(path: Path, diagnosis: Diagnosis, verdict: Verdict, limit: int) -> str | None:
+    """Return why nothing was saved, or None."""
+    prepared, evidence = diagnosis.prepared, diagnosis.evidence
+    record = {
+        "format": FORMAT,
+        "version": VERSION,
+        "op": prepared.signature.name,
+        "mesh": list(prepared.mesh.shape),
+        "placements": {
+            name: [list(p) for p in dtensors.places_of(spec)]
+            for name, spec in prepared.specs.items()
+        },
+        "arguments": evidence.arguments,
+        "cause": verdict.cause,
+        "tensor": verdict.tensor,
+        "detail": verdict.detail,
+        "tolerance": list(diagnosis.tolerance),
+        "actual": evidence.actual,
+        "expected": evidence.expected,
+    }
+    if _size(record) > limit:  # the inputs alone still reproduce the call
+        record |= {"actual": None, "expected": None}
+    if _size(record) > limit:
+        return f"the inputs are {_size(record) / 2**20:.3g} MiB. Raise NPU_SHARDING_REPLAY_MIB."
+    record = tree_map_only(
+        Tensor, lambda t: t.detach().cpu().clone().requires_grad_(t.requires_grad), record
+    )
+    try:
+        torch.save(record, path.with_suffix(".part"))
+        path.with_suffix(".part").replace(path)
+    except (OSError, RuntimeError) as error:  # a full disk must not end the run
+        return str(error)
+    return None
+
+
+def _size(record: dict[str, Any]) -> int:
+    return sum(leaf.nbytes for leaf in tree_leaves(record) if isinstance(leaf, Tensor))
+
+
+def load(path: Path) -> dict[str, Any]:
+    fix = "Pass the .pt file that the accuracy watch wrote beside its report."
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip() is not None:
+                raise zipfile.BadZipFile
+        record = torch.load(path, map_location="cpu", weights_only=True)
+    except FileNotFoundError:
+        raise ReplayError(f"{path} does not exist. {fix}") from None
+    except Exception as error:  # torch.load has no exception of its own
+        raise ReplayError(f"{path} is truncated, damaged or not a replay file. {fix}") from error
+    if (
+        not isinstance(record, dict)
+        or not isinstance(record.get("format"), str)
+        or record["format"] != FORMAT
+    ):
+        raise ReplayError(f"{path} is not a replay file. {fix}")
+    if not isinstance(record.get("version"), int) or record["version"] != VERSION:
+        raise ReplayError(
+            f"{path} has format version {record.get('version')}, and this release reads {VERSION}. Upgrade npu_sharding."
+        )
+    for name, kind in _FIELDS.items():
+        if name not in record or not isinstance(record[name], kind):
+            raise ReplayError(f"{path} is damaged: it lacks '{name}'. {fix}")
+    return record

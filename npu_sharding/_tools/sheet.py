@@ -1,0 +1,78 @@
+"""The accuracy watch's report: a CSV file for each rank, written as the run goes."""
+
+from __future__ import annotations
+
+import csv
+import itertools
+from pathlib import Path
+from typing import Any
+
+from torch.distributed.tensor import DTensor
+
+from .._adapter import dtensors
+from .._adapter.call_site import Site
+from .._adapter.prepared import Prepared
+from .._notation.pattern import item_name
+from .._notation.signature import Arguments
+from .diagnosis import Verdict
+
+COLUMNS = (
+    "order", "op", "file", "line", "shapes", "dtypes", "placements", "status", "cause", "tensor",
+    "differing", "elements", "max_abs_diff", "max_abs_at", "max_rel_diff", "max_rel_at", "detail",
+)  # fmt: skip
+
+
+def as_text(cell: Any) -> Any:
+    """A spreadsheet would run a cell that starts like a formula. An apostrophe stops that."""
+    is_formula = isinstance(cell, str) and (
+        cell.lstrip()[:1] in tuple("=+-@") or cell[:1] in tuple("\t\r\n")
+    )
+    return f"'{cell}" if is_formula else cell
+
+
+def row_for(
+    order: int, site: Site, prepared: Prepared, arguments: Arguments, verdict: Verdict
+) -> list[Any]:
+    tensors = {item_name(n, i): t for n, i, t in prepared.signature.each_tensor(arguments)}
+
+    def listed(describe: Any) -> str:
+        return "; ".join(f"{name}: {describe(tensor)}" for name, tensor in tensors.items())
+
+    def places(tensor: Any) -> str:
+        if not isinstance(tensor, DTensor):
+            return "plain"
+        return " ".join(map(str, dtensors.places_of(dtensors.spec_of(tensor))))
+
+    figures: list[Any] = [""] * 6
+    detail = verdict.detail
+    if (d := verdict.difference) and d.mismatch:
+        detail += f": {d.mismatch}"
+    elif d:
+        figures = [
+            d.differing,
+            d.total,
+            d.absolute,
+            list(d.absolute_at),
+            d.relative,
+            list(d.relative_at),
+        ]
+    call = (
+        listed(lambda t: list(t.shape)),
+        listed(lambda t: str(t.dtype).removeprefix("torch.")),
+        listed(places),
+    )
+    return [order, prepared.signature.name, *site, *call, *verdict[:3], *figures, detail]
+
+
+class Sheet:
+    """An earlier run's file is never overwritten: a restart after a crash would lose the cause."""
+
+    def __init__(self, folder: Path, rank: int) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        names = (f"rank{rank}{f'_run{n}' if n > 1 else ''}.csv" for n in itertools.count(1))
+        self.path = next(folder / name for name in names if not (folder / name).exists())
+        self.write(list(COLUMNS))
+
+    def write(self, row: list[Any]) -> None:
+        with self.path.open("a", newline="", encoding="utf-8", errors="backslashreplace") as file:
+            csv.writer(file).writerow(map(as_text, row))

@@ -1,0 +1,65 @@
+"""Turn the debugging hooks on and off."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from .._adapter import entry, handler, registry
+from .diagnosis import Tolerance
+from .names import matches
+from .watch import Watch
+
+REPORT_DIR = "npu_sharding_report"
+REPLAY_MIB = 256
+
+
+@contextmanager
+def hooked(hook: handler.Hook) -> Iterator[None]:
+    handler.hooks.append(hook)
+    try:
+        yield
+    finally:
+        handler.hooks.remove(hook)
+
+
+@contextmanager
+def falling_back(names: list[str]) -> Iterator[None]:
+    def is_listed(name: str) -> bool:
+        return any(matches(typed, name) for typed in names)
+
+    entry.fallbacks.append(is_listed)
+    registry.changed(registry.entries.values())
+    try:
+        yield
+    finally:
+        entry.fallbacks.remove(is_listed)
+        registry.changed(registry.entries.values())
+
+
+@contextmanager
+def watching(
+    folder: Path, names: list[str], every: int, tolerance: Tolerance, replay_mib: float
+) -> Iterator[Watch]:
+    if not isinstance(every, int) or every < 1:
+        raise ValueError(f"the sampling interval is {every!r}. Give a whole number from 1 up.")
+    for name, value in (*tolerance._asdict().items(), ("replay_mib", replay_mib)):
+        if value is not None and not 0 <= value < float("inf"):
+            raise ValueError(f"{name} is {value}. Give a finite number from 0 up.")
+    existing = next(
+        path for path in (folder.absolute(), *folder.absolute().parents) if path.exists()
+    )
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise ValueError(
+            f"cannot write the report to {folder}. Name a folder that you can write to."
+        )
+    watch = Watch(folder, names, every, tolerance, int(replay_mib * 2**20))
+    try:
+        with hooked(watch._hook):
+            yield watch
+    finally:
+        if watch._speaks and (watch.report or os.environ.get("RANK", "0") == "0"):
+            print(watch, file=sys.stderr, flush=True)
