@@ -1,6 +1,6 @@
-"""Switches for a run that goes wrong. Each has an environment variable: see docs/troubleshooting.md.
+"""Switches for a run that goes wrong. See docs/troubleshooting.md.
 
-Enter them on every rank. While none is on, they cost nothing.
+Each is an environment variable too. Enter them on every rank. Off, they cost nothing.
 """
 
 from __future__ import annotations

@@ -32,7 +32,7 @@ class _SharedVerdicts:
         try:
             result = yield
         except (Exception, pytest.fail.Exception):
-            _share(traceback.format_exc(limit=-3))
+            _share(traceback.format_exc(limit=-2))
             raise
         except pytest.skip.Exception:
             _share(None)

@@ -84,7 +84,7 @@ def _check_ends(call: Call) -> None:
         fits = ends and ends == sorted(ends) and ends[-1] == call[tensor].shape[0]
         if not fits or len(ends) != len(call["actual_seq_qlen"]):
             raise ValueError(
-                f"'{name}' is {ends}. For TND, pass the cumulative end of each sequence in '{tensor}'."
+                f"'{name}' is {ends}. Pass the cumulative end of each sequence in '{tensor}'."
             )
 
 
@@ -165,7 +165,7 @@ def _hidden(call: Call, queries: int, keys: int) -> Tensor | None:
             "'atten_mask' leaves keys open outside pre_tockens and next_tockens. Make them "
             "agree, or pass sparse_mode=1."
         )
-    return mask  # type: ignore[no-any-return]
+    return mask
 
 
 def _scores(call: Call, q: Tensor, k: Tensor, scale: float) -> Tensor:

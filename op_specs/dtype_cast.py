@@ -29,8 +29,7 @@ cast_into = declare("npu_dtype_cast_(Tensor(a!) input, Tensor src) -> Tensor(a!)
 
 
 def _form(dtype: Any, **call: Any) -> Form | None:
-    name = "input" if "input" in call else "grad"
-    target = _target(dtype, call)
+    name, target = _source(call), _target(dtype, call)
     if target is None:
         return None
     adds_up = all(t.is_floating_point and t.itemsize > 1 for t in (call[name].dtype, target))
@@ -48,6 +47,10 @@ cast_into.spec(
 )
 
 
+def _source(call: dict[str, Any]) -> str:
+    return "input" if "input" in call else "grad"
+
+
 def _target(dtype: Any, call: dict[str, Any]) -> torch.dtype | None:
     """Return the output's dtype, or None if the call names a type that torch lacks."""
     if any(call.get(name) not in (None, *DTYPES) for name in ("input_dtype", "grad_dtype")):
@@ -58,11 +61,11 @@ def _target(dtype: Any, call: dict[str, Any]) -> torch.dtype | None:
 def _fake(dtype: Any, **call: Any) -> Tensor:
     if (target := _target(dtype, call)) is None:
         raise NotImplementedError("the reference of the casts covers torch's own dtypes only.")
-    return blank(call.get("input", call.get("grad")), target)
+    return blank(call[_source(call)], target)
 
 
 def _reference(**call: Any) -> Tensor:
-    return _fake(**call).copy_(call.get("input", call.get("grad")))
+    return _fake(**call).copy_(call[_source(call)])
 
 
 for _op in (cast, inner_cast, cast_backward, inner_cast_backward):

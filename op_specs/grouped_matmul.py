@@ -190,7 +190,7 @@ def _sizes(call: Call, total: int) -> list[int]:
             f"'group_list' gives groups of {sizes}, which do not cover {total} rows. Pass "
             "cumulative ends, or sizes with group_list_type=1."
         )
-    return sizes  # type: ignore[no-any-return]
+    return sizes
 
 
 def _each(tensors: list[Tensor], ndim: int) -> list[Tensor]:
@@ -250,7 +250,7 @@ def _derivative(
 
     def product(a: Tensor, b: list[Tensor], kind: int) -> Tensor:
         options = {"group_list": group_list, "group_list_type": group_list_type, "split_item": 2}
-        return grouped_matmul([a], b, group_type=kind, **options)[0]  # type: ignore[no-any-return]
+        return grouped_matmul([a], b, group_type=kind, **options)[0]
 
     grad = grad_y[0].contiguous()
     if group_type == 2:

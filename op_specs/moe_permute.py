@@ -88,14 +88,14 @@ def _kept_rows(tokens: Any, indices: Any, wanted: int | None, padded_mode: bool)
         raise ValueError(f"'indices' is {indices.dtype}. Cast it to int32 or int64.")
     slots = indices.numel()
     if not wanted:
-        return slots  # type: ignore[no-any-return]
+        return slots
     if wanted <= -slots:
         raise ValueError(f"'num_out_tokens' is {wanted}, which drops all {slots} rows. Keep one.")
-    return torch.sym_min(wanted, slots) if wanted > 0 else slots + wanted  # type: ignore[no-any-return]
+    return torch.sym_min(wanted, slots) if wanted > 0 else slots + wanted
 
 
 def _top_k(indices: Any) -> int:
-    return indices.shape[1] if indices.ndim == 2 else 1  # type: ignore[no-any-return]
+    return indices.shape[1] if indices.ndim == 2 else 1
 
 
 @permute.reference

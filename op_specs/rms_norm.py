@@ -16,6 +16,7 @@ from torch import Tensor
 from npu_sharding import Body, Part
 from npu_sharding.library import declare
 
+from ._add import add
 from ._common import blank, leaf, like, require_float, wide, wide_dtype
 
 rms_norm = declare(
@@ -60,7 +61,7 @@ def _add_norm(part: Part | None, x1: Tensor, x2: Tensor, gamma: Tensor, epsilon:
 
 
 def _backward(part: Part | None, dy: Tensor, input: Tensor, gamma: Tensor, rstd: Tensor) -> Any:
-    normed, scaled = input * rstd, wide(dy) * gamma
+    normed, scaled = input * wide(rstd), wide(dy) * gamma
     dgamma = (dy * normed).sum_to_size(gamma.shape)
     dx = (scaled - normed * _row_mean(scaled * normed, gamma, part)).mul_(rstd)
     return like(dx, input), dgamma.contiguous()
@@ -158,7 +159,7 @@ def _backward_reference(dy: Tensor, input: Tensor, gamma: Tensor, rstd: Tensor) 
         raise ValueError(
             f"'rstd' is {list(rstd.shape)}. Pass the one that the forward op returned."
         )
-    return _backward(None, dy, input, gamma, wide(rstd))
+    return _backward(None, dy, input, gamma, rstd)
 
 
 @rms_norm.derivative
@@ -169,7 +170,7 @@ def _norm_derivative(grad_y: Tensor, input: Tensor, gamma: Tensor, rstd: Tensor)
 
 @gemma_rms_norm.missing_derivative
 def _gemma_derivative(grad_y: Tensor, input: Tensor, gamma: Tensor, rstd: Tensor) -> Any:
-    return _norm_derivative(grad_y, input, 1 + wide(gamma), rstd)
+    return _norm_derivative(grad_y, input, add([wide(gamma)], 1.0), rstd)
 
 
 @add_rms_norm.missing_derivative
@@ -179,7 +180,7 @@ def _add_norm_derivative(
     if grad_y is None:
         return {"x1": grad_x, "x2": grad_x}
     dx, dgamma = rms_norm_backward(grad_y, x, gamma, rstd)
-    dx = dx if grad_x is None else dx + grad_x
+    dx = dx if grad_x is None else add([dx, grad_x], 0.0)
     return {"x1": dx, "x2": dx, "gamma": dgamma}
 
 

@@ -98,7 +98,7 @@ def _with_tables(
     """
     r1, r2 = r1.detach().requires_grad_(), r2.detach().requires_grad_()
     with torch.no_grad():
-        return rotary_mul_backward(grad, input, r1, r2, rotary_mode)  # type: ignore[no-any-return]
+        return rotary_mul_backward(grad, input, r1, r2, rotary_mode)
 
 
 def _backward_with_tables(

@@ -59,7 +59,7 @@ def _as_terms(tensor: torch.Tensor, op: str) -> tuple[torch.Tensor, str]:
 
 def _from_terms(total: torch.Tensor, op: str, ranks: int) -> torch.Tensor:
     if op.startswith("norm"):
-        return total ** (1 / float(op.split()[1]))  # type: ignore[no-any-return]
+        return total ** (1 / float(op.split()[1]))
     return total / ranks if op == "avg" else total
 
 

@@ -100,7 +100,7 @@ def unmask(tensor: DTensor) -> None:
 
     Its mask can be applied once only, so the tensor's other users must see the change too.
     """
-    spec = tensor._spec
+    spec: Any = tensor._spec
     for placement in filter(is_masked, spec.placements):
         if placement.mask_buffer.data is not None:
             placement.mask_buffer.apply_mask(tensor._local_tensor)

@@ -92,4 +92,4 @@ def infer(op: Op, arguments: Arguments) -> Sequence[Any] | None:
         raise ShardingError(f"{signature.name}: {problem}") from error
     except RuntimeError:  # it has no fake kernel, or a shape depends on values
         return None
-    return tree_map_only(torch.Tensor, TensorInfo.of, result)  # type: ignore[no-any-return]
+    return tree_map_only(torch.Tensor, TensorInfo.of, result)

@@ -55,7 +55,7 @@ class Prepared:
                     f"{self.signature.name}: '{name}' is on {other.mesh}, but '{first}' is on "
                     f"{spec.mesh}. Put all the tensors of a call on one mesh."
                 )
-        return spec.mesh  # type: ignore[no-any-return]
+        return spec.mesh
 
     def _plain_error(self, name: str) -> ShardingError:
         return ShardingError(

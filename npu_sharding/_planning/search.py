@@ -24,7 +24,7 @@ def choose(call: Call, allowed: Callable[[Plan], bool] = lambda plan: True) -> P
         return nearest
 
     def best_of(start: Plan | None, candidates: Iterator[Sequence[Rule]]) -> Plan | None:
-        best, least = start, start and score(start)
+        best, least = start, score(start) if start else None
         for rules in candidates:
             plan = Plan(call, rules)
             if least is not None and plan.bytes > least[0]:

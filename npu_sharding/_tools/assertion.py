@@ -27,7 +27,7 @@ def distribute(tensor: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]
     """
     if len(placements) != mesh.ndim:
         raise ValueError(
-            f"{len(placements)} placements were given. Give one for each of the {mesh.ndim} mesh dims."
+            f"{len(placements)} placements were given. Give {mesh.ndim}, one for each mesh dim."
         )
     if any(
         not -tensor.ndim <= getattr(p, "dim", 0) < tensor.ndim
@@ -153,7 +153,9 @@ def _problems(
 ) -> Iterator[str]:
     for name in dict.fromkeys([*expected, *found]):
         value, wanted = found.get(name), expected.get(name)
-        rtol = tolerance_for([*inputs, wanted]) * (2 if "gradient" in name else 1)
+        rtol = tolerance_for([*inputs, wanted])
+        if "gradient" in name:  # it has passed through the outputs' dtypes too
+            rtol = 2 * tolerance_for(expected.values())
         judge = partial(compare, expected=wanted, rtol=rtol)
         if isinstance(value, _Box):
             difference = compare_shards(value.sharded, tuple(mesh.shape), judge)

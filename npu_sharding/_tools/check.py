@@ -40,7 +40,7 @@ def check(op: Any, /, *args: Any, **kwargs: Any) -> Report:
 
 
 def _varied(tensor: Tensor) -> Tensor:
-    """A constant tensor, such as a weight of ones, would hide a shard taken from the wrong place."""
+    """A constant tensor, such as a weight of ones, would hide a misplaced shard."""
     copy = tensor.detach().clone()
     if copy.is_floating_point() and copy.numel() > 1 and (copy == copy.flatten()[0]).all():
         copy += torch.rand(copy.shape).to(copy)
@@ -61,7 +61,7 @@ def _prove(report: Report, entry: Entry, arguments: Arguments, is_main: bool) ->
     if not is_main:
         return
     if not report.cases:
-        problem = "nothing was checked. Give the spec split= or linear=, and the sample dims of 2 or more."
+        problem = "nothing was checked. It needs split= or linear=, and dims of 2 or more."
         report.failures.append(Failure(report.op, problem))
     report.advice += advice_for(finer or trial)
     if gradients:
@@ -127,7 +127,7 @@ def _gradients(report: Report, entry: Entry, arguments: Arguments) -> Gradients 
     try:
         return Gradients(entry, arguments)
     except Exception as error:
-        reason = f"gradients were not checked: {str(error).splitlines()[0] if str(error) else repr(error)}"
+        reason = f"gradients were not checked: {error!r}"
         tensors = [t for _, _, t in entry.spec.signature.each_tensor(arguments)]
         has_none = isinstance(error, NotImplementedError) or "autograd formula" in str(error)
         if any(t.requires_grad for t in tensors) and not has_none:

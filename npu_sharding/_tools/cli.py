@@ -101,7 +101,7 @@ def _explain(options: argparse.Namespace) -> Outcome:
     arguments, places = parse_call(entry, options.arguments, mesh)
     try:
         call = entry.call(arguments, mesh, places)
-        explanation = describe(entry, mesh, call and choose(call))
+        explanation = describe(entry, mesh, choose(call) if call else None)
     except (TypeError, AttributeError) as error:
         raise UsageError(f"an argument of {typed} has the wrong type: {error}") from error
     return 0, str(explanation), explanation.to_dict()
@@ -135,7 +135,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="npu-sharding",
         description="List, explain and prove the sharding rules of fused ops, in one process.",
-        epilog="Exit codes: 0 for success, 1 if a check fails or a fault reproduces, 2 for bad input.",
+        epilog="Exit codes: 0 for success, 1 for a fault found, 2 for bad input.",
     )
     parser.add_argument("--version", action="version", version=__version__)
     parser.add_argument("--json", action="store_true", help="print JSON")
@@ -158,7 +158,7 @@ def _parser() -> argparse.ArgumentParser:
         return sub
 
     command("list", _list, "show the ops, their specs, and whose kernel and rule are in force")
-    example = "Example: npu-sharding explain npu_rms_norm input=8,4096,8192:bf16:S0,P gamma=8192:bf16 --mesh 8x128"
+    example = "Example: npu_rms_norm input=8,4096,8192:bf16:S0,P gamma=8192:bf16 --mesh 8x128"
     sub = command("explain", _explain, "show the plan for a call, on a mesh of any size", example)
     sub.add_argument("op")
     sub.add_argument(

@@ -58,7 +58,7 @@ def gather(tensor: Any, local: Tensor | None = None) -> Any:
 
 def _magnitudes(tensor: Any) -> Tensor | None:
     if isinstance(tensor, DTensor) and any(p.is_partial() for p in tensor.placements):
-        return gather(tensor, dtensors.local_of(tensor).detach().abs())  # type: ignore[no-any-return]
+        return gather(tensor, dtensors.local_of(tensor).detach().abs())
     return None
 
 

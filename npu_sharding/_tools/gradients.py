@@ -54,8 +54,7 @@ class Gradients:
         results = results_of(signature, copies, entry.op(**copies))
         outputs = {k: v for k, v in results.items() if isinstance(v, Tensor) and v.requires_grad}
         if any(
-            "NotImplemented" in type(v.grad_fn).__name__
-            or "NotImplemented" in str(v.grad_fn and v.grad_fn.name())
+            v.grad_fn and "NotImplemented" in v.grad_fn.name()
             for v in outputs.values()
         ):
             raise NotImplementedError("no autograd formula is registered")

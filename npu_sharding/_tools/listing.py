@@ -58,6 +58,7 @@ def format_records(records: list[dict[str, Any]]) -> str:
         ]
         if record["pattern"]:
             lines.append(
-                f"    split: {' '.join(record['split']) or '-'}; linear: {', '.join(record['linear']) or '-'}"
+                f"    split: {' '.join(record['split']) or '-'};"
+f" linear: {', '.join(record['linear']) or '-'}"
             )
     return "\n".join(lines)

@@ -68,7 +68,7 @@ class World:
     def first_failure(
         self, ranks: Sequence[int], failure: str | None, ends_test: bool = False
     ) -> str | None:
-        """Wait for all of `ranks`, and return the failure that came first. The rest are its echo."""
+        """Wait for all of `ranks`, and return the first failure. The rest are its echo."""
         store, scope = versions.default_store(), (ends_test, *ranks)
         self._rounds[scope] += 1
         prefix = f"npu_sharding/{self._epoch}/{hash(scope)}/{self._rounds[scope]}"
@@ -84,7 +84,7 @@ class World:
             if not ends_test and store.check([_LEFT]):
                 return str(store.get(_LEFT).decode())
             time.sleep(0.002)
-        verdicts = [
+        verdicts: list[Any] = [
             json.loads(store.get(key))
             if store.check([key])
             else [2**62, f"rank {rank} did not get here in time"]

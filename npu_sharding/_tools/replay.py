@@ -1,4 +1,4 @@
-"""Run a saved call again in one process: its kernel on whole tensors, and its plan on every rank."""
+"""Run a saved call again in one process: the kernel on whole tensors, then the plan."""
 
 from __future__ import annotations
 
@@ -78,7 +78,7 @@ def _plan(entry: Entry, arguments: Arguments, record: dict[str, Any]) -> Plan | 
     saved = (record["placements"].get(name, [REPLICATE] * len(mesh)) for name in names)
     places = tuple(tuple(Place(*place) for place in places) for places in saved)
     call = entry.call(signature.map_tensors(TensorInfo.of, arguments), mesh, places)
-    return call and choose(call)
+    return choose(call) if call else None
 
 
 def _rerun(found: Replay, entry: Entry, arguments: Arguments, record: dict[str, Any]) -> Any:

@@ -19,7 +19,8 @@ from .diagnosis import Diagnosis, Verdict
 FORMAT, VERSION = "npu_sharding.replay", 1
 _FIELDS: dict[str, Any] = {
     "op": str, "mesh": list, "placements": dict, "arguments": dict, "cause": str, "tensor": str,
-    "detail": str, "tolerance": list, "actual": (Tensor, type(None)), "expected": (Tensor, type(None)),
+    "detail": str, "tolerance": list, "actual": (Tensor, type(None)),
+    "expected": (Tensor, type(None)),
 }  # fmt: skip
 
 
@@ -85,7 +86,8 @@ def load(path: Path) -> dict[str, Any]:
         raise ReplayError(f"{path} is not a replay file. {fix}")
     if not isinstance(record.get("version"), int) or record["version"] != VERSION:
         raise ReplayError(
-            f"{path} has format version {record.get('version')}, and this release reads {VERSION}. Upgrade npu_sharding."
+            f"{path} has format version {record.get('version')}, and this release "
+f"reads {VERSION}. Upgrade npu_sharding."
         )
     for name, kind in _FIELDS.items():
         if name not in record or not isinstance(record[name], kind):

@@ -101,6 +101,6 @@ def magnitudes(
 def reduce(terms: Sequence[Tensor], op: str) -> Tensor:
     stacked = torch.stack(list(terms))
     if op.startswith("norm"):
-        return torch.linalg.vector_norm(stacked, float(op.split()[1]), 0)  # type: ignore[no-any-return]
+        return torch.linalg.vector_norm(stacked, float(op.split()[1]), 0)
     method = {"avg": "mean", "max": "amax", "min": "amin", "product": "prod"}.get(op, op)
-    return getattr(stacked, method)(0).to(stacked.dtype)  # type: ignore[no-any-return]
+    return getattr(stacked, method)(0).to(stacked.dtype)

@@ -67,7 +67,7 @@ def _tensor(name: str, text: str, mesh: Mesh) -> tuple[TensorInfo, Places]:
             places = tuple(_place(name, item, info.ndim) for item in part.strip("[]").split(","))
     if len(places) != len(mesh):
         raise ShardingError(
-            f"'{name}' has {len(places)} placements. Give one for each of the {len(mesh)} mesh dims."
+            f"'{name}' has {len(places)} placements. Give {len(mesh)}, one for each mesh dim."
         )
     return info, places
 

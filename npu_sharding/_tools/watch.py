@@ -45,7 +45,7 @@ class Watch:
 
     @property
     def report(self) -> Path | None:
-        return self._sheet and self._sheet.path
+        return self._sheet.path if self._sheet else None
 
     def _hook(self, prepared: Prepared, arguments: Arguments, proceed: Callable[[], Any]) -> Any:
         site, name, mesh = call_site(), prepared.signature.name, prepared.mesh

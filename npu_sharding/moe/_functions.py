@@ -19,7 +19,7 @@ from ..op_specs.moe_unpermute import kept_rows_grad, unpermute
 def _add_rows(rows: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
     if rows.numel() == 0:
         return rows.new_zeros(weights.shape[0], rows.shape[1])
-    return unpermute(rows.contiguous(), slots, weights)  # type: ignore[no-any-return]
+    return unpermute(rows.contiguous(), slots, weights)
 
 
 class Spread(torch.autograd.Function):

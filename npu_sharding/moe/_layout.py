@@ -53,12 +53,13 @@ class Layout:
             torch.int64,
         ):
             raise ValueError(
-                f"'expert_ids' is {ids.dtype} {list(ids.shape)}, and 'tokens' {list(tokens.shape)}. "
+                f"'expert_ids' is {ids.dtype} {list(ids.shape)}, and 'tokens' "
+f"{list(tokens.shape)}. "
                 "Pass int32 or int64 [T, K]."
             )
         if probs is not None and (probs.shape != ids.shape or not probs.is_floating_point()):
             raise ValueError(
-                f"'probs' is {probs.dtype} {list(probs.shape)}. Pass floats shaped like 'expert_ids'."
+                f"'probs' is {probs.dtype} {list(probs.shape)}. Pass floats, one for each id."
             )
         top_k = 1 if ids.shape == self.shape else ids.shape[-1]
         tokens, ids = self._local("tokens", tokens), self._local("expert_ids", ids)
@@ -74,13 +75,13 @@ class Layout:
     def _local(self, name: str, tensor: Tensor) -> Tensor:
         if (tensor.device_mesh if isinstance(tensor, DTensor) else None) != self.mesh:
             raise ValueError(
-                f"'{name}' is not placed like 'tokens'. Pass DTensors on one mesh, or plain tensors only."
+                f"'{name}' is not placed like 'tokens'. Pass DTensors on one mesh, or none."
             )
         if not isinstance(tensor, DTensor):
             return tensor
         if list(tensor.placements) != self.placements:
             tensor = tensor.redistribute(placements=self.placements)
-        return tensor.to_local()  # type: ignore[attr-defined,no-any-return]
+        return tensor.to_local()
 
     def wrap(self, local: Tensor) -> Tensor:
         local = local.view(*self.local_shape, local.shape[-1])

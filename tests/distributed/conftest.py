@@ -1,0 +1,1 @@
+from npu_sharding.testing import make_mesh, mesh  # noqa: F401

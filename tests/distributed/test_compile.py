@@ -1,0 +1,102 @@
+import pytest
+import torch
+from support.calls import CALLS, leaf, npu
+from support.device_kernels import device_kernels
+from support.placing import P, R, S, assert_values, place, torch_before
+from support.user_ops import scale_rows
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.distributed.tensor import DTensor
+
+import npu_sharding
+from npu_sharding.testing import assert_matches_whole
+
+PLACED = {
+    "rms_norm": [S(2), S(0)],
+    "gemma_rms_norm": [P, R],
+    "add_rms_norm": [P, S(1), R],
+    "rotary_mul": [S(2), R, R],
+    "permute": [S(0), S(0)],
+    "unpermute": [S(0), R, S(0)],
+    "unpermute, no probs": [S(1), R],
+    "swiglu": [S(1)],
+    "dtype_cast": [S(0)],
+    "attention, BSH": [S(2), S(2), S(2)],
+    "grouped_matmul": [R, S(2), R],
+    "cross_entropy, mean": [S(1), R],
+}
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def compiled_on_dtensors(function, **options):
+    """Whole tensors, which give the expected values, take the eager path."""
+    compiled = torch.compile(function, fullgraph=True, **options)
+    return lambda *args: (compiled if isinstance(args[0], DTensor) else function)(*args)
+
+
+@pytest.mark.parametrize("name", PLACED)
+def test_each_op_in_a_full_graph(mesh, name):
+    function, make = CALLS[name]
+    args = [place(mesh, t, p) for t, p in zip(make(), PLACED[name], strict=True)]
+
+    def first_output(*tensors):
+        y = function(*tensors)
+        return y[0] if isinstance(y, (tuple, list)) else y
+
+    assert_matches_whole(compiled_on_dtensors(first_output, backend="aot_eager"), *args)
+
+
+def block(x, residual, gamma, cos, experts, probs):
+    y, _, total = npu.npu_add_rms_norm(x, residual, gamma)
+    y = npu.npu_rotary_mul(npu.npu_rms_norm(y, gamma)[0], cos, cos)
+    rows, slots = npu.npu_moe_token_permute(total[0], experts)
+    return y, npu.npu_moe_token_unpermute(rows, slots, probs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dim", [1, 2])
+def test_inductor_on_device_kernels(make_mesh, dim):
+    mesh = make_mesh(timeout=240)
+    tensors = leaf(2, 8, 16), leaf(2, 8, 16), leaf(16), leaf(2, 1, 16), torch.randint(4, (8, 2)), leaf(8, 2)
+    args = [place(mesh, t, p) for t, p in zip(tensors, [P, S(dim), R, R, R, R], strict=True)]
+    with device_kernels():
+        assert_matches_whole(compiled_on_dtensors(block), *args)
+
+
+@pytest.mark.skipif(torch_before("2.9"), reason="DTensor's own ops take no symbolic sizes yet")
+@pytest.mark.parametrize("output", [0, 2])
+@pytest.mark.parametrize(("first", "second"), [(S(1), S(1)), (S(2), S(2)), (P, S(1))], ids=str)
+def test_new_length_does_not_recompile(make_mesh, first, second, output):
+    pair = make_mesh(2, 2, names=("outer", "inner"))["inner"]
+    counter = CompileCounterWithBackend("aot_eager")
+    function = compiled_on_dtensors(lambda *t: npu.npu_add_rms_norm(*t)[output], backend=counter, dynamic=True)
+    for length in (4, 6, 10):
+        addends = (place(pair, leaf(2, length, 16), p) for p in (first, second))
+        assert_matches_whole(function, *addends, place(pair, torch.randn(16)))
+    assert counter.frame_count == 1
+
+
+def test_graph_break_leaves_the_handler_alone(mesh):
+    def function(x, gamma):
+        y = npu.npu_rms_norm(x, gamma)[0]
+        torch._dynamo.graph_break()
+        return npu.npu_rms_norm(y, gamma)[0]
+
+    compiled = torch.compile(function, backend="aot_eager")
+    x, gamma = torch.randn(4, 8), torch.randn(8)
+    assert_values(compiled(place(mesh, x, S(1)), place(mesh, gamma)), function(x, gamma))
+
+
+@pytest.mark.slow
+def test_changed_spec_is_not_served_from_the_cache(make_mesh):
+    mesh = make_mesh(timeout=240)
+    x, w = torch.randn(8, 4), torch.randn(4)
+    compiled = torch.compile(lambda x, w: scale_rows(x, w), fullgraph=True)
+    for split, placement in (("b", S(0)), ("", R), ("b", S(0))):
+        npu_sharding.spec(scale_rows, "x: b d, w: d -> y: b d", split=split)
+        y = compiled(place(mesh, x, S(0)), place(mesh, w))
+        assert y.placements == (placement,)
+        assert_values(y, x * w)

@@ -1,0 +1,97 @@
+import pytest
+import torch
+from benchmarks.wire import Wire
+from support import user_ops as my
+from support.calls import leaf, npu
+from support.placing import P, R, S, assert_values, place
+
+import npu_sharding
+from npu_sharding import ShardingError, spec
+from npu_sharding._adapter import versions
+from npu_sharding.testing import assert_matches_whole
+
+PLACEMENTS = [R, S(0), S(1), P]
+
+
+@pytest.mark.parametrize("placement", PLACEMENTS, ids=str)
+def test_one_spec_serves_forward_and_backward(mesh, placement):
+    spec(my.scale_rows, "x: *b d, w: d -> y: *b d", split="b d", linear="x", backward=my.scale_rows_backward)
+    y = assert_matches_whole(my.scale_rows, place(mesh, leaf(5, 3), placement), place(mesh, leaf(3)))
+    assert y.placements == (placement,)
+
+
+@pytest.mark.parametrize("placement", [R, S(0), P, None], ids=str)
+def test_keyword_only_tensor_with_optional_and_non_tensor_outputs(mesh, placement):
+    spec(my.biased, "x: b d, bias?: d -> y: b d, twice?: d | same b, width", split="b")
+    bias = placement and place(mesh, torch.randn(6), placement)
+    y, _, width = assert_matches_whole(my.biased, place(mesh, torch.randn(5, 6), S(0)), bias=bias)
+    assert (y.placements, width) == ((S(0),), 6)
+
+
+def test_tensor_lists(mesh):
+    spec(my.doubles, "xs: b d, shift?: d -> ys: b d", split="b d")
+    xs = [place(mesh, torch.randn(5, 6), p) for p in PLACEMENTS]
+    assert len(assert_matches_whole(my.doubles, xs, place(mesh, torch.randn(6), S(0)))) == 4
+
+
+def test_sizes_are_made_local_and_packed_dims_split_evenly_only(mesh):
+    spec(my.head_means, "x: b (n d) -> y: b n", split="n", sizes={"heads": "n"})
+    x = place(mesh, torch.randn(3, 16), S(1))
+    assert assert_matches_whole(my.head_means, x, 8).placements == (S(1),)
+    assert assert_matches_whole(my.head_means, x, 2).placements == (R,)
+
+
+def test_mutated_input_stays_where_it_is(mesh):
+    spec(my.accumulate, "total: b d, x: b d ->", split="b")
+    total = place(mesh, torch.ones(5, 4), S(0))
+    my.accumulate(total, place(mesh, torch.ones(5, 4), P))
+    assert_values(total, 2)
+    with Wire() as wire, pytest.raises(ShardingError, match="writes to 'total'"):
+        my.accumulate(place(mesh, torch.ones(5, 4), S(1)), total)
+    assert wire.sent == []
+
+
+def test_in_place_cast_returns_its_input(mesh):
+    target, source = place(mesh, torch.zeros(5, 4).half(), S(0)), torch.randn(5, 4)
+    assert npu.npu_dtype_cast_(target, place(mesh, source, S(1))) is target
+    assert_values(target, source.half())
+
+
+def test_registering_again_replaces_the_rule(mesh):
+    x = place(mesh, torch.randn(8, 4), S(0))
+    for split, placement in (("b", S(0)), ("", R)):
+        spec(my.softmax, "x: b d -> y: b d", split=split)
+        assert assert_matches_whole(my.softmax, x).placements == (placement,)
+
+
+@pytest.mark.parametrize("placement", PLACEMENTS, ids=str)
+def test_strategy_alone_is_right_under_stock_dispatch(mesh, placement):
+    for op in (npu.npu_rms_norm, npu.npu_rms_norm_backward):
+        del versions.dispatcher._custom_op_handlers[op.default]
+    try:
+        assert_matches_whole(npu.npu_rms_norm, place(mesh, leaf(8, 12), placement), place(mesh, leaf(12), S(0)))
+    finally:
+        npu_sharding.enable()
+
+
+def test_assertion_catches_a_wrong_spec(mesh):
+    spec(my.softmax, "x: b d -> y: b d", split="d")
+    with pytest.raises(AssertionError, match=r"output: \d+ of 32 elements differ"):
+        assert_matches_whole(my.softmax, place(mesh, torch.randn(4, 8), S(1)))
+
+
+def test_assertion_catches_a_wrong_gradient(mesh):
+    spec(my.scale_rows, "x: b d, w: d -> y: b d", split="b")
+    spec(my.scale_rows_backward, "dy: b d, x: b d, w: d -> dx: b d, dw: d | same b", split="b")
+    with pytest.raises(AssertionError, match=r"the gradient of args\[1\]"):
+        assert_matches_whole(my.scale_rows, place(mesh, leaf(4, 8), S(0)), place(mesh, leaf(8)))
+
+
+def test_assertion_raises_one_ranks_error_on_all(mesh):
+    def fails_on_one(x):
+        if mesh.get_local_rank() == 2:
+            raise KeyError("only here")
+        return x
+
+    with pytest.raises(AssertionError, match=r"(?s)rank 2: .*only here"):
+        assert_matches_whole(fails_on_one, place(mesh, torch.ones(4), S(0)))

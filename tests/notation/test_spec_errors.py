@@ -1,0 +1,64 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import user_ops as my
+
+from npu_sharding import Body, SpecError, spec
+from npu_sharding._adapter import registry
+
+GOOD = "x: b d, w: d -> y: b d"
+
+
+@pytest.mark.parametrize(
+    ("pattern", "options", "message"),
+    [
+        ("x: b d, w: d -> y: d", {"split": "b"}, r"lacks the split dim 'b'[\s\S]*\^{4}\n.*'y: d \| sum b'"),
+        ("x: b d, ww: d -> y: b d", {}, r"no tensor input 'ww'[\s\S]*Did you mean 'w'"),
+        ("x: b d -> y: b d", {}, "leaves out the tensor 'w'"),
+        ("x: b d w: d -> y: b d", {}, "Put a comma between two tensors"),
+        ("x: b d, w: d", {}, "expected '->'"),
+        ("x: b d, w: d -> y: b d, z: d", {}, "has 2 outputs, and the op returns 1"),
+        ("x: *a *b, w: d -> y: *a *b", {}, "nothing tells where"),
+        ("x: (a b), w: d -> y: d", {}, "nothing tells the factors"),
+        ("x: *b d, w: b -> y: d", {}, "a run of dims in one place"),
+        ("x: d d, w: d -> y: d", {"split": "d"}, "repeats in 'x'"),
+        ("x: (b d), w: d -> y: (b d)", {"split": "d"}, "only the first factor"),
+        ("x: b d, w: d -> y: p d", {"split": "p"}, "no input has such a dim"),
+        ("x: b d, w: d -> grad(z)", {}, "there is no input 'z'"),
+        ("x: b d, w: d -> y: b d | sum b", {"split": "b"}, "is sharded along it"),
+        (GOOD, {"linear": "z"}, "linear= names 'z', which is no input"),
+        (GOOD, {"linear": "x -> z"}, "which is no output"),
+        (GOOD, {"sizes": {"w": "d"}}, "no int or int"),
+        (GOOD, {"split": 3}, "takes strings"),
+        (GOOD, {"where": lambda xx: True}, "Did you mean 'x'"),
+        (GOOD, {"split": "b", "body": Body(lambda part: 0, split="b")}, "Keep it in one"),
+        (GOOD, {"backward": my.softmax}, "cannot tell which of its tensors"),
+    ],
+)
+def test_mistake_is_named_and_changes_nothing(pattern, options, message):
+    spec(my.scale_rows, GOOD, split="b")
+    before = dict(registry.entries)
+    with pytest.raises(SpecError, match=message):
+        spec(my.scale_rows, pattern, **options)
+    assert registry.entries == before
+
+
+@pytest.mark.parametrize(("op", "message"), [(print, "not an operator"), (torch.ops.aten.t, "returns a view")])
+def test_unfit_op(op, message):
+    with pytest.raises(SpecError, match=message):
+        spec(op, "self: a b -> y: b a")
+
+
+shapes = st.lists(st.sampled_from(["b", "d", "*r", "*#r", "#b", "(b d)", "(2 d)", "ones(r)", "ones(b)", "0"]), max_size=3).map(" ".join)
+
+
+@given(shapes, shapes, shapes, st.sampled_from(["", "b", "d r"]), st.sampled_from(["", " | sum b", " | same d r"]))
+def test_well_formed_text_registers_or_raises_spec_error(x, w, y, split, how):
+    before = dict(registry.entries)
+    try:
+        spec(my.scale_rows, f"x: {x}, w: {w} -> y: {y}{how}", split=split)
+    except SpecError:
+        assert registry.entries == before
+    else:
+        assert registry.entries != before

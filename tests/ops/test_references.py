@@ -1,0 +1,184 @@
+"""The references against formulas that are written another way, and against autograd."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.calls import CALLS, leaf, npu, routing
+from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
+
+from npu_sharding._adapter import registry
+from npu_sharding._tools.samples import operator_of, samples_of
+
+
+@pytest.mark.parametrize("dims", [1, 2, 3])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_norms(dims, dtype):
+    x, other = (torch.randn(4, 3, 2, 6).transpose(0, 1).to(dtype) for _ in range(2))
+    gamma = torch.randn(x.shape[-dims:]).to(dtype)
+
+    def norm(x, gamma):
+        return F.rms_norm(x.double(), gamma.shape, gamma.double(), 0.01).to(dtype)
+
+    y, rstd = npu.npu_rms_norm(x, gamma, 0.01)
+    assert_close(y, norm(x, gamma))
+    assert_close(rstd, (x.float().square().mean(list(range(-dims, 0)), True) + 0.01) ** -0.5)
+    assert y.is_contiguous()
+    assert_close(npu.npu_gemma_rms_norm(x, gamma, 0.01)[0], norm(x, 1 + gamma.double()))
+    assert_close(npu.npu_add_rms_norm(x, other, gamma, 0.01)[::2], (norm(x + other, gamma), x + other))
+    assert [t.dtype for t in npu.npu_rms_norm_backward(y, x, gamma, rstd)] == [dtype, torch.float32]
+
+
+@pytest.mark.parametrize(
+    ("mode", "kept", "turned"),
+    [
+        ("half", [1, 2, 3, 4, 5, 6, 7, 8], [-5, -6, -7, -8, 1, 2, 3, 4]),
+        ("interleave", [1, 2, 3, 4, 5, 6, 7, 8], [-2, 1, -4, 3, -6, 5, -8, 7]),
+        ("quarter", [1, 2, 3, 4, 5, 6, 7, 8], [-3, -4, 1, 2, -7, -8, 5, 6]),
+        ("interleave-half", [1, 3, 5, 7, 2, 4, 6, 8], [-2, -4, -6, -8, 1, 3, 5, 7]),
+    ],
+)
+def test_rotary_modes(mode, kept, turned):
+    x, (cos, sin) = torch.arange(1.0, 9).expand(2, 3, 8), torch.randn(2, 2, 1, 8)
+    expected = torch.tensor(kept) * cos + torch.tensor(turned) * sin
+    assert_close(npu.npu_rotary_mul(x, cos, sin, mode), expected.expand(2, 3, 8))
+    inputs = [t.double().requires_grad_() for t in (x, cos, sin)]
+    assert torch.autograd.gradcheck(lambda *t: npu.npu_rotary_mul(*t, mode), inputs)
+
+
+def test_rotary_matrix_and_rounded_tables():
+    x, cos, sin = torch.randn(3, 2, 3, 4)
+    matrix = torch.randn(4, 4)
+    assert_close(npu.npu_rotary_mul(x, cos, sin, rotate=matrix), x * cos + x @ matrix * sin)
+    x = x.bfloat16()
+    assert torch.equal(npu.npu_rotary_mul(x, cos, sin), npu.npu_rotary_mul(x, cos.bfloat16(), sin.bfloat16()))
+
+
+@pytest.mark.parametrize(("wanted", "kept"), [(None, 6), (0, 6), (4, 4), (9, 6), (-1, 5)])
+def test_permute(wanted, kept):
+    rows, slots = npu.npu_moe_token_permute(torch.arange(3.0)[:, None], torch.tensor([[2, 0], [1, 2], [0, 1]]), wanted)
+    assert rows.flatten().tolist() == [0, 2, 1, 2, 0, 1][:kept]
+    assert_close(slots, torch.tensor([4, 0, 2, 5, 1, 3], dtype=torch.int32))
+
+
+def test_unpermute_skips_dropped_slots_and_zero_probabilities():
+    rows = torch.tensor([[1.0], [10], [torch.nan], [100]])
+    slots = torch.tensor([3, 0, 2, 1, 4, 5], dtype=torch.int32)
+    probs = torch.tensor([[2.0, 3], [0, 5], [7, 7]])
+    assert npu.npu_moe_token_unpermute(rows, slots, probs).flatten().tolist() == [203, 50, 0]
+    assert npu.npu_moe_token_unpermute(rows.nan_to_num(), slots).flatten().tolist() == [100, 1, 0, 10, 0, 0]
+
+
+def test_unpermute_adds_in_fp32():
+    rows = torch.tensor([[256.0], [1], [1], [-256]]).bfloat16()
+    assert npu.npu_moe_token_unpermute(rows, torch.arange(4).int(), torch.ones(1, 4)).item() == 2
+
+
+def test_older_moe_backward_ops_equal_autograd():
+    tokens, probs, experts = leaf(5, 3), leaf(5, 2), torch.randint(3, (5, 2))
+    rows, slots = npu.npu_moe_token_permute(tokens, experts, 8)
+    y, seed = (F.pad(rows, (0, 0, 0, 2))[slots].view(5, 2, 3) * probs[..., None]).sum(1), torch.randn(5, 3)
+    expected = torch.autograd.grad(y, (rows, probs, tokens), seed)
+    assert_close(npu.npu_moe_token_unpermute_grad(rows, seed, slots, probs), expected[:2])
+    assert_close(npu.npu_moe_token_permute_grad(tokens, expected[0], experts, slots), expected[2])
+
+
+@pytest.mark.parametrize("dim", [0, 1, -1])
+def test_swiglu(dim):
+    x = torch.randn(2, 4, 6)
+    a, b = x.chunk(2, dim)
+    assert_close(npu.npu_swiglu(x, dim), a / (1 + (-a).exp()) * b)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int32, torch.bool, torch.float32])
+def test_casts(dtype):
+    x = torch.randn(3, 4).t() * 5
+    for op in (npu.npu_dtype_cast, npu._npu_dtype_cast, npu.npu_dtype_cast_backward):
+        assert_close(op(x, dtype), x.to(dtype))
+    with pytest.raises(NotImplementedError, match="torch's own dtypes"):
+        npu.npu_dtype_cast(x, 290)
+
+
+@pytest.mark.parametrize("smoothing", [0, 0.2])
+@pytest.mark.parametrize("weight", [None, torch.arange(1.0, 6)])
+@pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
+def test_cross_entropy(reduction, weight, smoothing):
+    x, target = leaf(6, 5), torch.tensor([0, 4, 2, 2, 1, 3])
+    options = {"reduction": reduction, "ignore_index": 2, "label_smoothing": smoothing}
+    loss, log_prob, *unused = npu.npu_cross_entropy_loss(x, target, weight, **options)
+    expected = F.cross_entropy(x, target, weight, **options).view(-1)
+    seed = torch.randn_like(loss)
+    assert_close((loss, log_prob), (expected, x.log_softmax(1)))
+    assert_close(*(torch.autograd.grad(y, x, seed) for y in (loss, expected)))
+    assert [t.shape for t in unused] == [(0,), (0,)]
+
+
+def test_cross_entropy_refuses_z_loss():
+    with pytest.raises(NotImplementedError, match="z-loss"):
+        npu.npu_cross_entropy_loss(torch.ones(2, 3), torch.ones(2).long(), return_zloss=True)
+
+
+@pytest.mark.parametrize("form", ["stacked", "sizes", "weight list", "x list", "List", "many", "ungrouped"])
+def test_grouped_matmul(form):
+    x, weight, bias = leaf(7, 4), leaf(3, 4, 5), leaf(3, 5)
+    group = torch.tensor([0, 0, 2, 2, 2, 2, 2])
+    expected = torch.einsum("mk,mkn->mn", x, weight[group]) + bias[group]
+    stacked = {"x": [x], "weight": [weight], "bias": [bias], "split_item": 2, "group_type": 0}
+    listed = stacked | {"weight": list(weight), "bias": list(bias)}
+    call = {
+        "stacked": stacked | {"group_list": torch.tensor([2, 2, 7])},
+        "sizes": stacked | {"group_list": torch.tensor([2, 0, 5]), "group_list_type": 1},
+        "weight list": listed | {"group_list": torch.tensor([2, 2, 7]), "split_item": 3},
+        "x list": listed | {"x": list(x.split([2, 0, 5]))},
+        "List": listed | {"group_list": [2, 2, 7]},
+        "many": listed | {"group_list": [2, 2, 7], "split_item": 0},
+        "ungrouped": listed | {"x": list(x.split([2, 0, 5])), "split_item": 0, "group_type": -1},
+    }[form]
+    y, seed = torch.cat(npu.npu_grouped_matmul(**call)), torch.randn(7, 5)
+    assert_close(y, expected)
+    assert_close(*(torch.autograd.grad(t, (x, weight, bias), seed) for t in (y, expected)))
+
+
+def test_grouped_matmul_over_the_inner_dim():
+    x, grad = torch.randn(5, 3), torch.randn(5, 4)
+    (y,) = npu.npu_grouped_matmul([x.t()], [grad], group_list=torch.tensor([2, 2, 5]), split_item=2, group_type=2)
+    assert_close(y, torch.stack([x[:2].T @ grad[:2], torch.zeros(3, 4), x[2:].T @ grad[2:]]))
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [({"scale": [torch.ones(1, 3)]}, NotImplementedError), ({"act_type": 1}, NotImplementedError), ({"group_list": torch.tensor([1])}, ValueError)],
+)
+def test_grouped_matmul_refusals(options, error):
+    plain = {"group_list": torch.tensor([2]), "split_item": 2, "group_type": 0}
+    with pytest.raises(error, match="not cover"):
+        npu.npu_grouped_matmul([torch.ones(2, 3)], [torch.ones(1, 3, 3)], **plain | options)
+
+
+@pytest.mark.parametrize("name", [n for n, (_, make) in CALLS.items() if any(t.requires_grad for t in make()) and n != "dtype_cast"])
+def test_gradcheck(name):
+    function, make = CALLS[name]
+    inputs = [t.detach().double().requires_grad_(t.requires_grad) if t.is_floating_point() else t for t in make()]
+
+    def differentiable(*args):
+        outputs = tree_leaves(function(*args))
+        return outputs[::2] if name == "add_rms_norm" else outputs[0]
+
+    assert torch.autograd.gradcheck(differentiable, inputs, fast_mode=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("entry", registry.entries.values(), ids=lambda e: e.spec.signature.name)
+def test_opcheck(entry):
+    if operator_of(entry) and not operator_of(entry).is_ours:
+        pytest.skip("torch_npu's own schema and Meta kernel")
+    sample = samples_of(entry)[0]
+    checks = ["test_schema", "test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
+    if "backward" in entry.spec.signature.name:
+        sample = entry.spec.signature.map_tensors(torch.Tensor.detach, sample)
+    assert set(torch.library.opcheck(entry.op, (), sample, test_utils=checks).values()) == {"SUCCESS"}
+
+
+def test_backward_op_has_no_derivative_and_says_so():
+    with pytest.raises(NotImplementedError, match="no derivative"):
+        npu.npu_moe_token_unpermute_grad(leaf(2, 3), leaf(2, 3), routing(2))[0].sum().backward()

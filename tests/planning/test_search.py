@@ -1,0 +1,92 @@
+import itertools
+import math
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.plans import call_of
+
+from npu_sharding._notation.rules import REPLICATE, rules_of
+from npu_sharding._planning.plan import Plan
+from npu_sharding._planning.search import choose
+
+SHAPES = {
+    "npu_add_rms_norm": {"x1": "a,b,c", "x2": "a,b,c", "gamma": "c"},
+    "npu_rms_norm_backward": {"dy": "a,c", "input": "a,c", "gamma": "c", "rstd": "a,1"},
+    "npu_rotary_mul": {"input": "a,b,8", "r1": "a,1,8", "r2": "a,1,8"},
+    "npu_moe_token_unpermute": {"permuted_tokens": "24,c", "sorted_indices": "24:int32", "probs": "6,4"},
+}
+
+
+@st.composite
+def calls(draw, mesh_dims):
+    name = draw(st.sampled_from(sorted(SHAPES)))
+    mesh = tuple(draw(st.integers(2, 4)) for _ in range(mesh_dims))
+    sizes = {dim: str(draw(st.sampled_from([2, 5, 12, 64]))) for dim in "abc"}
+    words = []
+    for tensor, shape in SHAPES[name].items():
+        choices = ["R", *(f"S{d}" for d in range(shape.count(",") + 1)), *["P"] * ("int" not in shape)]
+        places = ",".join(draw(st.sampled_from(choices)) for _ in mesh)
+        words.append(f"{tensor}={shape.translate(str.maketrans(sizes))}:{places}")
+    return call_of(name, " ".join(words), mesh)
+
+
+def least_by_brute_force(call):
+    """A mesh dim on which every input is replicated stays so."""
+    rules = rules_of(call.binding)
+    columns = [rules[:1] if set(column) == {REPLICATE} else rules for column in zip(*call.places, strict=True)]
+    plans = (Plan(call, chosen) for chosen in itertools.product(*columns))
+    return min(plan.bytes + plan.debt for plan in plans if plan.refusal() is None)
+
+
+@settings(max_examples=300)
+@given(st.integers(1, 2).flatmap(calls))
+def test_plan_is_free_or_the_cheapest(call):
+    plan = choose(call)
+    assert plan.refusal() is None
+    assert plan.bytes == 0 or plan.bytes + plan.debt == least_by_brute_force(call)
+
+
+@settings(max_examples=100)
+@given(calls(3))
+def test_plan_is_free_or_the_cheapest_on_three_mesh_dims(call):
+    plan = choose(call)
+    assert plan.bytes == 0 or plan.bytes + plan.debt == least_by_brute_force(call)
+
+
+@pytest.mark.parametrize(
+    ("places", "mesh", "expected"),
+    [
+        ("S2", (4,), [("all-to-all", 3 * 4096 // 16)]),
+        ("P", (4,), [("reduce-scatter", 3 * 4096 // 4)]),
+        ("P(max)", (4,), [("reduce-scatter", 3 * 4096 // 4)]),
+        ("S0,S1", (2, 2), []),
+    ],
+)
+def test_bytes_worked_out_on_paper(places, mesh, expected):
+    plan = choose(call_of("npu_swiglu", f"input=8,8,16:{places}", mesh))
+    assert [(t.collective, t.bytes) for t in plan.transfers] == expected
+
+
+def test_partial_passes_through_only_where_the_later_reduction_is_no_larger():
+    shrinks = call_of("npu_moe_token_unpermute", "permuted_tokens=32,8:P sorted_indices=32:int32 probs=8,4", (4,))
+    grows = call_of("npu_moe_token_permute", "tokens=8,8:P indices=8,4:int32", (4,))
+    assert [str(choose(call).outputs[0][0]) for call in (shrinks, grows)] == ["P", "S(1)"]
+
+
+def test_condition_sees_the_smallest_shard():
+    """On 4 ranks the shards of 7 are 2, 2, 2, 1, and B * N = 16 needs 2 or more."""
+    for length, kept in ((8, True), (7, False)):
+        words = f"input=2,8,{length},16:S2 r1=1,1,{length},16 r2=1,1,{length},16"
+        assert (choose(call_of("npu_rotary_mul", words, (4,))).bytes == 0) == kept
+
+
+def test_packed_heads_divide_among_all_mesh_dims_together():
+    words = "query=2,8,64:S2,S2 key=2,8,16:S2,S2 value=2,8,16:S2,S2 head_num=8 input_layout=BSH"
+    plan = choose(call_of("npu_fusion_attention", words, (2, 2)))
+    assert math.prod(plan.call.mesh[m] for m in plan.cuts.get("n", ())) <= 2
+
+
+def test_four_mesh_dims_keep_their_placements():
+    plan = choose(call_of("npu_rotary_mul", "input=4,8,4,8:S0,S0,S1,S2 r1=1,8,1,8 r2=1,8,1,8", (2,) * 4))
+    assert (plan.bytes, " ".join(map(str, plan.outputs[0]))) == (0, "S(0) S(0) S(1) S(2)")

@@ -1,0 +1,30 @@
+import torch
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor.placement_types import _StridedShard
+
+from npu_sharding.testing import distribute
+
+R, P, S = Replicate(), Partial(), Shard
+
+
+def strided(dim, blocks=2):
+    return _StridedShard(dim, split_factor=blocks)
+
+
+def place(mesh, tensor, *placements):
+    """Replicated unless placements are given."""
+    return distribute(tensor, mesh, placements or [R] * mesh.ndim)
+
+
+def whole(value):
+    return value.full_tensor() if isinstance(value, DTensor) else value
+
+
+def assert_values(actual, expected, **tolerance):
+    actual = whole(actual).detach()
+    expected = torch.as_tensor(expected, dtype=actual.dtype)
+    torch.testing.assert_close(actual, expected.expand(actual.shape) if expected.ndim == 0 else expected, **tolerance)
+
+
+def torch_before(version):
+    return torch.__version__ < version

@@ -1,0 +1,41 @@
+"""Launch the distributed tests, and the harness on tests that fail."""
+
+import pytest
+from support.processes import torchrun
+
+
+def test_distributed_suite(request):
+    chosen = "-m", request.config.getoption("markexpr"), *(["--quick"] * request.config.getoption("quick"))
+    options = "-q", "--tb=short", "-p", "no:cacheprovider", *chosen
+    done = torchrun(4, "--redirects", "1:3,2:3,3:3", "-m", "pytest", "tests/distributed", *options, timeout=1500)
+    print(done.stdout.splitlines()[-1])
+    assert " passed" in done.stdout
+
+
+FAILING = """
+import torch
+from npu_sharding.testing import assert_matches_whole, distribute, make_mesh, mesh
+
+def test_fails_while_the_other_waits_in_a_collective(make_mesh):
+    mesh = make_mesh(timeout=3)
+    assert mesh.get_local_rank() == 0, "fault one"
+    torch.distributed.all_reduce(torch.ones(1))
+
+def test_fails_while_the_other_waits_in_the_assertion(mesh):
+    assert mesh.get_local_rank() == 0, "fault two"
+    assert_matches_whole(torch.neg, distribute(torch.ones(2), mesh, [torch.distributed.tensor.Shard(0)]))
+
+def test_next_one_is_unharmed(mesh):
+    x = distribute(torch.ones(2), mesh, [torch.distributed.tensor.Partial()])
+    torch.testing.assert_close(assert_matches_whole(torch.exp, x).full_tensor(), torch.ones(2).exp())
+"""
+
+
+@pytest.mark.slow
+def test_failure_on_one_rank_fails_all_and_hangs_none(tmp_path):
+    (tmp_path / "test_failing.py").write_text(FAILING)
+    done = torchrun(2, "--redirects", "1:3", "-m", "pytest", "-q", cwd=tmp_path, check=False, timeout=120)
+    assert "2 failed, 1 passed" in done.stdout
+    assert done.stdout.count("AssertionError: rank 1:") >= 2
+    assert "fault one" in done.stdout
+    assert "fault two" in done.stdout

@@ -1,0 +1,124 @@
+import pytest
+import torch
+from support import user_ops as my
+from support.calls import leaf, npu
+
+from npu_sharding import Body, ShardingError, SpecError, check, spec
+from npu_sharding._tools.compare import compare
+
+SCALE = "x: b d, w: d -> y: b d"
+
+
+def test_wrong_rule_is_reported_with_placements_output_and_size():
+    spec(my.totals, "x: b d -> total: d | same b", split="b d")
+    report = check(my.totals, torch.tensor([[1.0, 2], [30, 40]]))
+    (failure,) = report.failures
+    assert (failure.placements, failure.output) == ("x: S(0) -> total: R", "total")
+    assert (failure.differing, failure.largest) == (2, 40)
+    assert "'split b' is wrong on a mesh of 2" in str(report)
+    assert not report
+
+
+def test_advice_is_apart_and_in_the_words_of_the_spec():
+    spec(my.totals, "x: b d -> total: d", split="d")
+    report = check(my.totals, torch.randn(4, 6))
+    assert report.ok
+    assert report.advice == [
+        "'b' can be split too. Write split=\"d b\", and 'total: d | sum b'.",
+        'x can stay Partial. Add "x" to linear=.',
+    ]
+
+
+@pytest.mark.parametrize(
+    ("split", "sample", "message"),
+    [("", torch.randn(4, 4), "nothing was checked"), ("b", torch.randn(1, 4), "nothing was checked"), ("b", torch.full((4, 4), torch.nan), "no finite value")],
+)
+def test_check_that_checks_nothing_fails(split, sample, message):
+    spec(my.softmax, "x: b d -> y: b d", split=split)
+    report = check(my.softmax, sample)
+    assert not report.ok
+    assert message in str(report)
+
+
+def test_random_op_cannot_be_proven():
+    spec(my.noisy, "x: b -> y: b", split="b")
+    assert "randomness" in str(check(my.noisy, torch.randn(4)).failures[0])
+
+
+def test_constant_sample_does_not_hide_a_fault():
+    spec(my.head_means, "x: b d -> y: b 1 | same d", split="d")
+    assert not check(my.head_means, torch.ones(2, 4), 1).ok
+
+
+def test_small_fault_is_found_from_a_bf16_sample():
+    spec(npu.npu_rms_norm, "input: b n, gamma: n -> y: b n, rstd: b 1 | same n", split="n")
+    x = (1 + 0.01 * torch.randn(4, 64)).bfloat16()
+    assert not check(npu.npu_rms_norm, x, torch.rand(64).bfloat16()).ok
+
+
+def test_backward_op_needs_a_rule():
+    spec(my.scale_rows, SCALE, split="b")
+    assert "scale_rows_backward, which has no rule" in str(check(my.scale_rows, leaf(4, 3), leaf(3)).failures[0])
+    assert check(my.scale_rows, torch.randn(4, 3), torch.randn(3)).ok
+    spec(my.scale_rows, SCALE, split="b", backward=my.scale_rows_backward)
+    report = check(my.scale_rows, leaf(4, 3), leaf(3))
+    assert report.ok
+    assert report.gradient_cases > 0
+
+
+def test_wrong_backward_spec_fails_the_forward_check():
+    spec(my.scale_rows, SCALE, split="b")
+    spec(my.scale_rows_backward, "dy: b d, x: b d, w: d -> dx: b d, dw: d | same b", split="b")
+    assert check(my.scale_rows, leaf(4, 3), leaf(3)).failures[0].output == "dw"
+
+
+def softmax_body(part, x):
+    weights = (x - part.all_reduce(x.amax(1, True), "d", "max")).exp()
+    return weights / part.all_reduce(weights.sum(1, True), "d")
+
+
+@pytest.mark.parametrize(
+    ("run", "declared", "problem"),
+    [
+        (softmax_body, ["b", "b"], None),
+        (softmax_body, ["b"], "all_reduces= says"),
+        (lambda part, x: x.softmax(1), [], "elements differ"),
+        (lambda part, x: softmax_body(part, x) if part.offset("d") else x, [], "would hang"),
+    ],
+)
+def test_bodies(run, declared, problem):
+    spec(my.softmax, "x: b d -> y: b d", split="b", body=Body(run, split="d", all_reduces={"d": declared}))
+    report = check(my.softmax, torch.randn(3, 5))
+    assert report.ok if problem is None else problem in report.failures[0].problem
+
+
+def test_mutated_inputs_are_compared_and_the_sample_is_left_alone():
+    total, x = torch.randn(4, 3), torch.randn(4, 3)
+    before, state = total.clone(), torch.get_rng_state()
+    spec(my.accumulate, "total: b d, x: b d ->", split="b d", linear="total x")
+    assert check(my.accumulate, total, x).ok
+    spec(my.accumulate, "total: b d, x: b d ->", linear="x")
+    assert check(my.accumulate, total, x).failures[0].output == "total"
+    assert torch.equal(total, before)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_non_tensor_output_must_be_the_same_on_all_shards():
+    spec(my.biased, "x: b d, bias?: d -> y: b d, twice?: d | same b, width", split="b d")
+    (failure,) = check(my.biased, torch.randn(4, 6), bias=torch.randn(6)).failures
+    assert (failure.rule, failure.problem) == ("'split d'", "it is 3, and should be 6")
+
+
+def test_bad_calls():
+    with pytest.raises(SpecError, match="has no spec"):
+        check(my.softmax, torch.ones(2))
+    with pytest.raises(ShardingError, match="Did you mean 'gamma'"):
+        check(npu.npu_rms_norm, torch.ones(2), gama=torch.ones(2))
+
+
+def test_compare_locates_differences_and_follows_nan():
+    expected = torch.tensor([[1.0, 100, torch.nan], [torch.inf, 0.5, 1]])
+    assert compare(expected.clone(), expected, 0.0).ok
+    d = compare(expected + torch.tensor([[0, 2, 0], [0, 1, 0]]), expected, 1e-5)
+    assert d[:6] == (2, 6, 2, (0, 1), 2, (1, 1))
+    assert compare(expected.nan_to_num(0, torch.inf), expected, 0.5).differing == 1
