@@ -7,7 +7,11 @@ returns to that input's placement, so that no cost is put off.
 from collections.abc import Callable
 from typing import NamedTuple
 
+import json
 import torch
+import torch.distributed as dist
+import npu_sharding
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
 from benchmarks.wire import Wire
@@ -107,3 +111,21 @@ def expert_parallel(mesh, experts=64, top_k=8, tokens=512):
             there = exchange(rows, receive, send.tolist(), mesh) + 0
             rows = exchange(there, send.tolist(), receive, mesh) + 0
     return ours.bytes / 2**20, usual.bytes / 2**20
+
+
+def main():
+    """Under torchrun: print the figures as JSON."""
+    dist.init_process_group("gloo")
+    mesh = init_device_mesh("cpu", (4,))
+    ours = [measure(case, mesh) for case in CASES]
+    experts = expert_parallel(mesh)
+    npu_sharding.disable()
+    peer = [measure(case, mesh) for case in CASES]
+    if dist.get_rank() == 0:
+        rows = [(c.name, a, b, c.target) for c, a, b in zip(CASES, peer, ours, strict=True)]
+        print(json.dumps({"rules": rows, "experts": experts}))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -110,7 +110,7 @@ def _grad_form(**call: Any) -> Form | None:
             local[name] = maths.by_head(own, call)
         return attention_grad(**local)
 
-    dpse = "dpse?: *no_pse | same n" if call["input_layout"].upper() == "TND" else "grad(pse)"
+    dpse = "dpse?: *unused_pse | same n" if call["input_layout"].upper() == "TND" else "grad(pse)"
     return _form(
         call,
         "{inputs}, dy: {y}, attention_in?: {y}, softmax_max?: {statistics},"

@@ -149,10 +149,11 @@ def _grad_samples() -> list[Any]:
 
 
 def _grad_v2_samples() -> list[Any]:
-    return [
-        (grad, indices, len(rows), rows.dtype, probs, False, None, None if probs is None else rows)
+    calls = [
+        (grad, indices, len(rows), rows.dtype, probs, False, None, rows)
         for rows, grad, indices, probs in _grad_samples()
     ]
+    return [*calls, calls[-1][:4]]
 
 
 unpermute.spec(_forward_form("", _own_rows), samples=_samples)

@@ -16,7 +16,10 @@ from types import CodeType, FunctionType
 from typing import Any
 
 import torch.compiler.config
+from torch.fx.experimental import proxy_tensor
 
+from .._notation.signature import Arguments
+from . import dtensors
 from .entry import Entry
 
 _OURS = re.compile(r"\|npu_sharding:\w+")
@@ -32,9 +35,20 @@ def specs_changed(in_force: Iterable[Entry], changed: Iterable[Entry]) -> None:
         torch.compiler.reset()
 
 
-def note_trace(entry: Entry) -> None:
+def note_trace(entry: Entry, arguments: Arguments) -> None:
     entry.traced = True
     _write_tag()  # the user may have set a tag of their own since
+    if mode := proxy_tensor.get_proxy_mode():
+        for _, _, tensor in entry.spec.signature.each_tensor(arguments):
+            for size in (*tensor.shape, *dtensors.local_of(tensor).shape):
+                _pin(size, mode.tracer)
+
+
+def _pin(size: Any, tracer: Any) -> None:
+    """The tracer finds a copy of a size by its symbol. `1 * size` takes that symbol over, and is
+    then defined by itself. So tie the copy to the graph's input before any arithmetic."""
+    if isinstance(size, torch.SymInt) and (slot := proxy_tensor.get_proxy_slot(size, tracer, None)):
+        proxy_tensor.set_proxy_slot(size, tracer, slot)
 
 
 def _write_tag() -> None:

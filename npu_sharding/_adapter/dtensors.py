@@ -14,6 +14,8 @@ from .._notation.rules import REPLICATE, Place, Places
 from . import versions
 from .versions import DTensorSpec, StridedShard, TensorMeta
 
+_fields: dict[Places, dict[str, Any]] = {}
+
 
 def to_place(placement: Any, ndim: int) -> Place:
     if isinstance(placement, StridedShard):
@@ -45,7 +47,7 @@ def to_placement(place: Place) -> Placement:
 def places_of(spec: Any) -> Places:
     """Return a spec's places. An order of cuts other than left to right becomes strided shards."""
     placements = spec.placements
-    if versions.shard_order_style(spec)[0]:
+    if len(placements) > 1 and versions.shard_order_style(spec)[0]:
         placements = spec._convert_shard_order_to_StridedShard(
             spec.shard_order, placements, spec.mesh
         )
@@ -73,8 +75,22 @@ def make_spec(
         size = shape[dim]
         strides[dim - 1] = strides[dim] * (max(size, 1) if isinstance(size, int) else size)
     meta = TensorMeta(torch.Size(shape), tuple(strides), dtype)
+    # To copy the fields of a spec with these places takes a fraction of the time of making one.
+    if fields := _fields.get(places):
+        spec = object.__new__(DTensorSpec)
+        spec.__dict__.update(fields, mesh=mesh, tensor_meta=meta)
+        return spec
+    if any(place.blocks > 1 for place in places):
+        return _strided_spec(mesh, places, meta, like)
+    spec = DTensorSpec(mesh, tuple(map(to_placement, places)), meta)
+    if len(_fields) < 4096:
+        _fields[places] = spec.__dict__ | {"mesh": None, "tensor_meta": None, "_hash": None}
+    return spec
+
+
+def _strided_spec(mesh: DeviceMesh, places: Places, meta: Any, like: Iterable[Any]) -> Any:
     placements = tuple(map(to_placement, places))
-    for spec in like if any(place.blocks > 1 for place in places) else ():
+    for spec in like:
         explicit, strides_are_order = versions.shard_order_style(spec)
         if explicit and (
             order := spec._maybe_convert_StridedShard_to_shard_order(placements, mesh)

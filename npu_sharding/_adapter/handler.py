@@ -31,19 +31,24 @@ def forget_plans() -> None:
 
 
 def handle(entry: Entry, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    arguments = entry.spec.signature.name_arguments(args, kwargs)
-    if versions.is_tracing():  # symbolic sizes do not hash, and a cached plan would skip guards
-        compiling.note_trace(entry)
-        prepared = _prepare(entry, arguments)
-    else:
-        key = (entry, torch.is_grad_enabled(), *arguments, *map(_key, arguments.values()))
-        prepared = _cache.get(key) or _prepare(entry, arguments, key)
-    if not hooks:
-        return prepared.run(arguments)
+    key = prepared = None
+    if not versions.is_tracing():  # symbolic sizes do not hash, and a cached plan would skip guards
+        key = _key_of_call(entry, args, kwargs)
+        prepared = _cache.get(key)
+    if prepared is None:
+        prepared = _prepare(entry, args, kwargs, key)
+    if prepared.is_direct and not hooks:
+        return prepared.run_direct(args, kwargs)
+    arguments = prepared.signature.name_arguments(args, kwargs)
     proceed = partial(prepared.run, arguments)
     for hook in hooks:
         proceed = partial(hook, prepared, arguments, proceed)
     return proceed()
+
+
+def _key_of_call(entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    key = (entry, torch.is_grad_enabled(), *map(_key, args))
+    return (*key, *kwargs, *map(_key, kwargs.values())) if kwargs else key
 
 
 def _key(value: Any) -> Any:
@@ -59,14 +64,17 @@ def _key(value: Any) -> Any:
     return type(value), value  # 1 == 1.0 == True
 
 
-def _prepare(entry: Entry, arguments: Arguments, key: tuple[Any, ...] | None = None) -> Prepared:
+def _prepare(entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any], key: Any) -> Prepared:
+    arguments = entry.spec.signature.name_arguments(args, kwargs)
+    if key is None:
+        compiling.note_trace(entry, arguments)
     for _, _, tensor in entry.spec.signature.each_tensor(arguments):
         if isinstance(tensor, DTensor) and any(map(dtensors.is_masked, tensor.placements)):
             dtensors.unmask(tensor)
-            if key is not None:  # it names the mask, which the next such call must apply too
-                key = (*key[:2], *arguments, *map(_key, arguments.values()))
-    if key in _cache:
-        return _cache[key]
+            # The old key names the mask, which the next such call must apply too.
+            key = key and _key_of_call(entry, args, kwargs)
+            if key in _cache:
+                return _cache[key]
     prepared = Prepared(entry, arguments)
     if key is not None:
         if len(_cache) >= CACHE_SIZE:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,6 +30,8 @@ class Prepared:
         self.specs = {n: dtensors.spec_of(t) for n, t in tensors.items() if isinstance(t, DTensor)}
         self.mesh = self._common_mesh()
         self.plan: Plan | None = None
+        self.is_direct = False
+        self._share: Share | None = None  # stays None on a rank outside the mesh
         self._outputs: dict[tuple[int, int | None], tuple[torch.Size, torch.dtype, Any]] = {}
 
         plain = [
@@ -44,6 +46,7 @@ class Prepared:
         call = entry.call(infos, tuple(self.mesh.shape), tuple(map(self._places, tensors)))
         if call is not None:
             self.plan = choose(call)
+            self._set_up(self.plan)
 
     def _common_mesh(self) -> DeviceMesh:
         if not self.specs:
@@ -73,17 +76,23 @@ class Prepared:
         except ShardingError as error:
             raise ShardingError(f"{self.signature.name}: '{name}' {error}") from None
 
-    @cached_property
-    def _share(self) -> Share | None:
-        """None on a rank outside the mesh."""
+    def _set_up(self, plan: Plan) -> None:
         mesh, rank = self.mesh, self.mesh.get_coordinate()
-        if rank is None or self.plan is None:
-            return None
-        return Share(self.plan, rank, lambda t, op, m: collectives.all_reduce(t, op, mesh, m))
+        if rank is None:
+            return
+        self._share = Share(plan, rank, lambda t, op, m: collectives.all_reduce(t, op, mesh, m))
+        self._moves = [i for i, steps in enumerate(plan.routes) if steps]
+        self.is_direct = self.signature.is_simple and not (
+            self._moves or self._share.empty or self._share.size_arguments or plan.runs_body or plan.call.form.kernel
+        )
 
-    @cached_property
-    def _moves(self) -> list[int]:
-        return [i for i, steps in enumerate(self.plan.routes) if steps] if self.plan else []
+    def run_direct(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The short way for the commonest call: unwrap, run the op, and wrap."""
+        local = [a._local_tensor if isinstance(a, DTensor) else a for a in args]
+        result = self.entry.op._op(*local, **kwargs)
+        if isinstance(result, tuple):
+            return tuple([self._wrap(i, None, t) for i, t in enumerate(result)])
+        return self._wrap(0, None, result)
 
     def run(self, arguments: Arguments) -> Any:
         if self.plan is None:
@@ -95,8 +104,7 @@ class Prepared:
             local = signature.map_tensors(dtensors.local_of, arguments)
             for i in self._moves:
                 self._move(share, i, local)
-            outputs = signature.as_tuple(share.run(self.entry.op, local))
-            wrap = partial(self._wrap, share)
+            outputs, wrap = signature.as_tuple(share.run(self.entry.op, local)), self._wrap
         results = list(outputs)
         for position, (kind, value) in enumerate(zip(signature.returns, outputs, strict=True)):
             if position in signature.returned_inputs:
@@ -130,11 +138,12 @@ class Prepared:
             collectives.follow(tensor, steps, info.shape, self.mesh, share.rank),
         )
 
-    def _wrap(
-        self, share: Share, position: int, index: int | None, tensor: torch.Tensor
-    ) -> DTensor:
+    def _wrap(self, position: int, index: int | None, tensor: Any) -> Any:
+        share = self._share
+        if tensor is None or share is None:
+            return None
         known = self._outputs.get((position, index))
-        if known and known[0] == tensor.shape and known[1] == tensor.dtype:
+        if known and known[0] == tensor.shape and known[1] is tensor.dtype:
             return dtensors.wrap(tensor.contiguous(), known[2])
         local, places, shape = share.settle(position, index, tensor)
         spec = dtensors.make_spec(self.mesh, places, shape, tensor.dtype, self.specs.values())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -57,7 +56,6 @@ TupleStrategy = _find(f"{_TENSOR}._op_schema:TupleStrategy")
 RuntimeSchemaInfo = _find(f"{_TENSOR}._op_schema:RuntimeSchemaInfo")
 redistribute_costs = _find(f"{_TENSOR}._ops.utils:generate_redistribute_costs")
 
-is_tracing: Callable[[], bool] = _find(f"{_FUNCOL}:_are_we_tracing")
 all_gather = _find(f"{_FUNCOL}:all_gather_single", f"{_FUNCOL}:all_gather_tensor")
 reduce_scatter = _find(f"{_FUNCOL}:reduce_scatter_single", f"{_FUNCOL}:reduce_scatter_tensor")
 
@@ -80,6 +78,16 @@ CONTEXT_PARALLEL = (
 
 _clear_python_cache = _find(f"{_PROPAGATOR}.propagate_op_sharding.cache.cache_clear")
 _clear_cpp_cache = _find("torch._C:_clear_DTensor_sharding_propagator_cache", default=lambda: None)
+
+
+_FAKE = _find("torch._C:_TorchDispatchModeKey.FAKE")
+_PYTHON_DISPATCHER = _find("torch._C:DispatchKey.PythonDispatcher")
+_mode = _find("torch._C:_get_dispatch_mode")
+_is_included = _find("torch._C:_dispatch_tls_is_dispatch_key_included")
+
+
+def is_tracing() -> bool:
+    return _mode(_FAKE) is not None or _is_included(_PYTHON_DISPATCHER)
 
 
 def clear_propagator_caches() -> None:

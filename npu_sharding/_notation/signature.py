@@ -69,6 +69,13 @@ class Signature:
     def tensors(self) -> tuple[str, ...]:
         return tuple(p.name for p in self.parameters.values() if p.kind in ("tensor", "tensors"))
 
+    @cached_property
+    def is_simple(self) -> bool:
+        """Whether it takes single tensors by position, and returns new, single tensors."""
+        tensors = [self.parameters[name] for name in self.tensors]
+        takes = all(p.kind == "tensor" and not p.keyword_only for p in tensors)
+        return takes and set(self.returns) == {"tensor"} and not self.returned_inputs
+
     def name_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
         """Name the arguments of a call that the dispatcher has already accepted."""
         return dict(zip(self.parameters, args, strict=False), **kwargs)

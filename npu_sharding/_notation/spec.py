@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from .._errors import ShardingError, SpecError, suggest
@@ -51,9 +52,14 @@ class Spec:
             )
         return form
 
+    @cached_property
+    def _template(self) -> Template:
+        return make_template(self.signature, self.form)
+
     def bind(self, form: Form, arguments: Arguments) -> Binding:
         try:
-            return bind(make_template(self.signature, form), arguments)
+            template = self._template if form is self.form else make_template(self.signature, form)
+            return bind(template, arguments)
         except (SpecError, ShardingError) as error:
             kind = SpecError if isinstance(error, SpecError) else ShardingError
             raise kind(f"{self.signature.name}: {error}") from None

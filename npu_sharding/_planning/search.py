@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 
@@ -14,6 +15,9 @@ from .routes import LINEAR_OPS, effective
 
 Options = Sequence[Sequence[Rule]]
 Score = tuple[int, ...]
+
+#: Up to this many plans are all tried. That covers most calls on three mesh dims.
+TRY_ALL = 128
 
 
 def choose(call: Call, allowed: Callable[[Plan], bool] = lambda plan: True) -> Plan:
@@ -34,7 +38,7 @@ def choose(call: Call, allowed: Callable[[Plan], bool] = lambda plan: True) -> P
                 best, least = plan, cost
         return best
 
-    if sum(len(rules) > 1 for rules in options) <= 2:
+    if sum(len(rules) > 1 for rules in options) <= 2 or math.prod(map(len, options)) <= TRY_ALL:
         best = best_of(None, itertools.product(*options))
     else:
         best = best_of(None, _starts(call, options))

@@ -127,7 +127,7 @@ def test_dtypes_with_a_cast_weight(pair, context):
 
 
 FORMS = {
-    "a piece of a split": lambda x, g: npu.npu_rms_norm(x.split([6, 2], -1)[0], 1 + g[:6], torch.finfo(x.dtype).eps)[0],
+    "a piece of the last dim": lambda x, g: npu.npu_rms_norm(x[..., :6], 1 + g[:6], torch.finfo(x.dtype).eps)[0],
     "a transposed input": lambda x, g: npu.npu_rms_norm(x.transpose(0, 1), gamma=g, epsilon=1e-5)[0],
     "bf16 with fp32 gamma": lambda x, g: npu.npu_rms_norm(x.bfloat16(), g)[0],
     "one tensor twice": lambda x, g: npu.npu_add_rms_norm(x, x, g, 1e-5)[::2],

@@ -73,9 +73,9 @@ def test_new_length_does_not_recompile(make_mesh, first, second, output):
     pair = make_mesh(2, 2, names=("outer", "inner"))["inner"]
     counter = CompileCounterWithBackend("aot_eager")
     function = compiled_on_dtensors(lambda *t: npu.npu_add_rms_norm(*t)[output], backend=counter, dynamic=True)
-    for length in (4, 6, 10):
-        addends = (place(pair, leaf(2, length, 16), p) for p in (first, second))
-        assert_matches_whole(function, *addends, place(pair, torch.randn(16)))
+    for length in (8, 12, 20):  # torch takes two sizes that start equal for one symbol
+        addends = (place(pair, leaf(3, length, 14), p) for p in (first, second))
+        assert_matches_whole(function, *addends, place(pair, torch.randn(14)))
     assert counter.frame_count == 1
 
 

@@ -124,8 +124,8 @@ def test_ranks_outside_the_mesh(mesh, placement):
 
 
 def test_comm_debug_mode_counts_our_collectives(mesh):
-    gamma = place(mesh, torch.ones(8))
+    gamma = place(mesh, torch.ones(64))
     for placement, expected in ((S(0), []), (S(1), ["all_reduce"]), (P, ["reduce_scatter_tensor"])):
         with CommDebugMode() as mode:
-            npu.npu_rms_norm(place(mesh, torch.randn(8, 8), placement), gamma)
+            npu.npu_rms_norm(place(mesh, torch.randn(8, 64), placement), gamma)
         assert [op.__name__ for op, n in mode.get_comm_counts().items() for _ in range(n)] == expected

@@ -12,11 +12,8 @@ from npu_sharding._tools.samples import check_samples, samples_of
 
 each_op = pytest.mark.parametrize("entry", registry.entries.values(), ids=lambda e: e.spec.signature.name)
 
-#: Edits that leave the spec right, by the op's formula.
-HARMLESS = {
-    "npu_rms_norm": {"linear gamma -> y"},
-    "npu_add_rms_norm": {"linear gamma -> y"},
-}
+#: Edits that leave the spec right. Unless it takes a mean, this gradient is linear in the weights.
+HARMLESS = {"npu_cross_entropy_loss_backward": {"linear weight"}}
 
 
 @each_op

@@ -174,6 +174,10 @@ def test_opcheck(entry):
         pytest.skip("torch_npu's own schema and Meta kernel")
     sample = samples_of(entry)[0]
     checks = ["test_schema", "test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
+    # As on the device, attention's fake kernel gives numels=0, and torch cannot compile a custom
+    # op that returns its input.
+    if entry.spec.signature.name in ("npu::npu_fusion_attention", "npu::npu_dtype_cast_"):
+        checks.pop()
     if "backward" in entry.spec.signature.name:
         sample = entry.spec.signature.map_tensors(torch.Tensor.detach, sample)
     assert set(torch.library.opcheck(entry.op, (), sample, test_utils=checks).values()) == {"SUCCESS"}

@@ -8,7 +8,7 @@ from support.plans import call_of
 
 from npu_sharding._notation.rules import REPLICATE, rules_of
 from npu_sharding._planning.plan import Plan
-from npu_sharding._planning.search import choose
+from npu_sharding._planning.search import choose, options_for
 
 SHAPES = {
     "npu_add_rms_norm": {"x1": "a,b,c", "x2": "a,b,c", "gamma": "c"},
@@ -52,6 +52,14 @@ def test_plan_is_free_or_the_cheapest(call):
 def test_plan_is_free_or_the_cheapest_on_three_mesh_dims(call):
     plan = choose(call)
     assert plan.bytes == 0 or plan.bytes + plan.debt == least_by_brute_force(call)
+
+
+@settings(max_examples=30)
+@given(calls(4))
+def test_on_four_mesh_dims_no_plan_that_keeps_to_one_rule_is_cheaper(call):
+    plan = choose(call)
+    plain = [Plan(call, [rule if rule in o else o[0] for o in options_for(call)]) for rule in rules_of(call.binding)]
+    assert plan.bytes == 0 or all(plan.bytes + plan.debt <= p.bytes + p.debt for p in plain)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,135 @@
+"""Host time of a call on DTensors, on a fake process group, less that of the plain call."""
+
+import itertools
+import math
+import os
+import statistics
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+import npu_sharding
+from npu_sharding._planning import routes, search
+
+npu, R, P, S = torch.ops.npu, Replicate(), Partial(), Shard
+_lengths = itertools.count(2)
+
+
+@contextmanager
+def fake_mesh(*shape):
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=math.prod(shape))
+    try:
+        yield init_device_mesh("cpu", shape)
+    finally:
+        dist.destroy_process_group()
+
+
+def placed(mesh, local, placements=None):
+    return DTensor.from_local(local, mesh, placements or [R] * mesh.ndim)
+
+
+def norm(mesh, length, placements):
+    return [(npu.npu_rms_norm, placed(mesh, torch.ones(2, length, 8), placements), placed(mesh, torch.ones(8)))]
+
+
+def rotary(mesh, length, placements):
+    x = placed(mesh, torch.ones(2, length, 2, 8), placements)
+    table = placed(mesh, torch.ones(1, length, 1, 8), [p if p == S(1) else R for p in placements])
+    return [(npu.npu_rotary_mul, x, table, table), (npu.npu_rotary_mul_backward, x, x, table, table)]
+
+
+def permute(mesh, length, placements):
+    ids = placed(mesh, torch.zeros(length, 2, dtype=torch.int32))
+    return [(npu.npu_moe_token_permute, placed(mesh, torch.ones(length, 8), placements), ids)]
+
+
+def seconds(calls, repeats=1):
+    start = time.perf_counter()
+    for _ in range(repeats):
+        for op, *args in calls:
+            op(*args)
+    return (time.perf_counter() - start) / repeats
+
+
+def plain(calls):
+    return [(op, *(t.to_local() for t in args)) for op, *args in calls]
+
+
+def seen_before(calls):
+    local = plain(calls)
+    return statistics.median(seconds(calls, 20) - seconds(local, 20) for _ in range(100)) / len(calls)
+
+
+def new_shape(make, mesh, placements, tries, cold=False):
+    times = []
+    for _ in range(tries + 1):
+        calls = make(mesh, 2 * next(_lengths), placements)
+        seconds(local := plain(calls))
+        if cold:  # as if no call had had these placements
+            routes._route.cache_clear()
+            search._options.cache_clear()
+        times.append(seconds(calls) - seconds(local))
+    return statistics.median(times[1:])
+
+
+def beside_the_peer(measure):
+    """Take turns, so that a busy moment of the machine hits both."""
+    peer, ours = [], []
+    for _ in range(3):
+        npu_sharding.disable()
+        peer.append(measure())
+        npu_sharding.enable()
+        ours.append(measure())
+    return min(peer), min(ours)
+
+
+def ratios():
+    """Yield the name, the peer's seconds, ours, and the target for their ratio."""
+    with fake_mesh(4) as mesh:
+        for make in (norm, rotary, permute):
+            calls = make(mesh, 4, [S(1)])
+            yield f"seen before, {make.__name__}", *beside_the_peer(lambda c=calls: seen_before(c)), 1.0
+        for make in (norm, rotary, permute):
+            yield f"new shape, {make.__name__}", *beside_the_peer(lambda m=make: new_shape(m, mesh, [S(1)], 15)), 0.1
+    with fake_mesh(2, 2, 2, 2) as mesh:
+        fits, moves = [S(0), S(0), S(1), S(2)], [S(0), P, S(1), S(2)]
+        yield "new shape, 2x2x2x2, rotary", *beside_the_peer(lambda: new_shape(rotary, mesh, fits, 5)), 0.01
+        yield "first redistribution there", *beside_the_peer(lambda: new_shape(rotary, mesh, moves, 5, cold=True)), 0.1
+
+
+def planning(shape):
+    """Return the seconds to plan a norm whose input is partial on every mesh dim."""
+    with fake_mesh(*shape) as mesh:
+        calls = [norm(mesh, 8192 + n, [P] * len(shape))[0] for n in range(15)]
+        return statistics.median(seconds([(npu_sharding.explain, *call)]) for call in calls)
+
+
+def cache_megabytes(shapes=100_000):
+    """Return how far the resident memory grows over that many distinct shapes."""
+
+    def resident():
+        with open("/proc/self/statm") as file:
+            return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
+
+    with fake_mesh(4) as mesh:
+        gamma, before = placed(mesh, torch.ones(1)), resident()
+        for n in range(shapes):
+            npu.npu_rms_norm(placed(mesh, torch.ones(1 + n // 316, 1 + n % 316, 1), [S(0)]), gamma)
+        return resident() - before
+
+
+def import_seconds():
+    code = (
+        "import time, torch.distributed.tensor; start = time.perf_counter();"
+        "import npu_sharding; print(time.perf_counter() - start)"
+    )
+    cached = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}  # as in an installed package
+    runs = (subprocess.check_output([sys.executable, "-c", code], env=cached) for _ in range(5))
+    return min(float(output.split()[-1]) for output in runs)
