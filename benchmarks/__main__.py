@@ -15,20 +15,36 @@ from tests.support.processes import torchrun
 def table(title, header, rows):
     print(f"\n{title}\n\n| {' | '.join(header)} |\n|{'---|' * len(header)}")
     for row in rows:
-        print("|", " | ".join(f"{c:.3g}" if isinstance(c, float) else str(c) for c in row), "|", flush=True)
+        print(
+            "|",
+            " | ".join(f"{c:.3g}" if isinstance(c, float) else str(c) for c in row),
+            "|",
+            flush=True,
+        )
 
 
 def timed(rows, unit):
     for name, peer, ours, target in rows:
-        yield name, peer / unit, ours / unit, ours / peer, f"{target}{' MISSED' * (ours / peer > target)}"
+        yield (
+            name,
+            peer / unit,
+            ours / unit,
+            ours / peer,
+            f"{target}{' MISSED' * (ours / peer > target)}",
+        )
 
 
 def draw(rows, path):
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "bytes"})
     figure, axes = plt.subplots(figsize=(8, 3.8), layout="constrained")
     names, peer, ours, _ = zip(*(row for row in rows if row[1] or row[2]), strict=True)
-    for shift, values, label, colour in ((-0.2, peer, "torch-npu 2.13.0", "#999999"), (0.2, ours, "npu_sharding", "#1f6fb2")):
-        bars = axes.barh([n + shift for n in range(len(names))], values, 0.4, label=label, color=colour)
+    for shift, values, label, colour in (
+        (-0.2, peer, "torch-npu 2.13.0", "#999999"),
+        (0.2, ours, "npu_sharding", "#1f6fb2"),
+    ):
+        bars = axes.barh(
+            [n + shift for n in range(len(names))], values, 0.4, label=label, color=colour
+        )
         axes.bar_label(bars, fmt="%.3g", padding=3)
     axes.set_yticks(range(len(names)), names)
     axes.set_xlabel("MiB sent per rank, forward and backward (4 ranks, fp32)")
@@ -46,13 +62,32 @@ def main():
     table("MiB sent per rank", ["call", "peer", "ours", "target"], sent["rules"])
     draw(sent["rules"], Path(__file__).parents[1] / "docs" / "bytes.svg")
     ours, usual = sent["experts"]
-    table("MiB sent per rank by expert parallelism", ["row per expert", "ours", "ratio", "target"], [(usual, ours, ours / usual, 0.5)])
-    table("Host time, ms", ["call", "peer", "ours", "ratio", "target"], timed(host_time.ratios(), 1e-3))
+    table(
+        "MiB sent per rank by expert parallelism",
+        ["row per expert", "ours", "ratio", "target"],
+        [(usual, ours, ours / usual, 0.5)],
+    )
+    table(
+        "Host time, ms",
+        ["call", "peer", "ours", "ratio", "target"],
+        timed(host_time.ratios(), 1e-3),
+    )
     meshes = [(8,), (8192,), *((2,) * n for n in (2, 3, 4, 6, 8))]
-    table("Planning time, ms", ["mesh", "ms"], (("x".join(map(str, m)), host_time.planning(m) * 1e3) for m in meshes))
-    costs = [("100,000 shapes, MB", host_time.cache_megabytes(), 20), ("import, ms", host_time.import_seconds() * 1e3, 100)]
+    table(
+        "Planning time, ms",
+        ["mesh", "ms"],
+        (("x".join(map(str, m)), host_time.planning(m) * 1e3) for m in meshes),
+    )
+    costs = [
+        ("100,000 shapes, MB", host_time.cache_megabytes(), 20),
+        ("import, ms", host_time.import_seconds() * 1e3, 100),
+    ]
     table("Fixed costs", ["what", "ours", "target"], costs)
-    table("References, ms", ["op", "plain PyTorch", "ours", "ratio", "target"], timed(references.ratios(), 1e-3))
+    table(
+        "References, ms",
+        ["op", "plain PyTorch", "ours", "ratio", "target"],
+        timed(references.ratios(), 1e-3),
+    )
 
 
 main()

@@ -4,16 +4,16 @@ The output ends in a stated placement, its gradient arrives there, and the first
 returns to that input's placement, so that no cost is put off.
 """
 
+import json
 from collections.abc import Callable
 from typing import NamedTuple
 
-import json
 import torch
 import torch.distributed as dist
-import npu_sharding
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
+import npu_sharding
 from benchmarks.wire import Wire
 from npu_sharding import moe
 from npu_sharding._tools.assertion import distribute
@@ -58,7 +58,15 @@ CASES = [
     Case("rotary_mul, by head", npu.npu_rotary_mul, rotary, [S(2), R, R], S(2), 0),
     Case("rms_norm, x Shard(2)", npu.npu_rms_norm, norm, [S(2), R], S(2), 0.05),
     Case("rms_norm, x Partial", npu.npu_rms_norm, norm, [P, R], S(1), 9.1),
-    Case("add_rms_norm, Partial + Shard(1)", npu.npu_add_rms_norm, add_norm, [P, S(1), R], S(1), 3.1, False),
+    Case(
+        "add_rms_norm, Partial + Shard(1)",
+        npu.npu_add_rms_norm,
+        add_norm,
+        [P, S(1), R],
+        S(1),
+        3.1,
+        False,
+    ),
     Case("rotary_mul, q Partial", npu.npu_rotary_mul, rotary, [P, R, R], S(2), 6.1),
     Case("permute, Shard(0)", npu.npu_moe_token_permute, permute, [S(0), S(0)], S(1), 1.55),
     Case("unpermute, Shard(0)", npu.npu_moe_token_unpermute, unpermute, [S(0), R, S(0)], S(0), 6.1),
@@ -90,7 +98,9 @@ def measure(case, mesh):
         if case.backward:
             grads = torch.autograd.grad(y, learned, torch.ones_like(y))
             for grad, tensor in zip(grads, learned, strict=True):
-                grad.redistribute(placements=[R if p.is_partial() else p for p in tensor.placements])
+                grad.redistribute(
+                    placements=[R if p.is_partial() else p for p in tensor.placements]
+                )
     return wire.bytes / 2**20
 
 

@@ -36,13 +36,22 @@ def placed(mesh, local, placements=None):
 
 
 def norm(mesh, length, placements):
-    return [(npu.npu_rms_norm, placed(mesh, torch.ones(2, length, 8), placements), placed(mesh, torch.ones(8)))]
+    return [
+        (
+            npu.npu_rms_norm,
+            placed(mesh, torch.ones(2, length, 8), placements),
+            placed(mesh, torch.ones(8)),
+        )
+    ]
 
 
 def rotary(mesh, length, placements):
     x = placed(mesh, torch.ones(2, length, 2, 8), placements)
     table = placed(mesh, torch.ones(1, length, 1, 8), [p if p == S(1) else R for p in placements])
-    return [(npu.npu_rotary_mul, x, table, table), (npu.npu_rotary_mul_backward, x, x, table, table)]
+    return [
+        (npu.npu_rotary_mul, x, table, table),
+        (npu.npu_rotary_mul_backward, x, x, table, table),
+    ]
 
 
 def permute(mesh, length, placements):
@@ -64,7 +73,9 @@ def plain(calls):
 
 def seen_before(calls):
     local = plain(calls)
-    return statistics.median(seconds(calls, 20) - seconds(local, 20) for _ in range(100)) / len(calls)
+    return statistics.median(seconds(calls, 20) - seconds(local, 20) for _ in range(100)) / len(
+        calls
+    )
 
 
 def new_shape(make, mesh, placements, tries, cold=False):
@@ -95,13 +106,29 @@ def ratios():
     with fake_mesh(4) as mesh:
         for make in (norm, rotary, permute):
             calls = make(mesh, 4, [S(1)])
-            yield f"seen before, {make.__name__}", *beside_the_peer(lambda c=calls: seen_before(c)), 1.0
+            yield (
+                f"seen before, {make.__name__}",
+                *beside_the_peer(lambda c=calls: seen_before(c)),
+                1.0,
+            )
         for make in (norm, rotary, permute):
-            yield f"new shape, {make.__name__}", *beside_the_peer(lambda m=make: new_shape(m, mesh, [S(1)], 15)), 0.1
+            yield (
+                f"new shape, {make.__name__}",
+                *beside_the_peer(lambda m=make: new_shape(m, mesh, [S(1)], 15)),
+                0.1,
+            )
     with fake_mesh(2, 2, 2, 2) as mesh:
         fits, moves = [S(0), S(0), S(1), S(2)], [S(0), P, S(1), S(2)]
-        yield "new shape, 2x2x2x2, rotary", *beside_the_peer(lambda: new_shape(rotary, mesh, fits, 5)), 0.01
-        yield "first redistribution there", *beside_the_peer(lambda: new_shape(rotary, mesh, moves, 5, cold=True)), 0.1
+        yield (
+            "new shape, 2x2x2x2, rotary",
+            *beside_the_peer(lambda: new_shape(rotary, mesh, fits, 5)),
+            0.01,
+        )
+        yield (
+            "first redistribution there",
+            *beside_the_peer(lambda: new_shape(rotary, mesh, moves, 5, cold=True)),
+            0.1,
+        )
 
 
 def planning(shape):

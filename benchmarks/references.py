@@ -49,7 +49,9 @@ def unpermute(rows, slots, probs):
 def unpermute_grad(rows, g, slots, probs):
     g = g.float()[:, None]
     spread = (g * probs[..., None]).bfloat16().flatten(0, 1)
-    return torch.empty_like(rows).index_copy_(0, slots.long(), spread), (g * rows[slots].view(T, K, H)).sum(2)
+    return torch.empty_like(rows).index_copy_(0, slots.long(), spread), (
+        g * rows[slots].view(T, K, H)
+    ).sum(2)
 
 
 def swiglu(x):
@@ -78,24 +80,57 @@ def cases():
     x, gamma, q, table = bf16(T, H), bf16(H), bf16(1, T, 32, 128), bf16(1, T, 1, 128)
     rows, slots, probs = bf16(T * K, H), torch.randperm(T * K, dtype=torch.int32), bf16(T, K)
     yield "rms_norm", npu.npu_rms_norm, norm, (x, gamma)
-    yield "rms_norm_backward", npu.npu_rms_norm_backward, norm_backward, (x, x, gamma, torch.rand(T, 1))
+    yield (
+        "rms_norm_backward",
+        npu.npu_rms_norm_backward,
+        norm_backward,
+        (x, x, gamma, torch.rand(T, 1)),
+    )
     yield "add_rms_norm", npu.npu_add_rms_norm, lambda a, b, g: norm(a + b, g), (x, x, gamma)
     yield "rotary_mul", npu.npu_rotary_mul, rotary, (q, table, table)
     yield "rotary_mul_backward", npu.npu_rotary_mul_backward, rotary_backward, (q, q, table, table)
     yield "permute", npu.npu_moe_token_permute, permute, (x, torch.randint(64, (T, K)))
-    yield "permute_grad", lambda g, s: npu.npu_moe_token_permute_grad_v2(g, s, T, g.dtype, K), lambda g, s: g[s].view(T, K, H).float().sum(1).bfloat16(), (rows, slots)
+    yield (
+        "permute_grad",
+        lambda g, s: npu.npu_moe_token_permute_grad_v2(g, s, T, g.dtype, K),
+        lambda g, s: g[s].view(T, K, H).float().sum(1).bfloat16(),
+        (rows, slots),
+    )
     yield "unpermute", npu.npu_moe_token_unpermute, unpermute, (rows, slots, probs)
-    yield "unpermute_grad", npu.npu_moe_token_unpermute_grad, unpermute_grad, (rows, x, slots, probs)
+    yield (
+        "unpermute_grad",
+        npu.npu_moe_token_unpermute_grad,
+        unpermute_grad,
+        (rows, x, slots, probs),
+    )
     yield "swiglu", npu.npu_swiglu, swiglu, (bf16(T, 2 * 14336),)
     heads = bf16(1, 32, 1024, 128), bf16(1, 8, 1024, 128), bf16(1, 8, 1024, 128)
-    yield "fusion_attention", lambda *t: npu.npu_fusion_attention(*t, 32, "BNSD", scale=0.1), attention, heads
-    yield "cross_entropy_loss", npu.npu_cross_entropy_loss, cross_entropy, (bf16(256, 128256), torch.arange(256))
+    yield (
+        "fusion_attention",
+        lambda *t: npu.npu_fusion_attention(*t, 32, "BNSD", scale=0.1),
+        attention,
+        heads,
+    )
+    yield (
+        "cross_entropy_loss",
+        npu.npu_cross_entropy_loss,
+        cross_entropy,
+        (bf16(256, 128256), torch.arange(256)),
+    )
     options = {"group_list_type": 1, "group_type": 0, "split_item": 2}
     experts = x[:256], bf16(8, H, 1024), torch.tensor([90, 10, 40, 0, 60, 20, 30, 6])
-    yield "grouped_matmul", lambda x, w, n: npu.npu_grouped_matmul([x], [w], group_list=n, **options), grouped, experts
+    yield (
+        "grouped_matmul",
+        lambda x, w, n: npu.npu_grouped_matmul([x], [w], group_list=n, **options),
+        grouped,
+        experts,
+    )
 
 
 def ratios():
     for name, op, formula, args in cases():
-        turns = [[timeit.timeit(lambda f=f, a=args: f(*a), number=1) for f in (formula, op)] for _ in range(5)]
+        turns = [
+            [timeit.timeit(lambda f=f, a=args: f(*a), number=1) for f in (formula, op)]
+            for _ in range(5)
+        ]
         yield name, *map(min, zip(*turns, strict=True)), 1.5

@@ -3,7 +3,6 @@
 from contextlib import ExitStack
 from unittest import mock
 
-import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor, placement_types
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -31,7 +30,9 @@ class Wire(TorchDispatchMode):
             self.sent[before:] = [("all-to-all", tensor.nbytes * (ranks - 1) // ranks)]
             return result
 
-        self._patches.enter_context(mock.patch.object(placement_types, "shard_dim_alltoall", as_on_a_device))
+        self._patches.enter_context(
+            mock.patch.object(placement_types, "shard_dim_alltoall", as_on_a_device)
+        )
         return super().__enter__()
 
     def __exit__(self, *error):

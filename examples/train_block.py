@@ -4,6 +4,7 @@ torchrun --standalone --nproc-per-node 4 examples/train_block.py
 """
 
 import copy
+import logging
 
 import torch
 import torch.distributed as dist
@@ -90,6 +91,7 @@ def make_data(mesh, dtype=torch.float32):
 
 
 def main():
+    logging.disable(logging.WARNING)  # torch remarks on the collectives that gloo lacks
     dist.init_process_group("gloo")
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
     say = print if dist.get_rank() == 0 else lambda *_: None

@@ -70,6 +70,7 @@ class Operator:
         """As `npu_sharding.spec`, but one that does not fit torch_npu's schema only warns."""
         try:
             if self.op is not None:
+                self._require_fit(self.op)
                 _api.spec(self.op, pattern, **options)
         except SpecError as error:
             if self.is_ours:
@@ -78,6 +79,24 @@ class Operator:
                 f"npu_sharding skips {self.name}: its spec does not fit this torch_npu. {error}"
             )
             warnings.warn(message, stacklevel=2)
+
+    def _require_fit(self, op: ops.Op) -> None:
+        """An older schema may lack arguments at the end, and a newer one may add optional ones."""
+        if self.is_ours:
+            return
+        theirs, ours = ops.signature_of(op), ops.parse_signature(self.schema)
+        unknown = [
+            p.name
+            for p in theirs.parameters.values()
+            if p.name not in ours.parameters and (p.required or p.kind.startswith("tensor"))
+        ]
+        lacking = [
+            p.name
+            for p in ours.parameters.values()
+            if p.required and p.name not in theirs.parameters
+        ]
+        if unknown or lacking or theirs.returns != ours.returns:
+            raise SpecError(f"Its schema is {ops.schema_text(op)}.")
 
     def _kernel(self, op: ops.Op, function: Callable[..., Any]) -> Callable[..., Any]:
         signature = ops.signature_of(op)

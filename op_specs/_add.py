@@ -20,7 +20,9 @@ def _total(terms: list[Tensor], constant: float) -> Tensor:
 
 
 def _form(constant: float) -> Form:
-    return Form("terms: *b -> total: *b", split="b", linear=() if constant else "terms", kernel=_total)
+    return Form(
+        "terms: *b -> total: *b", split="b", linear=() if constant else "terms", kernel=_total
+    )
 
 
 _op = torch.library.custom_op("npu_sharding::add", _total, mutates_args=())

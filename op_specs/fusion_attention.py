@@ -19,8 +19,10 @@ from . import _attention as maths
 from ._common import leaf
 
 _MASKS = "Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None"
-_WINDOW = ("float keep_prob=1., int pre_tockens=2147483647, int next_tockens=2147483647,"
-" int inner_precise=0")
+_WINDOW = (
+    "float keep_prob=1., int pre_tockens=2147483647, int next_tockens=2147483647,"
+    " int inner_precise=0"
+)
 _MODES = (
     "int[]? prefix=None, int[]? actual_seq_qlen=None, int[]? actual_seq_kvlen=None,"
     ' int sparse_mode=0, bool gen_mask_parallel=True, bool sync=False, str softmax_layout="",'

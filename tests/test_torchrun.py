@@ -5,9 +5,15 @@ from support.processes import torchrun
 
 
 def test_distributed_suite(request):
-    chosen = "-m", request.config.getoption("markexpr"), *(["--quick"] * request.config.getoption("quick"))
+    chosen = (
+        "-m",
+        request.config.getoption("markexpr"),
+        *(["--quick"] * request.config.getoption("quick")),
+    )
     options = "-q", "--tb=short", "-p", "no:cacheprovider", *chosen
-    done = torchrun(4, "--redirects", "1:3,2:3,3:3", "-m", "pytest", "tests/distributed", *options, timeout=1500)
+    done = torchrun(
+        4, "--redirects", "1:3,2:3,3:3", "-m", "pytest", "tests/distributed", *options, timeout=1500
+    )
     print(done.stdout.splitlines()[-1])
     assert " passed" in done.stdout
 
@@ -34,7 +40,9 @@ def test_next_one_is_unharmed(mesh):
 @pytest.mark.slow
 def test_failure_on_one_rank_fails_all_and_hangs_none(tmp_path):
     (tmp_path / "test_failing.py").write_text(FAILING)
-    done = torchrun(2, "--redirects", "1:3", "-m", "pytest", "-q", cwd=tmp_path, check=False, timeout=120)
+    done = torchrun(
+        2, "--redirects", "1:3", "-m", "pytest", "-q", cwd=tmp_path, check=False, timeout=120
+    )
     assert "2 failed, 1 passed" in done.stdout
     assert done.stdout.count("AssertionError: rank 1:") >= 2
     assert "fault one" in done.stdout

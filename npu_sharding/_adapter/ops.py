@@ -49,7 +49,14 @@ def _kind(schema_type: Any) -> Kind:
 
 @cache
 def signature_of(op: Op) -> Signature:
-    schema = op._schema
+    return _signature(op.name(), op._schema)
+
+
+def parse_signature(schema: str) -> Signature:
+    return _signature(schema.partition("(")[0], torch._C.parse_schema(schema))
+
+
+def _signature(name: str, schema: Any) -> Signature:
     parameters = {
         a.name: Parameter(
             a.name,
@@ -67,7 +74,7 @@ def signature_of(op: Op) -> Signature:
         for a in schema.arguments
         if r.alias_info and a.alias_info and r.alias_info.before_set & a.alias_info.before_set
     }
-    return Signature(op.name(), parameters, tuple(_kind(r.type) for r in schema.returns), returned)
+    return Signature(name, parameters, tuple(_kind(r.type) for r in schema.returns), returned)
 
 
 def schema_text(op: Op) -> str:

@@ -83,7 +83,11 @@ class Prepared:
         self._share = Share(plan, rank, lambda t, op, m: collectives.all_reduce(t, op, mesh, m))
         self._moves = [i for i, steps in enumerate(plan.routes) if steps]
         self.is_direct = self.signature.is_simple and not (
-            self._moves or self._share.empty or self._share.size_arguments or plan.runs_body or plan.call.form.kernel
+            self._moves
+            or self._share.empty
+            or self._share.size_arguments
+            or plan.runs_body
+            or plan.call.form.kernel
         )
 
     def run_direct(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

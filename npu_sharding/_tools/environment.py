@@ -66,7 +66,13 @@ def apply() -> None:
         if name.startswith(_PREFIX) and name.removeprefix(_PREFIX) not in _NAMES:
             hint = suggest(name, (_PREFIX + known for known in _NAMES))
             warnings.warn(f"{name} is no switch of npu_sharding. {hint}", stacklevel=2)
-    stack, is_first_rank = ExitStack(), os.environ.get("RANK", "0") == "0"
+    with ExitStack() as stack:
+        _enter(stack)
+        atexit.register(stack.pop_all().close)
+
+
+def _enter(stack: ExitStack) -> None:
+    is_first_rank = os.environ.get("RANK", "0") == "0"
     if names := _read("FALLBACK_LIST", _ops):
         stack.enter_context(switches.falling_back(names))
     if _read("LOG", _flag) and is_first_rank:
@@ -84,4 +90,3 @@ def apply() -> None:
         stack.enter_context(watching)
     if _read("STRICT", _flag):
         stack.enter_context(debug.strict())
-    atexit.register(stack.close)

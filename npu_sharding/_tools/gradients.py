@@ -53,10 +53,7 @@ class Gradients:
         copies = signature.map_tensors(torch.clone, self.arguments)
         results = results_of(signature, copies, entry.op(**copies))
         outputs = {k: v for k, v in results.items() if isinstance(v, Tensor) and v.requires_grad}
-        if any(
-            v.grad_fn and "NotImplemented" in v.grad_fn.name()
-            for v in outputs.values()
-        ):
+        if any(v.grad_fn and "NotImplemented" in v.grad_fn.name() for v in outputs.values()):
             raise NotImplementedError("no autograd formula is registered")
         self.weights = {key: torch.randn_like(value) for key, value in outputs.items()}
         with _Recorder() as recorder:

@@ -59,6 +59,6 @@ def format_records(records: list[dict[str, Any]]) -> str:
         if record["pattern"]:
             lines.append(
                 f"    split: {' '.join(record['split']) or '-'};"
-f" linear: {', '.join(record['linear']) or '-'}"
+                f" linear: {', '.join(record['linear']) or '-'}"
             )
     return "\n".join(lines)

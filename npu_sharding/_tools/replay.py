@@ -62,7 +62,11 @@ def replay(path: Path, device: str = "cpu", top: int = 10) -> Replay:
     if record["cause"] == "replicas":
         found.cause, found.finding = "replicas", "The fault is in the inputs: two replicas differ."
     else:
-        pair = _rerun(found, entry, arguments, record) or pair
+        try:
+            plan = _plan(entry, arguments, record)
+        except (TypeError, IndexError, ValueError) as error:
+            raise ReplayError(f"{path} is damaged: its placements do not fit its call.") from error
+        pair = _rerun(found, entry, arguments, plan, Tolerance(*record["tolerance"][:2])) or pair
     if (
         isinstance(pair[0], Tensor)
         and isinstance(pair[1], Tensor)
@@ -77,13 +81,18 @@ def _plan(entry: Entry, arguments: Arguments, record: dict[str, Any]) -> Plan | 
     names = [item_name(name, index) for name, index, _ in signature.each_tensor(arguments)]
     saved = (record["placements"].get(name, [REPLICATE] * len(mesh)) for name in names)
     places = tuple(tuple(Place(*place) for place in places) for places in saved)
+    tensors = [tensor for _, _, tensor in signature.each_tensor(arguments)]
+    if any(p.dim >= t.ndim for t, each in zip(tensors, places, strict=True) for p in each):
+        raise IndexError
     call = entry.call(signature.map_tensors(TensorInfo.of, arguments), mesh, places)
     return choose(call) if call else None
 
 
-def _rerun(found: Replay, entry: Entry, arguments: Arguments, record: dict[str, Any]) -> Any:
+def _rerun(
+    found: Replay, entry: Entry, arguments: Arguments, plan: Plan | None, tolerance: Tolerance
+) -> Any:
     """Fill in what goes wrong now, and return the two tensors that differ."""
-    signature, plan = entry.spec.signature, _plan(entry, arguments, record)
+    signature = entry.spec.signature
     inputs = {item_name(name, index): t for name, index, t in signature.each_tensor(arguments)}
     if bad := non_finite(inputs, "an input"):
         found.cause, found.finding = bad.cause, f"The fault is in '{bad.tensor}': {bad.detail}."
@@ -95,8 +104,8 @@ def _rerun(found: Replay, entry: Entry, arguments: Arguments, record: dict[str, 
             simulation = Simulation(entry.op, plan, arguments)
         runs["rule"] = {key: simulation.whole(key) for key in simulation.results}
     for cause, actual in runs.items():
-        key, difference = worst_of(actual, expected, arguments, Tolerance(*record["tolerance"]))
-        if cause == "rule" and difference.ok and record["tolerance"] == [None, None]:
+        key, difference = worst_of(actual, expected, arguments, tolerance)
+        if cause == "rule" and difference.ok and tolerance == Tolerance():
             key, difference = next(
                 simulation.differences(expected), (key, difference)
             )  # of replicas

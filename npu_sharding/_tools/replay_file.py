@@ -87,7 +87,7 @@ def load(path: Path) -> dict[str, Any]:
     if not isinstance(record.get("version"), int) or record["version"] != VERSION:
         raise ReplayError(
             f"{path} has format version {record.get('version')}, and this release "
-f"reads {VERSION}. Upgrade npu_sharding."
+            f"reads {VERSION}. Upgrade npu_sharding."
         )
     for name, kind in _FIELDS.items():
         if name not in record or not isinstance(record[name], kind):

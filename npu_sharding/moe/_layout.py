@@ -54,7 +54,7 @@ class Layout:
         ):
             raise ValueError(
                 f"'expert_ids' is {ids.dtype} {list(ids.shape)}, and 'tokens' "
-f"{list(tokens.shape)}. "
+                f"{list(tokens.shape)}. "
                 "Pass int32 or int64 [T, K]."
             )
         if probs is not None and (probs.shape != ids.shape or not probs.is_floating_point()):

@@ -2,29 +2,45 @@
 
 import pytest
 import torch
-from benchmarks.wire import Wire
 from support.calls import ids, leaf, npu, routing
 from support.placing import P, R, S, place
 from torch.distributed.tensor import Partial
 
+from benchmarks.wire import Wire
 from npu_sharding import ShardingError
 
 x, table, rows = torch.ones(4, 6, 8), torch.ones(4, 1, 8), torch.ones(8, 4)
 BAD = {
     r"npu_rms_norm: 'gamma' is \[7\].*Pass": lambda d: npu.npu_rms_norm(d(x), d(torch.ones(7))),
-    "npu_rms_norm: 'gamma' is a plain tensor.*from_local": lambda d: npu.npu_rms_norm(d(x), torch.ones(8)),
+    "npu_rms_norm: 'gamma' is a plain tensor.*from_local": lambda d: npu.npu_rms_norm(
+        d(x), torch.ones(8)
+    ),
     "npu_add_rms_norm: 'x2'": lambda d: npu.npu_add_rms_norm(d(x), d(x[:1]), d(torch.ones(8))),
-    "npu_rotary_mul: 'rotary_mode' is 'halve'. Choose": lambda d: npu.npu_rotary_mul(d(x), d(table), d(table), "halve"),
+    "npu_rotary_mul: 'rotary_mode' is 'halve'. Choose": lambda d: npu.npu_rotary_mul(
+        d(x), d(table), d(table), "halve"
+    ),
     "npu_rotary_mul: 'r1' is": lambda d: npu.npu_rotary_mul(d(x), d(table[:2]), d(table[:2])),
-    "permute: .*'padded_mode'=True. Pass False": lambda d: npu.npu_moe_token_permute(d(rows), d(ids(8)), None, True),
+    "permute: .*'padded_mode'=True. Pass False": lambda d: npu.npu_moe_token_permute(
+        d(rows), d(ids(8)), None, True
+    ),
     "permute: 'num_out_tokens' is -8": lambda d: npu.npu_moe_token_permute(d(rows), d(ids(8)), -8),
-    "unpermute: .*'padded_mode'": lambda d: npu.npu_moe_token_unpermute(d(rows), d(routing(8)), padded_mode=True),
-    "unpermute: 'sorted_indices' has 8 slots": lambda d: npu.npu_moe_token_unpermute(d(rows), d(routing(8)), d(rows)),
+    "unpermute: .*'padded_mode'": lambda d: npu.npu_moe_token_unpermute(
+        d(rows), d(routing(8)), padded_mode=True
+    ),
+    "unpermute: 'sorted_indices' has 8 slots": lambda d: npu.npu_moe_token_unpermute(
+        d(rows), d(routing(8)), d(rows)
+    ),
     "swiglu: .*even size": lambda d: npu.npu_swiglu(d(x[..., :7])),
-    "attention: 'input_layout' is 'BHS'": lambda d: npu.npu_fusion_attention(d(x), d(x), d(x), 2, "BHS"),
+    "attention: 'input_layout' is 'BHS'": lambda d: npu.npu_fusion_attention(
+        d(x), d(x), d(x), 2, "BHS"
+    ),
     "attention: 'head_num' is 3": lambda d: npu.npu_fusion_attention(d(x), d(x), d(x), 3, "BSH"),
-    "grouped_matmul: 'group_type' is None": lambda d: npu.npu_grouped_matmul([d(rows)], [d(rows.T)], split_item=2),
-    "loss: 'reduction' is 'avg'": lambda d: npu.npu_cross_entropy_loss(d(rows), d(ids(8).long()), reduction="avg"),
+    "grouped_matmul: 'group_type' is None": lambda d: npu.npu_grouped_matmul(
+        [d(rows)], [d(rows.T)], split_item=2
+    ),
+    "loss: 'reduction' is 'avg'": lambda d: npu.npu_cross_entropy_loss(
+        d(rows), d(ids(8).long()), reduction="avg"
+    ),
 }
 
 

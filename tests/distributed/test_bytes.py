@@ -4,12 +4,12 @@ import random
 
 import pytest
 import torch
-from benchmarks.bytes_sent import CASES, measure
-from benchmarks.wire import Wire
 from support.calls import CALLS, ids, leaf, npu, routing
 from support.placing import P, R, S, place, strided, whole
 
 import npu_sharding
+from benchmarks.bytes_sent import CASES, measure
+from benchmarks.wire import Wire
 from npu_sharding import debug
 from npu_sharding.testing import assert_matches_whole
 
@@ -31,7 +31,11 @@ def sent_both_ways(function, *args):
 def test_leading_dims_of_norms_and_rotary_are_free(mesh, placement):
     x, gamma = place(mesh, leaf(2, 8, 5, 8), placement), place(mesh, leaf(8))
     tables = [place(mesh, leaf(1, 8, 1, 8)) for _ in range(2)]
-    calls = [(npu.npu_rms_norm, x, gamma), (npu.npu_add_rms_norm, x, x, gamma), (npu.npu_rotary_mul, x, *tables)]
+    calls = [
+        (npu.npu_rms_norm, x, gamma),
+        (npu.npu_add_rms_norm, x, x, gamma),
+        (npu.npu_rotary_mul, x, *tables),
+    ]
     for call in calls:
         x.grad = gamma.grad = None
         sent, y = sent_both_ways(*call)
@@ -42,7 +46,12 @@ def test_hidden_dim_of_moe_is_free(mesh):
     def there_and_back(tokens, experts, probs):
         return npu.npu_moe_token_unpermute(*npu.npu_moe_token_permute(tokens, experts), probs)
 
-    sent, y = sent_both_ways(there_and_back, place(mesh, leaf(5, 6), S(1)), place(mesh, ids(5, 2)), place(mesh, leaf(5, 2)))
+    sent, y = sent_both_ways(
+        there_and_back,
+        place(mesh, leaf(5, 6), S(1)),
+        place(mesh, ids(5, 2)),
+        place(mesh, leaf(5, 2)),
+    )
     assert (sent, y.placements) == ([], (S(1),))
 
 
@@ -91,7 +100,10 @@ def test_planned_bytes_are_the_bytes_sent(make_mesh, shape):
             with Wire() as wire, debug.traffic() as planned:
                 function(*args)
             is_busiest = not any(mesh.get_coordinate())
-            assert wire.bytes == planned.total or not is_busiest, (name, [a.placements for a in args])
+            assert wire.bytes == planned.total or not is_busiest, (
+                name,
+                [a.placements for a in args],
+            )
             if isinstance(function, torch._ops.OpOverloadPacket):
                 with Wire() as silent:
                     assert npu_sharding.explain(function, *args).bytes == planned.total

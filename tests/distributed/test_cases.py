@@ -5,12 +5,12 @@ The expected values are worked out on paper.
 
 import pytest
 import torch
-from benchmarks.wire import Wire
 from support.calls import ids, leaf, npu, routing
 from support.placing import P, R, S, assert_values, place, strided, torch_before, whole
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.distributed.tensor.experimental import implicit_replication
 
+from benchmarks.wire import Wire
 from npu_sharding import ShardingError
 from npu_sharding.testing import assert_matches_whole
 
@@ -26,7 +26,9 @@ def ones(*shape):
 
 def example(pair):
     tokens = torch.arange(4.0).unsqueeze(1).repeat(1, 8).requires_grad_()
-    return place(pair, tokens, S(0)), place(pair, torch.tensor([[1, 0], [2, 1], [0, 2], [1, 0]]), S(0))
+    return place(pair, tokens, S(0)), place(
+        pair, torch.tensor([[1, 0], [2, 1], [0, 2], [1, 0]]), S(0)
+    )
 
 
 @pytest.mark.parametrize(("shape", "dim", "total"), [((2, 4, 8), 1, 8), ((2, 4, 4, 8), 2, 32)])
@@ -68,11 +70,17 @@ def test_strided_shard_from_a_view_survives_or_is_gathered(pair):
         y, _ = npu.npu_rms_norm(rows, gamma)
     assert (wire.sent, y.placements) == ([], (strided(0),))
     assert_values(y.view(2, 4, 8), npu.npu_rms_norm(whole(rows), whole(gamma))[0].view(2, 4, 8))
-    assert_matches_whole(npu.npu_rms_norm, place(pair, torch.randn(2, 2, 4), S(2)).view(2, 8), gamma)
+    assert_matches_whole(
+        npu.npu_rms_norm, place(pair, torch.randn(2, 2, 4), S(2)).view(2, 8), gamma
+    )
 
 
 def test_absent_optional_tensor_does_not_collide_in_the_cache(pair):
-    rows, slots, probs = place(pair, ones(8, 4), S(1)), place(pair, routing(8)), place(pair, ones(4, 2))
+    rows, slots, probs = (
+        place(pair, ones(8, 4), S(1)),
+        place(pair, routing(8)),
+        place(pair, ones(4, 2)),
+    )
     results = [npu.npu_moe_token_unpermute(rows, slots, probs=p) for p in (probs, None, probs)]
     assert [y.shape for y in results] == [(4, 4), (8, 4), (4, 4)]
     results[2].sum().backward()
@@ -80,7 +88,10 @@ def test_absent_optional_tensor_does_not_collide_in_the_cache(pair):
 
 
 def test_each_rank_rotates_by_its_own_positions(pair):
-    x, cos = place(pair, torch.ones(1, 8, 2, 4), S(1)), torch.arange(8.0).view(1, 8, 1, 1).repeat(1, 1, 1, 4)
+    x, cos = (
+        place(pair, torch.ones(1, 8, 2, 4), S(1)),
+        torch.arange(8.0).view(1, 8, 1, 1).repeat(1, 1, 1, 4),
+    )
     with Wire() as wire:
         y = npu.npu_rotary_mul(x, place(pair, cos), place(pair, cos * 0))
     assert wire.sent == []
@@ -114,7 +125,10 @@ def test_dropped_slots_are_counted_over_all_ranks(pair):
     assert whole(tokens.grad)[:, 0].tolist() == [2, 1, 1, 1]
 
 
-@pytest.mark.parametrize("context", [torch.enable_grad, torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+@pytest.mark.parametrize(
+    "context",
+    [torch.enable_grad, torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")],
+)
 def test_dtypes_with_a_cast_weight(pair, context):
     x, gamma = place(pair, torch.randn(2, 4, 8).bfloat16(), S(1)), place(pair, ones(8))
     with context():
@@ -127,13 +141,19 @@ def test_dtypes_with_a_cast_weight(pair, context):
 
 
 FORMS = {
-    "a piece of the last dim": lambda x, g: npu.npu_rms_norm(x[..., :6], 1 + g[:6], torch.finfo(x.dtype).eps)[0],
-    "a transposed input": lambda x, g: npu.npu_rms_norm(x.transpose(0, 1), gamma=g, epsilon=1e-5)[0],
+    "a piece of the last dim": lambda x, g: npu.npu_rms_norm(
+        x[..., :6], 1 + g[:6], torch.finfo(x.dtype).eps
+    )[0],
+    "a transposed input": lambda x, g: npu.npu_rms_norm(x.transpose(0, 1), gamma=g, epsilon=1e-5)[
+        0
+    ],
     "bf16 with fp32 gamma": lambda x, g: npu.npu_rms_norm(x.bfloat16(), g)[0],
     "one tensor twice": lambda x, g: npu.npu_add_rms_norm(x, x, g, 1e-5)[::2],
     "only the sum": lambda x, g: npu.npu_add_rms_norm(x, x * 2, g)[2],
     "halves of one cache": lambda x, g: npu.npu_rotary_mul(x, *g.repeat(1, 4, 1, 2).chunk(2, -1)),
-    "part of the last dim": lambda x, g: npu.npu_rotary_mul(x[..., :4].float(), *[g[:4].expand(1, 4, 1, 4)] * 2, rotary_mode="interleave"),
+    "part of the last dim": lambda x, g: npu.npu_rotary_mul(
+        x[..., :4].float(), *[g[:4].expand(1, 4, 1, 4)] * 2, rotary_mode="interleave"
+    ),
 }
 
 
@@ -151,7 +171,12 @@ def test_all_keyword_moe_calls_pass_partial_rows_through(pair):
         probs=place(pair, leaf(4, 2)),
     )
     assert y.placements == (P,)
-    assert_matches_whole(npu.npu_moe_token_permute, tokens=place(pair, leaf(0, 4), S(0)), indices=place(pair, ids(0)), num_out_tokens=None)
+    assert_matches_whole(
+        npu.npu_moe_token_permute,
+        tokens=place(pair, leaf(0, 4), S(0)),
+        indices=place(pair, ids(0)),
+        num_out_tokens=None,
+    )
 
 
 def test_masked_partial_from_an_embedding(mesh):
@@ -163,9 +188,14 @@ def test_masked_partial_from_an_embedding(mesh):
     assert_values(x, table[words])
 
 
-@pytest.mark.parametrize("placements", [(S(0), S(0)), (S(1), S(0)), (R, S(1)), (strided(0), S(0))], ids=str)
+@pytest.mark.parametrize(
+    "placements", [(S(0), S(0)), (S(1), S(0)), (R, S(1)), (strided(0), S(0))], ids=str
+)
 def test_the_harness_places_tensors_as_torch_does(make_mesh, placements):
     mesh, tensor = make_mesh(2, 2), torch.randn(8 if strided(0) == placements[0] else 6, 5)
     torch.testing.assert_close(place(mesh, tensor, *placements).full_tensor(), tensor)
     if placements[0] != strided(0):
-        torch.testing.assert_close(place(mesh, tensor, *placements).to_local(), distribute_tensor(tensor, mesh, placements).to_local())
+        torch.testing.assert_close(
+            place(mesh, tensor, *placements).to_local(),
+            distribute_tensor(tensor, mesh, placements).to_local(),
+        )

@@ -60,7 +60,14 @@ def block(x, residual, gamma, cos, experts, probs):
 @pytest.mark.parametrize("dim", [1, 2])
 def test_inductor_on_device_kernels(make_mesh, dim):
     mesh = make_mesh(timeout=240)
-    tensors = leaf(2, 8, 16), leaf(2, 8, 16), leaf(16), leaf(2, 1, 16), torch.randint(4, (8, 2)), leaf(8, 2)
+    tensors = (
+        leaf(2, 8, 16),
+        leaf(2, 8, 16),
+        leaf(16),
+        leaf(2, 1, 16),
+        torch.randint(4, (8, 2)),
+        leaf(8, 2),
+    )
     args = [place(mesh, t, p) for t, p in zip(tensors, [P, S(dim), R, R, R, R], strict=True)]
     with device_kernels():
         assert_matches_whole(compiled_on_dtensors(block), *args)
@@ -72,7 +79,9 @@ def test_inductor_on_device_kernels(make_mesh, dim):
 def test_new_length_does_not_recompile(make_mesh, first, second, output):
     pair = make_mesh(2, 2, names=("outer", "inner"))["inner"]
     counter = CompileCounterWithBackend("aot_eager")
-    function = compiled_on_dtensors(lambda *t: npu.npu_add_rms_norm(*t)[output], backend=counter, dynamic=True)
+    function = compiled_on_dtensors(
+        lambda *t: npu.npu_add_rms_norm(*t)[output], backend=counter, dynamic=True
+    )
     for length in (8, 12, 20):  # torch takes two sizes that start equal for one symbol
         addends = (place(pair, leaf(3, length, 14), p) for p in (first, second))
         assert_matches_whole(function, *addends, place(pair, torch.randn(14)))

@@ -2,21 +2,23 @@
 
 import pytest
 import torch
-from benchmarks.bytes_sent import expert_parallel
-from benchmarks.wire import Wire
 from support.calls import leaf, npu
 from support.device_kernels import device_kernels
 from support.placing import P, R, S, assert_values, place
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
+from benchmarks.bytes_sent import expert_parallel
+from benchmarks.wire import Wire
 from npu_sharding import ShardingError, moe
 
 EXPERTS, HIDDEN = 8, 6
 
 
 def dense(tokens, ids, probs, weights):
-    return (torch.einsum("...h,...khn->...kn", tokens, weights[ids]).tanh() * probs[..., None]).sum(-2)
+    return (torch.einsum("...h,...khn->...kn", tokens, weights[ids]).tanh() * probs[..., None]).sum(
+        -2
+    )
 
 
 def layer(tokens, ids, probs, weights, mesh):
@@ -51,7 +53,9 @@ def test_plain_tokens(mesh, routing, shares, reentrant):
     def own(tensor, sizes=shares):
         return tensor.detach().split(sizes)[rank]
 
-    tokens, probs, weights = (t.requires_grad_() for t in (own(given[0]), own(given[1]), own(given[2], 2)))
+    tokens, probs, weights = (
+        t.requires_grad_() for t in (own(given[0]), own(given[1]), own(given[2], 2))
+    )
     args = tokens, own(ids), probs, weights, mesh
     with device_kernels(is_950=True):
         y = layer(*args) if reentrant is None else checkpoint(layer, *args, use_reentrant=reentrant)
@@ -65,7 +69,11 @@ def test_dtensor_tokens_come_back_as_they_were_placed(make_mesh, placements):
     grid, line = make_mesh(2, 2), make_mesh()
     ids = ROUTINGS["uniform"](15).view(3, 5, 3)
     given, seed, expected = problem(ids)
-    tokens, probs, weights = place(grid, given[0], *placements), place(grid, given[1]), place(line, given[2], S(0))
+    tokens, probs, weights = (
+        place(grid, given[0], *placements),
+        place(grid, given[1]),
+        place(line, given[2], S(0)),
+    )
     y = layer(tokens, place(grid, ids, *placements), probs, weights.to_local(), line)
     y.backward(place(grid, seed, *placements))
     assert y.placements == placements
@@ -76,7 +84,9 @@ def test_dtensor_tokens_come_back_as_they_were_placed(make_mesh, placements):
 def test_rows_are_grouped_by_expert_in_the_order_of_the_tokens(mesh):
     rank = mesh.get_local_rank()
     tokens = torch.tensor([[10.0 * rank], [10.0 * rank + 1]])
-    rows, route = moe.dispatch(tokens, torch.tensor([[1, 0], [1, 7]]), None, num_experts=8, mesh=mesh)
+    rows, route = moe.dispatch(
+        tokens, torch.tensor([[1, 0], [1, 7]]), None, num_experts=8, mesh=mesh
+    )
     assert route.counts.tolist() == [[4, 8], [0, 0], [0, 0], [0, 4]][rank]
     first = [0, 10, 20, 30, 0, 1, 10, 11, 20, 21, 30, 31]
     assert rows.flatten().tolist() == [first, [], [], [1, 11, 21, 31]][rank]
@@ -113,8 +123,20 @@ def test_one_host_synchronisation(mesh):
             return func(*args, **(kwargs or {}))
 
     with Reads():
-        moe.combine(*moe.dispatch(leaf(5, 4), ROUTINGS["uniform"](5), leaf(5, 3), num_experts=8, mesh=mesh))
-    waiting = {"item", "tolist", "cpu", "numpy", "nonzero", "bincount", "unique", "__bool__", "__int__"}
+        moe.combine(
+            *moe.dispatch(leaf(5, 4), ROUTINGS["uniform"](5), leaf(5, 3), num_experts=8, mesh=mesh)
+        )
+    waiting = {
+        "item",
+        "tolist",
+        "cpu",
+        "numpy",
+        "nonzero",
+        "bincount",
+        "unique",
+        "__bool__",
+        "__int__",
+    }
     assert [name for name in reads if name in waiting] == ["tolist"]
 
 
@@ -136,4 +158,10 @@ def test_one_ranks_fault_raises_on_all(mesh, ids, experts, message):
 @pytest.mark.parametrize("placement", [P, S(1)], ids=str)
 def test_tokens_must_be_whole(mesh, placement):
     with pytest.raises(ShardingError, match="sharded by token"):
-        moe.dispatch(place(mesh, torch.ones(4, 4), placement), place(mesh, torch.zeros(4).long()), None, num_experts=4, mesh=mesh)
+        moe.dispatch(
+            place(mesh, torch.ones(4, 4), placement),
+            place(mesh, torch.zeros(4).long()),
+            None,
+            num_experts=4,
+            mesh=mesh,
+        )

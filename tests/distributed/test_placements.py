@@ -7,13 +7,12 @@ import pytest
 import torch
 from support.calls import CALLS
 from support.device_kernels import device_kernels
-from support.placing import P, R, S, place, strided, torch_before
+from support.placing import P, R, S, place, strided
 from torch.distributed.tensor import DTensor, Partial
 from torch.utils._pytree import tree_map_only
 
 from npu_sharding._tools.diagnosis import gather
 from npu_sharding.testing import assert_matches_whole
-
 
 
 class PlacedGradient(torch.autograd.Function):
@@ -36,7 +35,9 @@ def any_placements(tensor, mesh, rng, exotic):
     if exotic:
         choices += [strided(dim, rng.choice([2, 3])) for dim in range(tensor.ndim)]
         if tensor.is_floating_point():  # one kind for a tensor: a mix of max and sum is refused
-            choices = [c for c in choices if c != P] + [Partial(rng.choice(["sum", "avg", "max", "min"]))] * 2
+            choices = [c for c in choices if c != P] + [
+                Partial(rng.choice(["sum", "avg", "max", "min"]))
+            ] * 2
     return [rng.choice(choices) for _ in range(mesh.ndim)]
 
 
@@ -51,7 +52,10 @@ def run(name, mesh, combinations, rng, dtype=torch.float32):
 
         return tree_map_only(DTensor, placed, function(*tensors))
 
-    tensors = [t.detach().to(dtype).requires_grad_(t.requires_grad) if t.is_floating_point() else t for t in make()]
+    tensors = [
+        t.detach().to(dtype).requires_grad_(t.requires_grad) if t.is_floating_point() else t
+        for t in make()
+    ]
     with device_kernels(is_950="dropping" not in name):
         for placements in combinations(tensors):
             args = [place(mesh, t, *p) for t, p in zip(tensors, placements, strict=True)]

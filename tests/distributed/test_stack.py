@@ -6,13 +6,18 @@ from functools import partial
 import pytest
 import torch
 from support.calls import leaf, npu
-from support.placing import P, R, S, assert_values, place, torch_before, whole
+from support.placing import P, R, S, assert_values, place, whole
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.debug import CommDebugMode
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from npu_sharding.testing import assert_matches_whole
@@ -61,14 +66,18 @@ def test_training_with_clipping(make_mesh, variant):
     if "meta" in variant:
         model.to_empty(device="cpu")
         for weight, source in zip(model.parameters(), single.parameters(), strict=True):
-            weight.detach().to_local().copy_(place(weight.device_mesh, source, *weight.placements).to_local().detach())
+            weight.detach().to_local().copy_(
+                place(weight.device_mesh, source, *weight.placements).to_local().detach()
+            )
     optimizers = [torch.optim.AdamW(m.parameters(), lr=0.01, eps=1e-3) for m in (single, model)]
     table = torch.randn(1, 6, 1, 4)
     for _ in range(3):
         x = torch.randn(4, 6, 16)
         own = x if variant == "tp" else x.chunk(2)[grid["dp"].get_local_rank()]
         single(x, table).pow(3).mean().backward()
-        whole(model(place(grid["tp"], own, S(1)), place(grid["tp"], table))).pow(3).mean().backward()
+        whole(model(place(grid["tp"], own, S(1)), place(grid["tp"], table))).pow(
+            3
+        ).mean().backward()
         norms = [nn.utils.clip_grad_norm_(m.parameters(), 0.1) for m in (single, model)]
         assert_values(norms[1], norms[0], rtol=1e-4, atol=1e-5)
         for optimizer in optimizers:
@@ -83,9 +92,15 @@ def two_norms(x, gamma):
 
 
 @pytest.mark.parametrize("placement", [S(0), S(1)], ids=str)
-@pytest.mark.parametrize("saved", [None, [], [npu.npu_rms_norm.default]], ids=["full", "none saved", "one saved"])
+@pytest.mark.parametrize(
+    "saved", [None, [], [npu.npu_rms_norm.default]], ids=["full", "none saved", "one saved"]
+)
 def test_checkpointing(mesh, saved, placement):
-    options = {} if saved is None else {"context_fn": partial(create_selective_checkpoint_contexts, saved)}
+    options = (
+        {}
+        if saved is None
+        else {"context_fn": partial(create_selective_checkpoint_contexts, saved)}
+    )
 
     def function(x, gamma):
         if not isinstance(x, DTensor):
@@ -95,7 +110,9 @@ def test_checkpointing(mesh, saved, placement):
     assert_matches_whole(function, place(mesh, leaf(5, 9), placement), place(mesh, leaf(9)))
 
 
-@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode, partial(torch.autocast, "cpu")])
+@pytest.mark.parametrize(
+    "context", [torch.no_grad, torch.inference_mode, partial(torch.autocast, "cpu")]
+)
 def test_modes(mesh, context):
     def function(x, gamma, experts, probs):
         with context():
@@ -128,4 +145,6 @@ def test_comm_debug_mode_counts_our_collectives(mesh):
     for placement, expected in ((S(0), []), (S(1), ["all_reduce"]), (P, ["reduce_scatter_tensor"])):
         with CommDebugMode() as mode:
             npu.npu_rms_norm(place(mesh, torch.randn(8, 64), placement), gamma)
-        assert [op.__name__ for op, n in mode.get_comm_counts().items() for _ in range(n)] == expected
+        assert [
+            op.__name__ for op, n in mode.get_comm_counts().items() for _ in range(n)
+        ] == expected

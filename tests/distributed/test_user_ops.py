@@ -1,11 +1,11 @@
 import pytest
 import torch
-from benchmarks.wire import Wire
 from support import user_ops as my
 from support.calls import leaf, npu
 from support.placing import P, R, S, assert_values, place
 
 import npu_sharding
+from benchmarks.wire import Wire
 from npu_sharding import ShardingError, spec
 from npu_sharding._adapter import versions
 from npu_sharding.testing import assert_matches_whole
@@ -15,8 +15,16 @@ PLACEMENTS = [R, S(0), S(1), P]
 
 @pytest.mark.parametrize("placement", PLACEMENTS, ids=str)
 def test_one_spec_serves_forward_and_backward(mesh, placement):
-    spec(my.scale_rows, "x: *b d, w: d -> y: *b d", split="b d", linear="x", backward=my.scale_rows_backward)
-    y = assert_matches_whole(my.scale_rows, place(mesh, leaf(5, 3), placement), place(mesh, leaf(3)))
+    spec(
+        my.scale_rows,
+        "x: *b d, w: d -> y: *b d",
+        split="b d",
+        linear="x",
+        backward=my.scale_rows_backward,
+    )
+    y = assert_matches_whole(
+        my.scale_rows, place(mesh, leaf(5, 3), placement), place(mesh, leaf(3))
+    )
     assert y.placements == (placement,)
 
 
@@ -69,7 +77,9 @@ def test_strategy_alone_is_right_under_stock_dispatch(mesh, placement):
     for op in (npu.npu_rms_norm, npu.npu_rms_norm_backward):
         del versions.dispatcher._custom_op_handlers[op.default]
     try:
-        assert_matches_whole(npu.npu_rms_norm, place(mesh, leaf(8, 12), placement), place(mesh, leaf(12), S(0)))
+        assert_matches_whole(
+            npu.npu_rms_norm, place(mesh, leaf(8, 12), placement), place(mesh, leaf(12), S(0))
+        )
     finally:
         npu_sharding.enable()
 

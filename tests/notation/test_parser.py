@@ -18,7 +18,9 @@ tensors = st.builds(
     st.lists(axes, max_size=4),
 )
 outputs = st.one_of(
-    st.tuples(tensors, st.sampled_from(["", " | sum b", " | same n d", " | sum b | same n"])).map("".join),
+    st.tuples(tensors, st.sampled_from(["", " | sum b", " | same n d", " | sum b | same n"])).map(
+        "".join
+    ),
     st.sampled_from(["grad(x)", "y: alias(x)", "count"]),
 )
 patterns = st.builds(
@@ -26,7 +28,9 @@ patterns = st.builds(
     st.lists(tensors, min_size=1, max_size=3),
     st.lists(outputs, min_size=1, max_size=3),
 )
-fragments = st.sampled_from([*"xb:,*#()?|[]8 \n", "->", "grad(", "ones(", "sum", "same", "...", "é", "²"])
+fragments = st.sampled_from(
+    [*"xb:,*#()?|[]8 \n", "->", "grad(", "ones(", "sum", "same", "...", "é", "²"]
+)
 
 
 @given(patterns)
@@ -40,7 +44,15 @@ def test_spacing_and_trailing_commas_do_not_matter(text, space):
     assert parse(f"{space}{loose},{space}") == parse(text)
 
 
-@given(st.one_of(st.text(), st.lists(fragments).map("".join), st.tuples(patterns, st.integers(0, 60), fragments).map(lambda t: t[0][: t[1]] + t[2] + t[0][t[1] + 1 :])))
+@given(
+    st.one_of(
+        st.text(),
+        st.lists(fragments).map("".join),
+        st.tuples(patterns, st.integers(0, 60), fragments).map(
+            lambda t: t[0][: t[1]] + t[2] + t[0][t[1] + 1 :]
+        ),
+    )
+)
 def test_nothing_but_spec_error_escapes(text):
     for function in (parse, parse_names, parse_shape):
         try:
@@ -63,7 +75,9 @@ def test_error_points_at_the_place():
     ]
 
 
-@pytest.mark.parametrize("text", ["x: " + "b " * MAX_LENGTH, "x: " + "(" * 9000, "x: " + "9" * 9000, None])
+@pytest.mark.parametrize(
+    "text", ["x: " + "b " * MAX_LENGTH, "x: " + "(" * 9000, "x: " + "9" * 9000, None]
+)
 def test_huge_or_foreign_input_is_refused(text):
     with pytest.raises(SpecError, match="limit is 16384|expected a"):
         parse(text)

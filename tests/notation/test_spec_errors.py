@@ -13,7 +13,11 @@ GOOD = "x: b d, w: d -> y: b d"
 @pytest.mark.parametrize(
     ("pattern", "options", "message"),
     [
-        ("x: b d, w: d -> y: d", {"split": "b"}, r"lacks the split dim 'b'[\s\S]*\^{4}\n.*'y: d \| sum b'"),
+        (
+            "x: b d, w: d -> y: d",
+            {"split": "b"},
+            r"lacks the split dim 'b'[\s\S]*\^{4}\n.*'y: d \| sum b'",
+        ),
         ("x: b d, ww: d -> y: b d", {}, r"no tensor input 'ww'[\s\S]*Did you mean 'w'"),
         ("x: b d -> y: b d", {}, "leaves out the tensor 'w'"),
         ("x: b d w: d -> y: b d", {}, "Put a comma between two tensors"),
@@ -44,16 +48,27 @@ def test_mistake_is_named_and_changes_nothing(pattern, options, message):
     assert registry.entries == before
 
 
-@pytest.mark.parametrize(("op", "message"), [(print, "not an operator"), (torch.ops.aten.t, "returns a view")])
+@pytest.mark.parametrize(
+    ("op", "message"), [(print, "not an operator"), (torch.ops.aten.t, "returns a view")]
+)
 def test_unfit_op(op, message):
     with pytest.raises(SpecError, match=message):
         spec(op, "self: a b -> y: b a")
 
 
-shapes = st.lists(st.sampled_from(["b", "d", "*r", "*#r", "#b", "(b d)", "(2 d)", "ones(r)", "ones(b)", "0"]), max_size=3).map(" ".join)
+shapes = st.lists(
+    st.sampled_from(["b", "d", "*r", "*#r", "#b", "(b d)", "(2 d)", "ones(r)", "ones(b)", "0"]),
+    max_size=3,
+).map(" ".join)
 
 
-@given(shapes, shapes, shapes, st.sampled_from(["", "b", "d r"]), st.sampled_from(["", " | sum b", " | same d r"]))
+@given(
+    shapes,
+    shapes,
+    shapes,
+    st.sampled_from(["", "b", "d r"]),
+    st.sampled_from(["", " | sum b", " | same d r"]),
+)
 def test_well_formed_text_registers_or_raises_spec_error(x, w, y, split, how):
     before = dict(registry.entries)
     try:

@@ -20,7 +20,10 @@ MODES = {
     "given": ({"atten_mask": ~SEEN.triu(1)}, SEEN.triu(1)),
     "top left": ({"atten_mask": TEMPLATE, "sparse_mode": 2}, SEEN.tril()),
     "bottom right": ({"atten_mask": TEMPLATE, "sparse_mode": 3}, SEEN.tril(2)),
-    "band": ({"atten_mask": TEMPLATE, "sparse_mode": 4, "pre_tockens": 1, "next_tockens": 0}, SEEN.tril(2).triu(1)),
+    "band": (
+        {"atten_mask": TEMPLATE, "sparse_mode": 4, "pre_tockens": 1, "next_tockens": 0},
+        SEEN.tril(2).triu(1),
+    ),
 }
 
 
@@ -30,8 +33,12 @@ def test_values_and_gradients(layout, mode):
     tensors, (options, seen) = (leaf(2, 4, 3, 6), leaf(2, 2, 5, 6), leaf(2, 2, 5, 4)), MODES[mode]
     if layout == "TND":
         options = options | {"actual_seq_qlen": [3, 6], "actual_seq_kvlen": [5, 10]}
-    y, *_, count = npu.npu_fusion_attention(*map(LAYOUTS[layout], tensors), 4, layout, scale=0.3, **options)
-    expected = LAYOUTS[layout](F.scaled_dot_product_attention(*tensors, seen, scale=0.3, enable_gqa=True))
+    y, *_, count = npu.npu_fusion_attention(
+        *map(LAYOUTS[layout], tensors), 4, layout, scale=0.3, **options
+    )
+    expected = LAYOUTS[layout](
+        F.scaled_dot_product_attention(*tensors, seen, scale=0.3, enable_gqa=True)
+    )
     seed = torch.randn_like(y)
     assert_close(y, expected)
     assert_close(*(torch.autograd.grad(t, tensors, seed) for t in (y, expected)))
@@ -39,25 +46,44 @@ def test_values_and_gradients(layout, mode):
 
 
 def test_pse_sink_and_statistics():
-    tensors = q, k, v, pse, sink = leaf(2, 3, 4, 5), leaf(2, 3, 6, 5), leaf(2, 3, 6, 5), leaf(1, 3, 4, 6), leaf(3)
+    tensors = q, k, v, pse, sink = (
+        leaf(2, 3, 4, 5),
+        leaf(2, 3, 6, 5),
+        leaf(2, 3, 6, 5),
+        leaf(1, 3, 4, 6),
+        leaf(3),
+    )
     y, largest, total, *_ = npu.npu_fusion_attention(q, k, v, 3, "BNSD", pse, scale=0.5, sink=sink)
     logits = torch.cat(((q @ k.mT + pse) * 0.5, sink.view(3, 1, 1).expand(2, 3, 4, 1)), 3)
     expected = logits.softmax(3)[..., :6] @ v
     assert_close(y, expected)
     assert_close(largest + total.log(), logits.logsumexp(3, True).expand(2, 3, 4, 8))
-    assert_close(*(torch.autograd.grad(t.square().sum(), tensors) for t in (y, expected)), atol=1e-4, rtol=1e-4)
+    assert_close(
+        *(torch.autograd.grad(t.square().sum(), tensors) for t in (y, expected)),
+        atol=1e-4,
+        rtol=1e-4,
+    )
 
 
-@pytest.mark.parametrize(("layout", "memory"), [("", [1, 3, 2, 4, 5, 6]), ("TND", [1, 2, 3, 4, 5, 6])])
+@pytest.mark.parametrize(
+    ("layout", "memory"), [("", [1, 3, 2, 4, 5, 6]), ("TND", [1, 2, 3, 4, 5, 6])]
+)
 def test_tnd_statistics_lie_head_by_head_within_each_sequence(layout, memory):
-    q, ends = torch.arange(1.0, 7).view(3, 2, 1), {"actual_seq_qlen": [2, 3], "actual_seq_kvlen": [2, 3]}
-    largest = npu.npu_fusion_attention(q, torch.ones(3, 2, 1), q, 2, "TND", softmax_layout=layout, **ends)[1]
+    q, ends = (
+        torch.arange(1.0, 7).view(3, 2, 1),
+        {"actual_seq_qlen": [2, 3], "actual_seq_kvlen": [2, 3]},
+    )
+    largest = npu.npu_fusion_attention(
+        q, torch.ones(3, 2, 1), q, 2, "TND", softmax_layout=layout, **ends
+    )[1]
     assert largest[..., 0].flatten().tolist() == memory
 
 
 def test_row_with_every_key_masked_gives_zeros():
     q = leaf(1, 2, 4)
-    y = npu.npu_fusion_attention(q, q, q, 1, "BSH", atten_mask=torch.tensor([[True, True], [False, False]]))[0]
+    y = npu.npu_fusion_attention(
+        q, q, q, 1, "BSH", atten_mask=torch.tensor([[True, True], [False, False]])
+    )[0]
     assert y[0, 0].tolist() == [0] * 4
     assert torch.autograd.grad(y.sum(), q)[0].isfinite().all()
 

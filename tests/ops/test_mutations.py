@@ -10,7 +10,9 @@ from npu_sharding._notation.pattern import Pattern
 from npu_sharding._notation.rules import rules_of
 from npu_sharding._tools.samples import check_samples, samples_of
 
-each_op = pytest.mark.parametrize("entry", registry.entries.values(), ids=lambda e: e.spec.signature.name)
+each_op = pytest.mark.parametrize(
+    "entry", registry.entries.values(), ids=lambda e: e.spec.signature.name
+)
 
 #: Edits that leave the spec right. Unless it takes a mean, this gradient is linear in the weights.
 HARMLESS = {"npu_cross_entropy_loss_backward": {"linear weight"}}
@@ -24,7 +26,10 @@ def test_spec_holds(entry):
 
 def edits(form, binding):
     template = binding.structure.template
-    pattern, linear = template.pattern, [form.linear] if isinstance(form.linear, str) else list(form.linear)
+    pattern, linear = (
+        template.pattern,
+        [form.linear] if isinstance(form.linear, str) else list(form.linear),
+    )
 
     def with_outputs(outputs):
         return str(Pattern(pattern.inputs, tuple(outputs)))
@@ -36,26 +41,42 @@ def edits(form, binding):
         if name not in template.split:
             for word in ("sums", "sames"):
                 outputs = [
-                    o if o.role != "tensor" or name in o.held else replace(o, **{word: (*getattr(o, word), name)})
+                    o
+                    if o.role != "tensor" or name in o.held
+                    else replace(o, **{word: (*getattr(o, word), name)})
                     for o in pattern.outputs
                 ]
-                yield f"split {name}", replace(form, pattern=with_outputs(outputs), split=plainly_split(name))
+                yield (
+                    f"split {name}",
+                    replace(form, pattern=with_outputs(outputs), split=plainly_split(name)),
+                )
     if form.body:
         yield "no body", replace(form, body=None, split=" ".join(template.split))
     for i, output in enumerate(pattern.outputs):
         for name in (*output.sums, *output.sames):
             sums, sames = (tuple(set(names) ^ {name}) for names in (output.sums, output.sames))
-            outputs = [*pattern.outputs[:i], replace(output, sums=sums, sames=sames), *pattern.outputs[i + 1 :]]
+            outputs = [
+                *pattern.outputs[:i],
+                replace(output, sums=sums, sames=sames),
+                *pattern.outputs[i + 1 :],
+            ]
             if "unused" not in "".join(output.held):  # an empty tensor is its own sum
                 yield f"swap {name} of {output.name}", replace(form, pattern=with_outputs(outputs))
     for slot in binding.structure.inputs:
         yield f"linear {slot.operand.label}", replace(form, linear=[*linear, slot.operand.label])
     for name in form.sizes:
-        yield f"drop {name}", replace(form, sizes={k: v for k, v in form.sizes.items() if k != name})
+        yield (
+            f"drop {name}",
+            replace(form, sizes={k: v for k, v in form.sizes.items() if k != name}),
+        )
 
 
 def signature_of(binding):
-    return {(rule.inputs, rule.outputs, rule.body) for rule in rules_of(binding) if rule.dim is None or binding.sizes[rule.dim] > 1}
+    return {
+        (rule.inputs, rule.outputs, rule.body)
+        for rule in rules_of(binding)
+        if rule.dim is None or binding.sizes[rule.dim] > 1
+    }
 
 
 @pytest.mark.slow
@@ -76,4 +97,6 @@ def test_every_wrong_edit_is_caught(entry):
             if name not in caught and not (is_same and edited.sizes == form.sizes):
                 (survivors if check(entry.op, **sample).ok else caught).add(name)
     assert caught
-    assert survivors - caught == HARMLESS.get(entry.spec.signature.name.removeprefix("npu::"), set())
+    assert survivors - caught == HARMLESS.get(
+        entry.spec.signature.name.removeprefix("npu::"), set()
+    )

@@ -25,7 +25,9 @@ def test_norms(dims, dtype):
     assert_close(rstd, (x.float().square().mean(list(range(-dims, 0)), True) + 0.01) ** -0.5)
     assert y.is_contiguous()
     assert_close(npu.npu_gemma_rms_norm(x, gamma, 0.01)[0], norm(x, 1 + gamma.double()))
-    assert_close(npu.npu_add_rms_norm(x, other, gamma, 0.01)[::2], (norm(x + other, gamma), x + other))
+    assert_close(
+        npu.npu_add_rms_norm(x, other, gamma, 0.01)[::2], (norm(x + other, gamma), x + other)
+    )
     assert [t.dtype for t in npu.npu_rms_norm_backward(y, x, gamma, rstd)] == [dtype, torch.float32]
 
 
@@ -51,12 +53,16 @@ def test_rotary_matrix_and_rounded_tables():
     matrix = torch.randn(4, 4)
     assert_close(npu.npu_rotary_mul(x, cos, sin, rotate=matrix), x * cos + x @ matrix * sin)
     x = x.bfloat16()
-    assert torch.equal(npu.npu_rotary_mul(x, cos, sin), npu.npu_rotary_mul(x, cos.bfloat16(), sin.bfloat16()))
+    assert torch.equal(
+        npu.npu_rotary_mul(x, cos, sin), npu.npu_rotary_mul(x, cos.bfloat16(), sin.bfloat16())
+    )
 
 
 @pytest.mark.parametrize(("wanted", "kept"), [(None, 6), (0, 6), (4, 4), (9, 6), (-1, 5)])
 def test_permute(wanted, kept):
-    rows, slots = npu.npu_moe_token_permute(torch.arange(3.0)[:, None], torch.tensor([[2, 0], [1, 2], [0, 1]]), wanted)
+    rows, slots = npu.npu_moe_token_permute(
+        torch.arange(3.0)[:, None], torch.tensor([[2, 0], [1, 2], [0, 1]]), wanted
+    )
     assert rows.flatten().tolist() == [0, 2, 1, 2, 0, 1][:kept]
     assert_close(slots, torch.tensor([4, 0, 2, 5, 1, 3], dtype=torch.int32))
 
@@ -66,7 +72,14 @@ def test_unpermute_skips_dropped_slots_and_zero_probabilities():
     slots = torch.tensor([3, 0, 2, 1, 4, 5], dtype=torch.int32)
     probs = torch.tensor([[2.0, 3], [0, 5], [7, 7]])
     assert npu.npu_moe_token_unpermute(rows, slots, probs).flatten().tolist() == [203, 50, 0]
-    assert npu.npu_moe_token_unpermute(rows.nan_to_num(), slots).flatten().tolist() == [100, 1, 0, 10, 0, 0]
+    assert npu.npu_moe_token_unpermute(rows.nan_to_num(), slots).flatten().tolist() == [
+        100,
+        1,
+        0,
+        10,
+        0,
+        0,
+    ]
 
 
 def test_unpermute_adds_in_fp32():
@@ -77,7 +90,10 @@ def test_unpermute_adds_in_fp32():
 def test_older_moe_backward_ops_equal_autograd():
     tokens, probs, experts = leaf(5, 3), leaf(5, 2), torch.randint(3, (5, 2))
     rows, slots = npu.npu_moe_token_permute(tokens, experts, 8)
-    y, seed = (F.pad(rows, (0, 0, 0, 2))[slots].view(5, 2, 3) * probs[..., None]).sum(1), torch.randn(5, 3)
+    y, seed = (
+        (F.pad(rows, (0, 0, 0, 2))[slots].view(5, 2, 3) * probs[..., None]).sum(1),
+        torch.randn(5, 3),
+    )
     expected = torch.autograd.grad(y, (rows, probs, tokens), seed)
     assert_close(npu.npu_moe_token_unpermute_grad(rows, seed, slots, probs), expected[:2])
     assert_close(npu.npu_moe_token_permute_grad(tokens, expected[0], experts, slots), expected[2])
@@ -118,7 +134,9 @@ def test_cross_entropy_refuses_z_loss():
         npu.npu_cross_entropy_loss(torch.ones(2, 3), torch.ones(2).long(), return_zloss=True)
 
 
-@pytest.mark.parametrize("form", ["stacked", "sizes", "weight list", "x list", "List", "many", "ungrouped"])
+@pytest.mark.parametrize(
+    "form", ["stacked", "sizes", "weight list", "x list", "List", "many", "ungrouped"]
+)
 def test_grouped_matmul(form):
     x, weight, bias = leaf(7, 4), leaf(3, 4, 5), leaf(3, 5)
     group = torch.tensor([0, 0, 2, 2, 2, 2, 2])
@@ -141,13 +159,19 @@ def test_grouped_matmul(form):
 
 def test_grouped_matmul_over_the_inner_dim():
     x, grad = torch.randn(5, 3), torch.randn(5, 4)
-    (y,) = npu.npu_grouped_matmul([x.t()], [grad], group_list=torch.tensor([2, 2, 5]), split_item=2, group_type=2)
+    (y,) = npu.npu_grouped_matmul(
+        [x.t()], [grad], group_list=torch.tensor([2, 2, 5]), split_item=2, group_type=2
+    )
     assert_close(y, torch.stack([x[:2].T @ grad[:2], torch.zeros(3, 4), x[2:].T @ grad[2:]]))
 
 
 @pytest.mark.parametrize(
     ("options", "error"),
-    [({"scale": [torch.ones(1, 3)]}, NotImplementedError), ({"act_type": 1}, NotImplementedError), ({"group_list": torch.tensor([1])}, ValueError)],
+    [
+        ({"scale": [torch.ones(1, 3)]}, NotImplementedError),
+        ({"act_type": 1}, NotImplementedError),
+        ({"group_list": torch.tensor([1])}, ValueError),
+    ],
 )
 def test_grouped_matmul_refusals(options, error):
     plain = {"group_list": torch.tensor([2]), "split_item": 2, "group_type": 0}
@@ -155,10 +179,20 @@ def test_grouped_matmul_refusals(options, error):
         npu.npu_grouped_matmul([torch.ones(2, 3)], [torch.ones(1, 3, 3)], **plain | options)
 
 
-@pytest.mark.parametrize("name", [n for n, (_, make) in CALLS.items() if any(t.requires_grad for t in make()) and n != "dtype_cast"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        n
+        for n, (_, make) in CALLS.items()
+        if any(t.requires_grad for t in make()) and n != "dtype_cast"
+    ],
+)
 def test_gradcheck(name):
     function, make = CALLS[name]
-    inputs = [t.detach().double().requires_grad_(t.requires_grad) if t.is_floating_point() else t for t in make()]
+    inputs = [
+        t.detach().double().requires_grad_(t.requires_grad) if t.is_floating_point() else t
+        for t in make()
+    ]
 
     def differentiable(*args):
         outputs = tree_leaves(function(*args))
@@ -173,14 +207,21 @@ def test_opcheck(entry):
     if operator_of(entry) and not operator_of(entry).is_ours:
         pytest.skip("torch_npu's own schema and Meta kernel")
     sample = samples_of(entry)[0]
-    checks = ["test_schema", "test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
+    checks = [
+        "test_schema",
+        "test_autograd_registration",
+        "test_faketensor",
+        "test_aot_dispatch_dynamic",
+    ]
     # As on the device, attention's fake kernel gives numels=0, and torch cannot compile a custom
     # op that returns its input.
     if entry.spec.signature.name in ("npu::npu_fusion_attention", "npu::npu_dtype_cast_"):
         checks.pop()
     if "backward" in entry.spec.signature.name:
         sample = entry.spec.signature.map_tensors(torch.Tensor.detach, sample)
-    assert set(torch.library.opcheck(entry.op, (), sample, test_utils=checks).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(entry.op, (), sample, test_utils=checks).values()) == {
+        "SUCCESS"
+    }
 
 
 def test_backward_op_has_no_derivative_and_says_so():

@@ -14,7 +14,11 @@ SHAPES = {
     "npu_add_rms_norm": {"x1": "a,b,c", "x2": "a,b,c", "gamma": "c"},
     "npu_rms_norm_backward": {"dy": "a,c", "input": "a,c", "gamma": "c", "rstd": "a,1"},
     "npu_rotary_mul": {"input": "a,b,8", "r1": "a,1,8", "r2": "a,1,8"},
-    "npu_moe_token_unpermute": {"permuted_tokens": "24,c", "sorted_indices": "24:int32", "probs": "6,4"},
+    "npu_moe_token_unpermute": {
+        "permuted_tokens": "24,c",
+        "sorted_indices": "24:int32",
+        "probs": "6,4",
+    },
 }
 
 
@@ -25,7 +29,11 @@ def calls(draw, mesh_dims):
     sizes = {dim: str(draw(st.sampled_from([2, 5, 12, 64]))) for dim in "abc"}
     words = []
     for tensor, shape in SHAPES[name].items():
-        choices = ["R", *(f"S{d}" for d in range(shape.count(",") + 1)), *["P"] * ("int" not in shape)]
+        choices = [
+            "R",
+            *(f"S{d}" for d in range(shape.count(",") + 1)),
+            *["P"] * ("int" not in shape),
+        ]
         places = ",".join(draw(st.sampled_from(choices)) for _ in mesh)
         words.append(f"{tensor}={shape.translate(str.maketrans(sizes))}:{places}")
     return call_of(name, " ".join(words), mesh)
@@ -34,7 +42,10 @@ def calls(draw, mesh_dims):
 def least_by_brute_force(call):
     """A mesh dim on which every input is replicated stays so."""
     rules = rules_of(call.binding)
-    columns = [rules[:1] if set(column) == {REPLICATE} else rules for column in zip(*call.places, strict=True)]
+    columns = [
+        rules[:1] if set(column) == {REPLICATE} else rules
+        for column in zip(*call.places, strict=True)
+    ]
     plans = (Plan(call, chosen) for chosen in itertools.product(*columns))
     return min(plan.bytes + plan.debt for plan in plans if plan.refusal() is None)
 
@@ -58,7 +69,10 @@ def test_plan_is_free_or_the_cheapest_on_three_mesh_dims(call):
 @given(calls(4))
 def test_on_four_mesh_dims_no_plan_that_keeps_to_one_rule_is_cheaper(call):
     plan = choose(call)
-    plain = [Plan(call, [rule if rule in o else o[0] for o in options_for(call)]) for rule in rules_of(call.binding)]
+    plain = [
+        Plan(call, [rule if rule in o else o[0] for o in options_for(call)])
+        for rule in rules_of(call.binding)
+    ]
     assert plan.bytes == 0 or all(plan.bytes + plan.debt <= p.bytes + p.debt for p in plain)
 
 
@@ -77,7 +91,9 @@ def test_bytes_worked_out_on_paper(places, mesh, expected):
 
 
 def test_partial_passes_through_only_where_the_later_reduction_is_no_larger():
-    shrinks = call_of("npu_moe_token_unpermute", "permuted_tokens=32,8:P sorted_indices=32:int32 probs=8,4", (4,))
+    shrinks = call_of(
+        "npu_moe_token_unpermute", "permuted_tokens=32,8:P sorted_indices=32:int32 probs=8,4", (4,)
+    )
     grows = call_of("npu_moe_token_permute", "tokens=8,8:P indices=8,4:int32", (4,))
     assert [str(choose(call).outputs[0][0]) for call in (shrinks, grows)] == ["P", "S(1)"]
 
@@ -96,5 +112,7 @@ def test_packed_heads_divide_among_all_mesh_dims_together():
 
 
 def test_four_mesh_dims_keep_their_placements():
-    plan = choose(call_of("npu_rotary_mul", "input=4,8,4,8:S0,S0,S1,S2 r1=1,8,1,8 r2=1,8,1,8", (2,) * 4))
+    plan = choose(
+        call_of("npu_rotary_mul", "input=4,8,4,8:S0,S0,S1,S2 r1=1,8,1,8 r2=1,8,1,8", (2,) * 4)
+    )
     assert (plan.bytes, " ".join(map(str, plan.outputs[0]))) == (0, "S(0) S(0) S(1) S(2)")

@@ -19,7 +19,9 @@ def ids(*shape, dtype=torch.int32):
 
 def attention(layout, heads, **options):
     def call(q, k, v, mask=None, sink=None):
-        return npu.npu_fusion_attention(q, k, v, heads, layout, atten_mask=mask, sink=sink, scale=0.5, **options)
+        return npu.npu_fusion_attention(
+            q, k, v, heads, layout, atten_mask=mask, sink=sink, scale=0.5, **options
+        )
 
     return call
 
@@ -27,7 +29,9 @@ def attention(layout, heads, **options):
 def grouped(kind, **options):
     def call(x, weight, groups, bias=None):
         x, bias = x.t() if kind == 2 else x, None if bias is None else [bias]
-        return npu.npu_grouped_matmul([x], [weight], bias=bias, group_list=groups, split_item=2, group_type=kind, **options)
+        return npu.npu_grouped_matmul(
+            [x], [weight], bias=bias, group_list=groups, split_item=2, group_type=kind, **options
+        )
 
     return call
 
@@ -37,7 +41,9 @@ def cross_entropy(reduction, **options):
 
 
 def unpermute_grad_v2(grad, slots, probs, rows):
-    return npu.npu_moe_token_unpermute_grad_v2(grad, slots, len(rows), rows.dtype, probs, permuted_tokens=rows)
+    return npu.npu_moe_token_unpermute_grad_v2(
+        grad, slots, len(rows), rows.dtype, probs, permuted_tokens=rows
+    )
 
 
 def targets():
@@ -47,44 +53,98 @@ def targets():
 #: name: (the function, a maker of its tensors)
 CALLS = {
     "rms_norm": (npu.npu_rms_norm, lambda: (leaf(2, 5, 9), leaf(9))),
-    "rms_norm, 2-D gamma": (lambda x, g: npu.npu_rms_norm(input=x, gamma=g, epsilon=0.1), lambda: (leaf(6, 3, 8), leaf(3, 8))),
+    "rms_norm, 2-D gamma": (
+        lambda x, g: npu.npu_rms_norm(input=x, gamma=g, epsilon=0.1),
+        lambda: (leaf(6, 3, 8), leaf(3, 8)),
+    ),
     "gemma_rms_norm": (npu.npu_gemma_rms_norm, lambda: (leaf(5, 6), leaf(6))),
     "add_rms_norm": (npu.npu_add_rms_norm, lambda: (leaf(2, 5, 9), leaf(2, 5, 9), leaf(9))),
-    "rms_norm_backward": (npu.npu_rms_norm_backward, lambda: (*torch.randn(2, 5, 9), torch.randn(9), torch.rand(5, 1) + 0.5)),
-    "rotary_mul": (npu.npu_rotary_mul, lambda: (leaf(2, 5, 4, 8), leaf(1, 5, 1, 8), leaf(1, 5, 1, 8))),
-    "rotary_mul, TND": (lambda *t: npu.npu_rotary_mul(*t, rotary_mode="interleave"), lambda: (leaf(6, 3, 4), *torch.randn(2, 6, 1, 4))),
-    "rotary_mul, short BNSD": (npu.npu_rotary_mul, lambda: (leaf(2, 8, 4, 16), leaf(1, 1, 4, 16), torch.randn(1, 1, 4, 16))),
-    "rotary_mul, matrix": (lambda x, t, m: npu.npu_rotary_mul(x, t, t, rotate=m), lambda: (torch.randn(5, 3, 4), torch.randn(5, 1, 4), torch.randn(4, 4))),
+    "rms_norm_backward": (
+        npu.npu_rms_norm_backward,
+        lambda: (*torch.randn(2, 5, 9), torch.randn(9), torch.rand(5, 1) + 0.5),
+    ),
+    "rotary_mul": (
+        npu.npu_rotary_mul,
+        lambda: (leaf(2, 5, 4, 8), leaf(1, 5, 1, 8), leaf(1, 5, 1, 8)),
+    ),
+    "rotary_mul, TND": (
+        lambda *t: npu.npu_rotary_mul(*t, rotary_mode="interleave"),
+        lambda: (leaf(6, 3, 4), *torch.randn(2, 6, 1, 4)),
+    ),
+    "rotary_mul, short BNSD": (
+        npu.npu_rotary_mul,
+        lambda: (leaf(2, 8, 4, 16), leaf(1, 1, 4, 16), torch.randn(1, 1, 4, 16)),
+    ),
+    "rotary_mul, matrix": (
+        lambda x, t, m: npu.npu_rotary_mul(x, t, t, rotate=m),
+        lambda: (torch.randn(5, 3, 4), torch.randn(5, 1, 4), torch.randn(4, 4)),
+    ),
     "permute": (npu.npu_moe_token_permute, lambda: (leaf(5, 6), ids(5, 2))),
-    "permute, 1-D ids": (npu.npu_moe_token_permute, lambda: (leaf(6, 1), ids(6, dtype=torch.int64))),
-    "permute, dropping": (lambda *t: npu.npu_moe_token_permute(*t, -3), lambda: (leaf(5, 6), ids(5, 2))),
-    "permute_grad": (npu.npu_moe_token_permute_grad, lambda: (torch.randn(5, 3), torch.randn(10, 3), ids(5, 2), routing(10))),
+    "permute, 1-D ids": (
+        npu.npu_moe_token_permute,
+        lambda: (leaf(6, 1), ids(6, dtype=torch.int64)),
+    ),
+    "permute, dropping": (
+        lambda *t: npu.npu_moe_token_permute(*t, -3),
+        lambda: (leaf(5, 6), ids(5, 2)),
+    ),
+    "permute_grad": (
+        npu.npu_moe_token_permute_grad,
+        lambda: (torch.randn(5, 3), torch.randn(10, 3), ids(5, 2), routing(10)),
+    ),
     "unpermute": (npu.npu_moe_token_unpermute, lambda: (leaf(9, 6), routing(9), leaf(3, 3))),
     "unpermute, no probs": (npu.npu_moe_token_unpermute, lambda: (leaf(6, 3), routing(6))),
     "unpermute, dropping": (
         lambda r, s, p: npu.npu_moe_token_unpermute(r, s, probs=p, restore_shape=[5, 8]),
         lambda: (leaf(7, 8), routing(10), leaf(5, 2)),
     ),
-    "unpermute_grad": (npu.npu_moe_token_unpermute_grad, lambda: (torch.randn(6, 3), torch.randn(6, 3), routing(6))),
-    "unpermute_grad_v2": (unpermute_grad_v2, lambda: (torch.randn(3, 6), routing(9), torch.randn(3, 3), torch.randn(9, 6))),
+    "unpermute_grad": (
+        npu.npu_moe_token_unpermute_grad,
+        lambda: (torch.randn(6, 3), torch.randn(6, 3), routing(6)),
+    ),
+    "unpermute_grad_v2": (
+        unpermute_grad_v2,
+        lambda: (torch.randn(3, 6), routing(9), torch.randn(3, 3), torch.randn(9, 6)),
+    ),
     "swiglu": (npu.npu_swiglu, lambda: (leaf(2, 5, 32),)),
     "swiglu, dim 1": (lambda x: npu.npu_swiglu(x, dim=1), lambda: (leaf(3, 4, 32),)),
     "dtype_cast": (lambda x: npu.npu_dtype_cast(x, torch.bfloat16), lambda: (leaf(5, 3),)),
-    "attention, BSH": (attention("BSH", 8), lambda: (leaf(3, 4, 32), leaf(3, 5, 16), leaf(3, 5, 8))),
+    "attention, BSH": (
+        attention("BSH", 8),
+        lambda: (leaf(3, 4, 32), leaf(3, 5, 16), leaf(3, 5, 8)),
+    ),
     "attention, SBH": (attention("SBH", 4), lambda: (leaf(4, 3, 16), leaf(5, 3, 8), leaf(5, 3, 8))),
     "attention, BNSD": (
         attention("BNSD", 5, sparse_mode=1),
-        lambda: (leaf(2, 5, 3, 4), leaf(2, 5, 4, 4), leaf(2, 5, 4, 4), torch.rand(2, 5, 3, 4) < 0.2, leaf(5)),
+        lambda: (
+            leaf(2, 5, 3, 4),
+            leaf(2, 5, 4, 4),
+            leaf(2, 5, 4, 4),
+            torch.rand(2, 5, 3, 4) < 0.2,
+            leaf(5),
+        ),
     ),
-    "attention, BSND": (attention("bsnd", 6), lambda: (leaf(2, 3, 6, 4), leaf(2, 3, 1, 4), leaf(2, 3, 1, 4))),
+    "attention, BSND": (
+        attention("bsnd", 6),
+        lambda: (leaf(2, 3, 6, 4), leaf(2, 3, 1, 4), leaf(2, 3, 1, 4)),
+    ),
     "attention, TND": (
         attention("TND", 8, actual_seq_qlen=[2, 5], actual_seq_kvlen=[3, 7]),
         lambda: (leaf(5, 8, 4), leaf(7, 4, 4), leaf(7, 4, 4)),
     ),
     "grouped_matmul": (grouped(0), lambda: (leaf(7, 5), leaf(3, 5, 6), torch.tensor([2, 2, 7]))),
-    "grouped_matmul, bias": (grouped(0, group_list_type=1), lambda: (leaf(7, 5), leaf(3, 5, 6), torch.tensor([2, 0, 5]), leaf(3, 6))),
-    "grouped_matmul, inner": (grouped(2), lambda: (leaf(7, 5), leaf(7, 6), torch.tensor([2, 2, 7]))),
+    "grouped_matmul, bias": (
+        grouped(0, group_list_type=1),
+        lambda: (leaf(7, 5), leaf(3, 5, 6), torch.tensor([2, 0, 5]), leaf(3, 6)),
+    ),
+    "grouped_matmul, inner": (
+        grouped(2),
+        lambda: (leaf(7, 5), leaf(7, 6), torch.tensor([2, 2, 7])),
+    ),
     "cross_entropy, mean": (cross_entropy("mean"), lambda: (leaf(5, 9), targets())),
     "cross_entropy, none": (cross_entropy("none"), lambda: (leaf(5, 9), targets())),
-    "cross_entropy, sum": (cross_entropy("sum", label_smoothing=0.1), lambda: (leaf(5, 9), targets(), torch.rand(9) + 0.5)),
+    "cross_entropy, sum": (
+        cross_entropy("sum", label_smoothing=0.1),
+        lambda: (leaf(5, 9), targets(), torch.rand(9) + 0.5),
+    ),
 }

@@ -49,11 +49,19 @@ def _not_empty(reference, call):
 def _rotary(reference, call):
     x, table = call["input"], call["r1"]
     _require(x.ndim == table.ndim, "tables of another rank")
-    kept = [{True, False} if n == 1 else {m == n} for n, m in zip(x.shape[:-1], table.shape, strict=False)]
+    kept = [
+        {True, False} if n == 1 else {m == n}
+        for n, m in zip(x.shape[:-1], table.shape, strict=False)
+    ]
     listed = ["001", "101", "111", "010", "110", "100"] if x.ndim == 4 else ["10", "11"]
     fits = [all((c == "1") in k for c, k in zip(form, kept, strict=True)) for form in listed]
     _require(any(fits), "this broadcast")
-    if x.ndim == 4 and call["rotary_mode"] == "half" and table.shape[:2] == (1, 1) and x.shape[1] > 1:
+    if (
+        x.ndim == 4
+        and call["rotary_mode"] == "half"
+        and table.shape[:2] == (1, 1)
+        and x.shape[1] > 1
+    ):
         is_aligned = x.shape[3] // 2 * x.element_size() % 32 == 0
         _require(not is_aligned or x.shape[0] * x.shape[1] <= 8 * x.shape[2], "B * N > 8 * S")
     return _not_empty(reference, call)

@@ -23,7 +23,9 @@ def whole(value):
 def assert_values(actual, expected, **tolerance):
     actual = whole(actual).detach()
     expected = torch.as_tensor(expected, dtype=actual.dtype)
-    torch.testing.assert_close(actual, expected.expand(actual.shape) if expected.ndim == 0 else expected, **tolerance)
+    torch.testing.assert_close(
+        actual, expected.expand(actual.shape) if expected.ndim == 0 else expected, **tolerance
+    )
 
 
 def torch_before(version):

@@ -21,7 +21,9 @@ def python(*args, env=None, cwd=ROOT, timeout=300, check=True):
         except subprocess.TimeoutExpired:
             process.terminate()  # torchrun then ends its ranks
             out, err = process.communicate()
-            raise AssertionError(f"no end after {timeout} s\n{out[-5000:]}\n{err[-5000:]}") from None
+            raise AssertionError(
+                f"no end after {timeout} s\n{out[-5000:]}\n{err[-5000:]}"
+            ) from None
     assert not (check and process.returncode), f"{out[-20000:]}\n{err[-5000:]}"
     return subprocess.CompletedProcess(command, process.returncode, out, err)
 
@@ -30,4 +32,6 @@ def torchrun(ranks, *args, **options):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     address = "--master-addr", "127.0.0.1", "--master-port", port
-    return python("-m", "torch.distributed.run", *address, "--nproc-per-node", ranks, *args, **options)
+    return python(
+        "-m", "torch.distributed.run", *address, "--nproc-per-node", ranks, *args, **options
+    )

@@ -57,7 +57,9 @@ _library = torch.library.Library("tests", "FRAGMENT")
 _library.define("biased(Tensor x, *, Tensor? bias=None) -> (Tensor, Tensor?, int)")
 _library.impl(
     "biased",
-    lambda x, bias=None: (x + 0, None, x.shape[1]) if bias is None else (x + bias, bias * 2, x.shape[1]),
+    lambda x, bias=None: (
+        (x + 0, None, x.shape[1]) if bias is None else (x + bias, bias * 2, x.shape[1])
+    ),
     "CompositeExplicitAutograd",
 )
 biased = torch.ops.tests.biased

@@ -31,7 +31,11 @@ def test_advice_is_apart_and_in_the_words_of_the_spec():
 
 @pytest.mark.parametrize(
     ("split", "sample", "message"),
-    [("", torch.randn(4, 4), "nothing was checked"), ("b", torch.randn(1, 4), "nothing was checked"), ("b", torch.full((4, 4), torch.nan), "no finite value")],
+    [
+        ("", torch.randn(4, 4), "nothing was checked"),
+        ("b", torch.randn(1, 4), "nothing was checked"),
+        ("b", torch.full((4, 4), torch.nan), "no finite value"),
+    ],
 )
 def test_check_that_checks_nothing_fails(split, sample, message):
     spec(my.softmax, "x: b d -> y: b d", split=split)
@@ -58,7 +62,9 @@ def test_small_fault_is_found_from_a_bf16_sample():
 
 def test_backward_op_needs_a_rule():
     spec(my.scale_rows, SCALE, split="b")
-    assert "scale_rows_backward, which has no rule" in str(check(my.scale_rows, leaf(4, 3), leaf(3)).failures[0])
+    assert "scale_rows_backward, which has no rule" in str(
+        check(my.scale_rows, leaf(4, 3), leaf(3)).failures[0]
+    )
     assert check(my.scale_rows, torch.randn(4, 3), torch.randn(3)).ok
     spec(my.scale_rows, SCALE, split="b", backward=my.scale_rows_backward)
     report = check(my.scale_rows, leaf(4, 3), leaf(3))
@@ -87,7 +93,12 @@ def softmax_body(part, x):
     ],
 )
 def test_bodies(run, declared, problem):
-    spec(my.softmax, "x: b d -> y: b d", split="b", body=Body(run, split="d", all_reduces={"d": declared}))
+    spec(
+        my.softmax,
+        "x: b d -> y: b d",
+        split="b",
+        body=Body(run, split="d", all_reduces={"d": declared}),
+    )
     report = check(my.softmax, torch.randn(3, 5))
     assert report.ok if problem is None else problem in report.failures[0].problem
 

@@ -47,7 +47,10 @@ def test_explain_on_1024_ranks(run):
         ("npu_rms_norm input=8,8:P gamma=8", "does not list it in linear="),
         ("npu_moe_token_permute tokens=8,8:Shard(0) indices=8:int32", "does not split 't'"),
         ("npu_rms_norm input=8,64:S0 gamma=64:S0", "that costs"),
-        ("npu_fusion_attention query=4,8,16:S2 key=4,8,16 value=4,8,16 head_num=2 input_layout=BSH", "does not divide among 4 ranks"),
+        (
+            "npu_fusion_attention query=4,8,16:S2 key=4,8,16 value=4,8,16 head_num=2 input_layout=BSH",
+            "does not divide among 4 ranks",
+        ),
         ("npu_dtype_cast input=4:S0 dtype=290", "does not cover this call"),
     ],
 )

@@ -1,0 +1,80 @@
+"""Run SmolLM2 on fused ops under tensor and sequence parallelism, and compare with transformers.
+
+    torchrun --standalone --nproc-per-node 3 examples/smollm2.py [--seeded]
+
+It has 9 query heads and 3 key heads, hence 3 ranks.
+"""
+
+import argparse
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from transformer import Config, Transformer, parallelize
+from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def load(seeded):
+    """Return transformers' model, a prompt, and a function from tokens to text."""
+    if seeded:
+        torch.manual_seed(0)
+        sizes = {
+            "hidden_size": 72,
+            "intermediate_size": 96,
+            "num_hidden_layers": 2,
+            "vocab_size": 96,
+        }
+        config = LlamaConfig(
+            num_attention_heads=9,
+            num_key_value_heads=3,
+            initializer_range=0.2,
+            eos_token_id=None,
+            **sizes,
+        )
+        return LlamaForCausalLM(config), torch.randint(96, (1, 7)), str
+    tokenizer = AutoTokenizer.from_pretrained(NAME)
+    prompt = tokenizer("The three primary colours are", return_tensors="pt").input_ids
+    return LlamaForCausalLM.from_pretrained(NAME).float(), prompt, tokenizer.decode
+
+
+def fused_copy(original):
+    c = original.config
+    theta = getattr(c, "rope_theta", None) or c.rope_parameters["rope_theta"]
+    sizes = c.vocab_size, c.hidden_size, c.intermediate_size, c.num_hidden_layers
+    model = Transformer(
+        Config(*sizes, c.num_attention_heads, c.num_key_value_heads, theta, c.rms_norm_eps)
+    )
+    model.load_state_dict({k.removeprefix("model."): v for k, v in original.state_dict().items()})
+    return model
+
+
+@torch.no_grad()
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeded", action="store_true", help="a small random Llama; no download")
+    parser.add_argument("--tokens", type=int, default=12, help="how many to generate")
+    options = parser.parse_args()
+    dist.init_process_group("gloo")
+    original, prompt, decode = load(options.seeded)
+    model = parallelize(fused_copy(original), init_device_mesh("cpu", (3,)))
+
+    words = prompt
+    for _ in range(options.tokens):
+        logits = model(words).full_tensor()
+        words = torch.cat((words, logits[:, -1:].argmax(2)), 1)
+    expected = original(words[:, :-1]).logits
+    text = original.generate(prompt, max_new_tokens=options.tokens, do_sample=False)
+    torch.testing.assert_close(logits, expected, rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(words[:, : text.shape[1]], text)
+    if dist.get_rank() == 0:
+        print(decode(words[0]))
+        print(
+            f"Text and logits match transformers' (largest difference {(logits - expected).abs().max():.1e})."
+        )
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

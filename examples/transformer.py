@@ -1,0 +1,186 @@
+"""A Llama or Qwen3-MoE decoder, written with the fused ops. It runs on tensors and on DTensors.
+
+Its parameters are named as in transformers.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    PrepareModuleInput,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
+
+from npu_sharding import moe
+
+npu = torch.ops.npu
+
+
+@dataclass
+class Config:
+    vocabulary: int
+    hidden: int
+    inner: int
+    layers: int
+    heads: int
+    key_heads: int
+    theta: float = 1e4
+    epsilon: float = 1e-6
+    experts: int = 0  # with experts, queries and keys are normed too, as in Qwen3
+    top_k: int = 2
+
+
+class Norm(nn.Module):
+    def __init__(self, size, config):
+        super().__init__()
+        self.weight, self.epsilon = nn.Parameter(torch.ones(size)), config.epsilon
+
+    def forward(self, x, residual=None):
+        """Return the norm of the sum, and the sum."""
+        if residual is None:
+            return npu.npu_rms_norm(x, self.weight, self.epsilon)[0], x
+        return npu.npu_add_rms_norm(x, residual, self.weight, self.epsilon)[::2]
+
+
+class Attention(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.heads, self.width = config.heads, config.hidden // config.heads
+        self.q_proj = nn.Linear(config.hidden, config.hidden, bias=False)
+        self.k_proj = nn.Linear(config.hidden, config.key_heads * self.width, bias=False)
+        self.v_proj = nn.Linear(config.hidden, config.key_heads * self.width, bias=False)
+        self.o_proj = nn.Linear(config.hidden, config.hidden, bias=False)
+        self.q_norm = Norm(self.width, config) if config.experts else None
+        self.k_norm = Norm(self.width, config) if config.experts else None
+
+    def forward(self, x, *, cos, sin, causal):
+        q, k, v = (
+            p(x).view(*x.shape[:2], -1, self.width) for p in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        if self.q_norm:
+            q, k = self.q_norm(q)[0], self.k_norm(k)[0]
+        q, k = npu.npu_rotary_mul(q, cos, sin), npu.npu_rotary_mul(k, cos, sin)
+        options = {"atten_mask": causal, "sparse_mode": 2, "scale": self.width**-0.5}
+        return self.o_proj(
+            npu.npu_fusion_attention(q, k, v, self.heads, "BSND", **options)[0].flatten(2)
+        )
+
+
+class Dense(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.gate_proj = nn.Linear(config.hidden, config.inner, bias=False)
+        self.up_proj = nn.Linear(config.hidden, config.inner, bias=False)
+        self.down_proj = nn.Linear(config.inner, config.hidden, bias=False)
+
+    def forward(self, x):
+        # Stacked, the gate and the value leave the inner dim free to be sharded.
+        both = torch.stack((self.gate_proj(x), self.up_proj(x)), 2)
+        return self.down_proj(npu.npu_swiglu(both, dim=2).squeeze(2))
+
+
+class Experts(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.config, self.mesh = config, None
+        self.gate = nn.Linear(config.hidden, config.experts, bias=False)
+        self.up = nn.Parameter(torch.randn(config.experts, config.hidden, 2 * config.inner) / 8)
+        self.down = nn.Parameter(torch.randn(config.experts, config.inner, config.hidden) / 8)
+
+    def forward(self, x):
+        scores, ids = self.gate(x).topk(self.config.top_k)
+        rows, route = moe.dispatch(
+            x, ids, scores.softmax(-1), num_experts=self.config.experts, mesh=self.mesh
+        )
+        up, down = (w.to_local() if self.mesh else w for w in (self.up, self.down))
+        groups = {
+            "group_list": route.counts,
+            "group_list_type": 1,
+            "group_type": 0,
+            "split_item": 2,
+        }
+        rows = npu.npu_swiglu(npu.npu_grouped_matmul([rows], [up], **groups)[0])
+        return moe.combine(npu.npu_grouped_matmul([rows], [down], **groups)[0], route)
+
+
+class Layer(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.input_layernorm = Norm(config.hidden, config)
+        self.self_attn = Attention(config)
+        self.post_attention_layernorm = Norm(config.hidden, config)
+        self.mlp = Experts(config) if config.experts else Dense(config)
+
+    def forward(self, x, residual, tables):
+        x, residual = self.input_layernorm(x, residual=residual)
+        x, residual = self.post_attention_layernorm(self.self_attn(x, **tables), residual=residual)
+        return self.mlp(x), residual
+
+
+class Transformer(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.embed_tokens = nn.Embedding(config.vocabulary, config.hidden)
+        self.layers = nn.ModuleList(Layer(config) for _ in range(config.layers))
+        self.norm = Norm(config.hidden, config)
+        self.lm_head = nn.Linear(config.hidden, config.vocabulary, bias=False)
+        width = config.hidden // config.heads
+        angles = torch.outer(
+            torch.arange(2048.0), config.theta ** -(torch.arange(0, width, 2) / width)
+        )
+        angles = angles.repeat(1, 2).view(1, 2048, 1, width)
+        self.register_buffer("cos", angles.cos(), persistent=False)
+        self.register_buffer("sin", angles.sin(), persistent=False)
+        self.register_buffer(
+            "causal", torch.ones(2048, 2048, dtype=torch.bool).triu(1), persistent=False
+        )
+
+    def forward(self, words, targets=None):
+        """Return the logits or, given targets, the mean loss."""
+        length = words.shape[1]
+        tables = {"cos": self.cos[:, :length], "sin": self.sin[:, :length], "causal": self.causal}
+        x, residual = self.embed_tokens(words), None
+        for layer in self.layers:
+            x, residual = layer(x, residual, tables)
+        logits = self.lm_head(self.norm(x, residual=residual)[0])
+        if targets is None:
+            return logits
+        return npu.npu_cross_entropy_loss(logits.flatten(0, 1), targets.flatten())[0]
+
+
+def parallelize(model, mesh):
+    """Tensor and sequence parallelism, with DTensors from one end to the other."""
+    by_column = ColwiseParallel(use_local_output=False)
+    by_row = RowwiseParallel(output_layouts=Shard(1), use_local_output=False)
+    whole_sequence = PrepareModuleInput(input_layouts=Shard(1), desired_input_layouts=Replicate())
+    for layer in model.layers:
+        plan = {"*_layernorm": SequenceParallel(), "self_attn": whole_sequence}
+        plan |= {"self_attn.[qkv]_proj": by_column, "self_attn.o_proj": by_row}
+        if isinstance(layer.mlp, Dense):
+            plan |= {
+                "mlp": whole_sequence,
+                "mlp.gate_proj": by_column,
+                "mlp.up_proj": by_column,
+                "mlp.down_proj": by_row,
+            }
+        else:
+            plan |= {
+                "self_attn.?_norm": SequenceParallel(sequence_dim=2),
+                "mlp.gate": SequenceParallel(),
+            }
+        parallelize_module(layer, mesh, plan)
+    plan = {
+        "embed_tokens": RowwiseParallel(
+            input_layouts=Replicate(), output_layouts=Shard(1), use_local_output=False
+        ),
+        "norm": SequenceParallel(),
+        "lm_head": ColwiseParallel(input_layouts=Shard(1), use_local_output=False),
+    }
+    for name, buffer in list(model.named_buffers()):
+        setattr(model, name, distribute_tensor(buffer, mesh, [Replicate()]))
+    return parallelize_module(model, mesh, plan)

@@ -1,0 +1,178 @@
+import csv
+import inspect
+import logging
+from contextlib import nullcontext
+
+import pytest
+import torch
+from support import faults
+from support import user_ops as my
+from support.calls import CALLS, leaf, npu
+from support.placing import P, R, S, place
+
+from benchmarks.wire import Wire
+from npu_sharding import ShardingError, SpecError, debug, spec
+from npu_sharding._adapter import collectives, handler
+from npu_sharding._tools.replay import replay
+from npu_sharding.testing import assert_matches_whole
+
+
+def rows_of(watch):
+    with watch.report.open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.fixture
+def norm(mesh):
+    return lambda placement: npu.npu_rms_norm(
+        place(mesh, leaf(8, 64), placement), place(mesh, leaf(64))
+    )[0]
+
+
+@pytest.mark.parametrize(
+    ("fault", "op", "tensor"),
+    [
+        ("rule", "npu_rms_norm_backward", "dgamma"),
+        ("kernel", "npu_rotary_mul", "y"),
+        ("replicas", "npu_add_rms_norm", "gamma"),
+        ("non-finite", "npu_rms_norm", "input"),
+    ],
+)
+def test_planted_fault_is_named_and_replays(make_mesh, tmp_path, fault, op, tensor):
+    grid = make_mesh(2, 2)
+    with debug.check_accuracy(tmp_path) as watch:
+        faults.train(grid, fault)
+    first = next(row for row in rows_of(watch) if row["status"] == "FAIL")
+    assert (first["op"], first["cause"], first["tensor"]) == (f"npu::{op}", fault, tensor)
+    with open(first["file"]) as source:
+        assert op.removesuffix("_backward")[4:] in source.readlines()[int(first["line"]) - 1]
+    assert f"First failure: call {first['order']}, npu::{op}" in str(watch)
+    saved = list(tmp_path.glob("*.pt"))
+    assert sum(collectives.every_object(len(saved), grid)) == 1
+    for path in saved:
+        assert torch.load(path, weights_only=True)["version"] == 1
+        with faults.wrong_kernel() if fault == "kernel" else nullcontext():
+            found = replay(path)
+        assert found.cause == fault
+        assert found.largest or fault == "non-finite"
+        if fault == "kernel":
+            assert found.largest[0]["index"][:3] == [0, 3, 0]
+            assert replay(path).cause == ""
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_clean_run_raises_no_alarm_and_is_unchanged(make_mesh, tmp_path, dtype):
+    grid = make_mesh(2, 2)
+    with debug.check_accuracy(tmp_path) as watch:
+        watched = faults.train(grid, dtype=dtype)
+    assert {row["status"] for row in rows_of(watch)} == {"PASS"}
+    assert "npu::npu_rotary_mul_backward" in {row["op"] for row in rows_of(watch)}
+    torch.testing.assert_close(watched, faults.train(grid, dtype=dtype), rtol=0, atol=0)
+    assert handler.hooks == []
+
+
+def test_every_op_passes_the_watch_in_bf16(mesh, tmp_path):
+    with debug.check_accuracy(tmp_path) as watch:
+        for function, make in CALLS.values():
+            first, *rest = (t.bfloat16() if t.is_floating_point() else t for t in make())
+            function(place(mesh, first, P), *(place(mesh, t, S(0)) for t in rest))
+    assert watch.counts == {"PASS": len(CALLS)}, str(watch)
+
+
+def test_random_op_is_skipped_and_draws_the_same_numbers(mesh, tmp_path):
+    spec(my.noisy, "x: b -> y: b", split="b")
+    x = place(mesh, torch.zeros(8), S(0))
+    with torch.random.fork_rng(devices=[]), debug.check_accuracy(tmp_path) as watch:
+        watched = [my.noisy(x).to_local() for _ in range(2)]
+    torch.testing.assert_close(watched, [my.noisy(x).to_local() for _ in range(2)])
+    assert [(row["status"], row["cause"]) for row in rows_of(watch)] == [("SKIP", "random")] * 2
+
+
+def test_filter_and_interval(norm, tmp_path):
+    with debug.check_accuracy(tmp_path, ops="npu_rms_norm", every=2) as watch:
+        for _ in range(3):
+            npu.npu_swiglu(norm(S(0)))
+            assert rows_of(watch)  # it is written as the run goes
+    assert [row["order"] for row in rows_of(watch)] == ["1", "5"]
+    row = rows_of(watch)[0]
+    assert (row["shapes"], row["placements"]) == (
+        "input: [8, 64]; gamma: [64]",
+        "input: S(0); gamma: R",
+    )
+
+
+def test_tolerance_size_cap_and_earlier_reports(mesh, tmp_path):
+    spec(my.softmax, "x: b d -> y: b d", split="d")
+    x = place(mesh, torch.randn(4, 8), S(1))
+    with debug.check_accuracy(tmp_path, atol=1) as loose:
+        my.softmax(x)
+    with debug.check_accuracy(tmp_path, replay_mib=0) as capped:
+        my.softmax(x)
+    assert [rows_of(watch)[0]["status"] for watch in (loose, capped)] == ["PASS", "FAIL"]
+    assert list(tmp_path.glob("*.pt")) == []
+
+
+def test_file_name_stays_text(mesh, tmp_path):
+    scope = {"npu": npu, "x": place(mesh, torch.ones(4, 2), S(0))}
+    with debug.check_accuracy(tmp_path) as watch:
+        exec(compile("npu.npu_swiglu(x)", '=CMD("a,b")', "exec"), scope)
+    assert rows_of(watch)[0]["file"] == '\'=CMD("a,b")'
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "all",
+        " npu_swiglu ; npu::npu_rms_norm",
+        "torch.ops.npu.npu_rms_norm.default,",
+        npu.npu_rms_norm,
+    ],
+)
+def test_fallback_runs_replicated(norm, typed):
+    assert norm(S(0)).placements == (S(0),)
+    with debug.fallback(typed):
+        assert norm(S(0)).placements == (R,)
+    assert norm(S(0)).placements == (S(0),)
+
+
+def test_fallback_mends_a_wrong_spec_and_covers_the_inner_op(mesh):
+    spec(my.softmax, "x: b d -> y: b d", split="d")
+    function, make = CALLS["unpermute"]
+    with debug.fallback("softmax", "npu_moe_token_unpermute"):
+        assert_matches_whole(my.softmax, place(mesh, torch.randn(4, 8), S(1)))
+        args = [place(mesh, t, p) for t, p in zip(make(), (S(1), R, R), strict=True)]
+        assert assert_matches_whole(function, *args).placements == (R,)
+    with pytest.raises(SpecError, match="Did you mean 'npu_rms_norm'"):
+        debug.fallback("npu_rmsnorm")
+
+
+@pytest.mark.parametrize("placement", [P, S(1)], ids=str)
+def test_strict_refuses_before_any_collective(norm, placement):
+    with debug.strict(), Wire() as wire:
+        norm(S(0))
+        with pytest.raises(ShardingError, match=r"test_debug.py:\d+ would communicate"):
+            norm(placement)
+    assert wire.sent == []
+
+
+def test_traffic_totals_by_op_and_line(mesh):
+    x, gamma = place(mesh, leaf(8, 64), S(1)), place(mesh, leaf(64))
+    with debug.traffic() as traffic:
+        for _ in range(2):
+            y, line = npu.npu_rms_norm(x, gamma)[0], inspect.currentframe().f_lineno
+        y.backward(y.detach())
+    site = f"{__file__}:{line}"
+    assert traffic.bytes == {
+        ("npu::npu_rms_norm", site): 96,
+        ("npu::npu_rms_norm_backward", site): 48,
+    }
+    assert "144" in str(traffic)
+
+
+def test_each_new_plan_is_logged_once(norm, caplog):
+    handler.forget_plans()
+    with caplog.at_level(logging.INFO, "npu_sharding"):
+        norm(P), norm(P)
+    (message,) = [record.getMessage() for record in caplog.records if record.name == "npu_sharding"]
+    assert "test_debug.py" in message
+    assert "1536 bytes (reduce-scatter of input" in message
