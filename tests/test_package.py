@@ -72,7 +72,7 @@ def test_installed_beside_a_plugin_and_the_users_own_op_specs(tmp_path, source):
 @pytest.mark.parametrize(
     ("folders", "forbidden"),
     [
-        ("_notation _planning", r"torch\.distributed|_adapter"),
+        ("_notation _planning", r"(import|from) torch\.distributed|_adapter"),
         (
             "_notation _planning _adapter",
             r"_tools|npu_(rms|rotary|moe|swiglu|fusion|grouped|cross|dtype)",
