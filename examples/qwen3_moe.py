@@ -49,7 +49,9 @@ def main():
     torch.manual_seed(0)
     single = Transformer(CONFIG)
     sharded = shard(copy.deepcopy(single), mesh, init_device_mesh("cpu", (4,)))
-    optimizers = [torch.optim.AdamW(model.parameters(), lr=0.01) for model in (single, sharded)]
+    optimizers = [
+        torch.optim.AdamW(model.parameters(), lr=0.01, foreach=False) for model in (single, sharded)
+    ]
 
     say("step  loss on 4 ranks  in one process")
     largest = 0.0

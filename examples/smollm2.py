@@ -70,9 +70,8 @@ def main():
     torch.testing.assert_close(words[:, : text.shape[1]], text)
     if dist.get_rank() == 0:
         print(decode(words[0]))
-        print(
-            f"Text and logits match transformers' (largest difference {(logits - expected).abs().max():.1e})."
-        )
+        gap = (logits - expected).abs().max()
+        print(f"Text and logits match transformers' (largest difference {gap:.1e}).")
     dist.destroy_process_group()
 
 

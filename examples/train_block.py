@@ -98,7 +98,9 @@ def main():
     torch.manual_seed(0)
     single = Block()
     sharded = shard(copy.deepcopy(single), mesh)
-    optimizers = [torch.optim.SGD(model.parameters(), lr=0.5) for model in (single, sharded)]
+    optimizers = [
+        torch.optim.SGD(model.parameters(), lr=0.5, foreach=False) for model in (single, sharded)
+    ]
     whole_data, sharded_data = make_data(mesh)
 
     say("step  loss on 4 ranks  in one process  largest gradient difference")

@@ -37,7 +37,9 @@ def _form(dtype: Any, **call: Any) -> Form | None:
 
 
 for _op in (cast, inner_cast):
-    _op.spec(_form, samples=lambda: [(leaf(4, 5), torch.bfloat16), (leaf(6) * 9, torch.int32)])
+    _op.spec(
+        _form, samples=lambda: [(leaf(4, 5), torch.bfloat16), (torch.randn(6) * 9, torch.int32)]
+    )
 for _op in (cast_backward, inner_cast_backward):
     _op.spec(
         _form,

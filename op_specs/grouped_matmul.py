@@ -266,7 +266,7 @@ def _derivative(
         grads["weight"] = [stacked] if weight[0].ndim == 3 else _each([stacked], 2)
     if bias:
         ones = grad.new_ones(grad.shape[0], 2, dtype=bias[0].dtype).t()  # one row is no transpose
-        stacked = product(ones, [grad.to(ones.dtype)], 2)[:, 0]
+        stacked = product(ones, [grad.to(ones.dtype)], 2).mean(1)
         grads["bias"] = [stacked] if bias[0].ndim == 2 else _each([stacked], 1)
     return grads
 

@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -11,8 +12,12 @@ from npu_sharding._adapter import registry
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-# torch_npu makes its own device the default of activation checkpointing.
-torch.utils.checkpoint.DefaultDeviceType.set_device_type("cpu")
+if "torch_npu" in sys.modules:
+    # It makes its device the default of checkpointing, and asks for the device's model in
+    # optimizers and in attention's Meta kernel.
+    torch.utils.checkpoint.DefaultDeviceType.set_device_type("cpu")
+    sys.modules["torch.optim.optimizer"]._get_foreach_kernels_supported_devices = lambda: []
+    sys.modules["torch_npu.op_plugin.meta._meta_registrations"].get_soc_version = lambda: 0
 torch.set_num_threads(1)
 
 # Outside torchrun, test_torchrun.py launches these.

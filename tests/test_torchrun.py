@@ -20,6 +20,7 @@ def test_distributed_suite(request):
 
 FAILING = """
 import torch
+from torch.distributed.tensor import Partial, Shard
 from npu_sharding.testing import assert_matches_whole, distribute, make_mesh, mesh
 
 def test_fails_while_the_other_waits_in_a_collective(make_mesh):
@@ -29,11 +30,12 @@ def test_fails_while_the_other_waits_in_a_collective(make_mesh):
 
 def test_fails_while_the_other_waits_in_the_assertion(mesh):
     assert mesh.get_local_rank() == 0, "fault two"
-    assert_matches_whole(torch.neg, distribute(torch.ones(2), mesh, [torch.distributed.tensor.Shard(0)]))
+    assert_matches_whole(torch.neg, distribute(torch.ones(2), mesh, [Shard(0)]))
 
 def test_next_one_is_unharmed(mesh):
-    x = distribute(torch.ones(2), mesh, [torch.distributed.tensor.Partial()])
-    torch.testing.assert_close(assert_matches_whole(torch.exp, x).full_tensor(), torch.ones(2).exp())
+    x = distribute(torch.ones(2), mesh, [Partial()])
+    y = assert_matches_whole(torch.exp, x)
+    torch.testing.assert_close(y.full_tensor(), torch.ones(2).exp())
 """
 
 

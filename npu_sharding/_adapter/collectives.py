@@ -29,6 +29,14 @@ def all_reduce(tensor: torch.Tensor, op: str, mesh: DeviceMesh, m: int) -> torch
     return _from_terms(waited(funcol.all_reduce(terms, reduction, (mesh, m))), op, mesh.size(m))
 
 
+def _reduce_scatter(pieces: torch.Tensor, op: str, mesh: DeviceMesh, m: int) -> torch.Tensor:
+    terms, reduction = _as_terms(pieces, op)
+    if reduction != "sum" and terms.is_cpu and versions.GLOO_SCATTERS_ONLY_SUMS:
+        return all_reduce(pieces, op, mesh, m)[mesh.get_local_rank(m)]
+    total = waited(versions.reduce_scatter(terms, reduction, 0, (mesh, m)))
+    return _from_terms(total[0], op, mesh.size(m))
+
+
 def all_to_all(
     tensor: torch.Tensor, receive: list[int], send: list[int], mesh: DeviceMesh, m: int = 0
 ) -> torch.Tensor:
@@ -98,9 +106,7 @@ def _exchange(
         return tensor.new_empty(wanted)
     pieces = _cut(tensor, new, ranks) if new.kind == "S" else tensor.unsqueeze(0)
     if old.kind == "P":
-        terms, reduction = _as_terms(pieces, old.op)
-        total = waited(versions.reduce_scatter(terms, reduction, 0, (mesh, m)))
-        tensor = _from_terms(total[0], old.op, ranks)
+        tensor = _reduce_scatter(pieces, old.op, mesh, m)
     elif new.kind == "S":
         tensor = _join(all_to_all(pieces, [1] * ranks, [1] * ranks, mesh, m), old, wanted[old.dim])
     else:

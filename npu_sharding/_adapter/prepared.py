@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -102,6 +103,7 @@ class Prepared:
         if self.plan is None:
             return self._run_previous(arguments)
         share, signature = self._share, self.signature
+        wrap: Callable[..., Any]
         if share is None:
             outputs, wrap = self._inferred(self.plan), partial(self._wrap_nothing, self.plan)
         else:

@@ -58,6 +58,8 @@ redistribute_costs = _find(f"{_TENSOR}._ops.utils:generate_redistribute_costs")
 
 all_gather = _find(f"{_FUNCOL}:all_gather_single", f"{_FUNCOL}:all_gather_tensor")
 reduce_scatter = _find(f"{_FUNCOL}:reduce_scatter_single", f"{_FUNCOL}:reduce_scatter_tensor")
+#: There, gloo's reduce-scatter sums, whichever reduction it is asked for.
+GLOO_SCATTERS_ONLY_SUMS = torch.__version__ < "2.9"
 
 default_store = _find("torch.distributed.distributed_c10d:_get_default_store")
 set_group_timeout = _find(

@@ -117,7 +117,7 @@ def _why(plan: Plan, i: int, m: int) -> str:
         )
     dim = call.binding.axes[i][place.dim]
     if dim is None:
-        return "that dim is broadcast, or packed behind a fixed size"
+        return "that dim is broadcast, or packed behind a number"
     if place.blocks > 1 and dim.partition("[")[0] in call.structure.template.body_split:
         return f"the body that splits '{dim}' takes no strided shards"
     return f"the spec does not split '{dim}'"

@@ -13,11 +13,13 @@ import torch.distributed as dist
 
 from .._adapter import collectives, ops, versions
 from .._adapter.call_site import Site, call_site
+from .._adapter.entry import Entry
 from .._adapter.prepared import Prepared
 from .._notation.signature import Arguments
 from . import replay_file
 from .diagnosis import Diagnosis, Tolerance, Verdict
 from .names import matches
+from .samples import reference_of
 from .sheet import Sheet, row_for
 
 _ADVICE = {
@@ -73,9 +75,7 @@ class Watch:
             raise
         with ops.unobserved(), torch.no_grad():
             drew = not all(map(torch.equal, states, _random_states(mesh.device_type)))
-            own = diagnosis.verdict(
-                result, drew or torch.Tag.nondeterministic_seeded in prepared.entry.op.tags
-            )
+            own = diagnosis.verdict(result, drew or _may_draw_unseen(prepared.entry))
             found = collectives.every_object((dist.get_rank(), own), mesh)
             rank, verdict = max(found, key=lambda item: _gravity(item[1]))
             is_first = verdict.status == "FAIL" and not self._first
@@ -125,6 +125,11 @@ class Watch:
 def _gravity(verdict: Verdict) -> tuple[int, bool]:
     """Replicas that differ explain whatever else a rank finds."""
     return ("PASS", "SKIP", "FAIL").index(verdict.status), verdict.cause == "replicas"
+
+
+def _may_draw_unseen(entry: Entry) -> bool:
+    """An op may have a generator of its own. A reference refuses such forms by itself."""
+    return torch.Tag.nondeterministic_seeded in entry.op.tags and not reference_of(entry)
 
 
 def _random_states(device_type: str) -> list[torch.Tensor]:

@@ -52,7 +52,7 @@ def test_each_op_in_a_full_graph(mesh, name):
 def block(x, residual, gamma, cos, experts, probs):
     y, _, total = npu.npu_add_rms_norm(x, residual, gamma)
     y = npu.npu_rotary_mul(npu.npu_rms_norm(y, gamma)[0], cos, cos)
-    rows, slots = npu.npu_moe_token_permute(total[0], experts)
+    rows, slots = npu.npu_moe_token_permute(total.sum(0), experts)
     return y, npu.npu_moe_token_unpermute(rows, slots, probs)
 
 

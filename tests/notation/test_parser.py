@@ -79,5 +79,5 @@ def test_error_points_at_the_place():
     "text", ["x: " + "b " * MAX_LENGTH, "x: " + "(" * 9000, "x: " + "9" * 9000, None]
 )
 def test_huge_or_foreign_input_is_refused(text):
-    with pytest.raises(SpecError, match="limit is 16384|expected a"):
+    with pytest.raises(SpecError, match=r"limit is 16384|expected a"):
         parse(text)

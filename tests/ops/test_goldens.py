@@ -20,9 +20,7 @@ def test_rules(entry):
         shapes = ", ".join(f"{n} {list(t.shape)}" for n, _, t in spec.signature.each_tensor(infos))
         tables.setdefault(format_rules(binding), f"{binding.structure.template.pattern}\n{shapes}")
     text = "\n".join(f"{title}\n\n{table}\n" for table, title in tables.items())
-    golden = (
-        Path(__file__).with_name("goldens") / f"{spec.signature.name.removeprefix('npu::')}.txt"
-    )
+    golden = Path(__file__).with_name("goldens") / f"{spec.signature.name.partition('::')[2]}.txt"
     if expecttest.ACCEPT:
         golden.write_text(text)
     expecttest.TestCase().assertMultiLineEqualMaybeCppStack(golden.read_text(), text)

@@ -9,11 +9,13 @@ from contextlib import nullcontext
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.experimental import implicit_replication
 
 import npu_sharding
 from examples import train_block
 
 from .device_kernels import replaced_kernels
+from .placing import torch_before
 
 
 def wrong_spec():
@@ -44,7 +46,8 @@ def train(mesh, fault=None, dtype=torch.float32):
     if dist.get_rank() == 3 and fault == "non-finite":
         data[0].to_local()[0, 0, 0] = torch.inf
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    with {"rule": wrong_spec, "kernel": wrong_kernel}.get(fault, nullcontext)():
+    for_topk = implicit_replication if torch_before("2.9") else nullcontext
+    with for_topk(), {"rule": wrong_spec, "kernel": wrong_kernel}.get(fault, nullcontext)():
         return [train_block.step(model, optimizer, *data) for _ in range(2)]
 
 

@@ -37,7 +37,7 @@ def test_explain_on_1024_ranks(run):
           -> y      S(0)      S(1)
         sends 520,192 bytes per rank
           all-to-all of input on mesh dim 1: 520,192 bytes
-        'input' cannot stay S(2) on mesh dim 1: that dim is broadcast, or packed behind a fixed size.
+        'input' cannot stay S(2) on mesh dim 1: that dim is broadcast, or packed behind a number.
         """)
 
 
@@ -48,7 +48,8 @@ def test_explain_on_1024_ranks(run):
         ("npu_moe_token_permute tokens=8,8:Shard(0) indices=8:int32", "does not split 't'"),
         ("npu_rms_norm input=8,64:S0 gamma=64:S0", "that costs"),
         (
-            "npu_fusion_attention query=4,8,16:S2 key=4,8,16 value=4,8,16 head_num=2 input_layout=BSH",
+            "npu_fusion_attention query=4,8,16:S2 key=4,8,16 value=4,8,16 head_num=2 "
+            "input_layout=BSH",
             "does not divide among 4 ranks",
         ),
         ("npu_dtype_cast input=4:S0 dtype=290", "does not cover this call"),
