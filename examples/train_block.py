@@ -73,7 +73,7 @@ def shard(model, mesh):
 
 def step(model, optimizer, x, target, cos, sin):
     optimizer.zero_grad()
-    loss = (model(x, cos, sin) - target).square().mean()
+    loss = (model(x, cos, sin) - target).square().sum() / target.numel()
     loss.backward()
     optimizer.step()
     values = [loss, *(weight.grad for weight in model.parameters())]
