@@ -16,6 +16,7 @@ from torch import Tensor
 from npu_sharding import Body, Form, Part
 from npu_sharding.library import declare
 
+from ._add import transposable
 from ._common import DTYPES, leaf, like, require_float, wide
 
 _SCHEMA = (
@@ -245,6 +246,8 @@ def _derivative(
         raise NotImplementedError(
             "a quantised grouped matmul has no derivative. Detach its inputs."
         )
+    needs_x, needs_weight = x[0].requires_grad, any(w.requires_grad for w in weight)
+    grad_y, x, weight = ([*map(transposable, tensors)] for tensors in (grad_y, x, weight))
     if len(x) > 1 or split_item not in (2, 3) or not isinstance(group_list, Tensor):
         return _group_by_group(grad_y, x, weight, bias, group_list)
 
@@ -259,9 +262,9 @@ def _derivative(
             "weight": [product(x[0].t(), [grad], 0)],
         }
     grads = {}
-    if x[0].requires_grad:
+    if needs_x:
         grads["x"] = [product(grad, [w.mT for w in weight], 0)]
-    if any(w.requires_grad for w in weight):
+    if needs_weight:
         stacked = product(x[0].t(), [grad], 2)
         grads["weight"] = [stacked] if weight[0].ndim == 3 else _each([stacked], 2)
     if bias:

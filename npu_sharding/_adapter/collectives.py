@@ -134,6 +134,8 @@ def _pad(tensor: torch.Tensor, dim: int, size: int) -> torch.Tensor:
     extra = size - tensor.size(dim)
     if isinstance(extra, int) and extra == 0:
         return tensor
+    if surely(tensor.numel() == 0):  # older versions of torch refuse to pad it
+        return tensor.new_zeros((*tensor.shape[:dim], size, *tensor.shape[dim + 1 :]))
     return torch.nn.functional.pad(tensor, [0, 0] * (tensor.ndim - 1 - dim) + [0, extra])
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from support.calls import CALLS
 from support.device_kernels import device_kernels
-from support.placing import P, R, S, place, strided
+from support.placing import P, R, S, place, strided, torch_before
 from torch.distributed.tensor import DTensor, Partial
 from torch.utils._pytree import tree_map_only
 
@@ -97,7 +97,10 @@ def test_seeded_samples(make_mesh, name, shape, dtype, count, request):
             pytest.skip("left to the full sweep")
     mesh, rng = make_mesh(*shape), random.Random(f"{name}{shape}{dtype}")
 
+    # That call transposes a DTensor, which loses the strides of its shards in older versions.
+    kinds = 1 if name == "grouped_matmul, inner" and torch_before("2.9") else 2
+
     def combinations(tensors):
-        return [[any_placements(t, mesh, rng, exotic=n % 2) for t in tensors] for n in range(count)]
+        return [[any_placements(t, mesh, rng, n % kinds) for t in tensors] for n in range(count)]
 
     run(name, mesh, combinations, rng, dtype)
