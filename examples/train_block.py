@@ -40,7 +40,7 @@ class Block(nn.Module):
         heads = self.up(whole_sequence(normed)).view(BATCH, LENGTH, HEADS, WIDTH)
         turned = npu.npu_rotary_mul(heads, cos, sin)
         self.note("npu_rotary_mul", heads, turned)
-        mixed = self.down(turned.tanh().flatten(2))
+        mixed = whole_gradient(self.down(turned.tanh().flatten(2)))
         normed, _, residual = npu.npu_add_rms_norm(mixed, x, self.gamma2)
         self.note("npu_add_rms_norm", mixed, normed)
 
@@ -51,14 +51,18 @@ class Block(nn.Module):
         rows = self.expert(rows).tanh()
         combined = npu.npu_moe_token_unpermute(rows, order, probs)
         self.note("npu_moe_token_unpermute", rows, combined)
-        return whole_sequence(combined, like=tokens).view_as(x) + residual
+        return whole_gradient(whole_sequence(combined).view_as(x)) + residual
 
 
-def whole_sequence(x, like=None):
+def whole_sequence(x):
     """A linear layer flattens batch and sequence, which needs the sequence in one piece."""
-    if not isinstance(x, DTensor):
-        return x
-    return x.redistribute(placements=[Shard(0), Replicate()] if like is None else like.placements)
+    return x.redistribute(placements=[Shard(0), Replicate()]) if isinstance(x, DTensor) else x
+
+
+def whole_gradient(x):
+    """So does its backward pass."""
+    x.register_hook(whole_sequence)
+    return x
 
 
 def shard(model, mesh):

@@ -258,17 +258,17 @@ def _derivative(
     grad = grad_y[0].contiguous()
     if group_type == 2:
         return {
-            "x": [product(weight[0], [grad.mT], 0).t()],
-            "weight": [product(x[0].t(), [grad], 0)],
+            "x": [product(weight[0], [grad.mT], 0).mT],
+            "weight": [product(x[0].mT, [grad], 0)],
         }
     grads = {}
     if needs_x:
         grads["x"] = [product(grad, [w.mT for w in weight], 0)]
     if needs_weight:
-        stacked = product(x[0].t(), [grad], 2)
+        stacked = product(x[0].mT, [grad], 2)
         grads["weight"] = [stacked] if weight[0].ndim == 3 else _each([stacked], 2)
     if bias:
-        ones = grad.new_ones(grad.shape[0], 2, dtype=bias[0].dtype).t()  # one row is no transpose
+        ones = grad.new_ones(grad.shape[0], 2, dtype=bias[0].dtype).mT  # one row is no transpose
         stacked = product(ones, [grad.to(ones.dtype)], 2).mean(1)
         grads["bias"] = [stacked] if bias[0].ndim == 2 else _each([stacked], 1)
     return grads

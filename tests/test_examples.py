@@ -5,7 +5,6 @@ from support.placing import torch_before
 from support.processes import ROOT, python, torchrun
 
 pytestmark = pytest.mark.slow
-with_topk = pytest.mark.skipif(torch_before("2.9"), reason="DTensor has no gradient for topk")
 INTERPRET = {"TRITON_INTERPRET": "1"}
 
 
@@ -13,12 +12,12 @@ def needs(package):
     return pytest.mark.skipif(not importlib.util.find_spec(package), reason=f"needs {package}")
 
 
-@with_topk
+@pytest.mark.skipif(torch_before("2.9"), reason="DTensor has no gradient for topk")
 def test_block():
     assert "Losses and gradients equal" in torchrun(4, "examples/train_block.py").stdout
 
 
-@with_topk
+@pytest.mark.skipif(torch_before("2.13"), reason="nn.Linear takes no sharded sequence")
 def test_qwen3_moe():
     lines = torchrun(4, "examples/qwen3_moe.py").stdout.splitlines()
     assert "The loss curves match" in lines[-1]

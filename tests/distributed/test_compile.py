@@ -73,7 +73,7 @@ def test_inductor_on_device_kernels(make_mesh, dim):
         assert_matches_whole(compiled_on_dtensors(block), *args)
 
 
-@pytest.mark.skipif(torch_before("2.9"), reason="DTensor's own ops take no symbolic sizes yet")
+@pytest.mark.skipif(torch_before("2.13"), reason="aten ops on DTensors recompile or fail too")
 @pytest.mark.parametrize("output", [0, 2])
 @pytest.mark.parametrize(("first", "second"), [(S(1), S(1)), (S(2), S(2)), (P, S(1))], ids=str)
 def test_new_length_does_not_recompile(make_mesh, first, second, output):

@@ -98,7 +98,7 @@ def test_seeded_samples(make_mesh, name, shape, dtype, count, request):
     mesh, rng = make_mesh(*shape), random.Random(f"{name}{shape}{dtype}")
 
     # That call transposes a DTensor, which loses the strides of its shards in older versions.
-    kinds = 1 if name == "grouped_matmul, inner" and torch_before("2.9") else 2
+    kinds = 1 if name == "grouped_matmul, inner" and torch_before("2.13") else 2
 
     def combinations(tensors):
         return [[any_placements(t, mesh, rng, n % kinds) for t in tensors] for n in range(count)]

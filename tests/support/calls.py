@@ -28,7 +28,7 @@ def attention(layout, heads, **options):
 
 def grouped(kind, **options):
     def call(x, weight, groups, bias=None):
-        x, bias = x.t() if kind == 2 else x, None if bias is None else [bias]
+        x, bias = x.mT if kind == 2 else x, None if bias is None else [bias]
         return npu.npu_grouped_matmul(
             [x], [weight], bias=bias, group_list=groups, split_item=2, group_type=kind, **options
         )
