@@ -8,7 +8,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import torch
 
-from benchmarks import host_time, references
+from benchmarks import host_time, planner_gap, references
 from tests.support.processes import torchrun
 
 
@@ -77,6 +77,11 @@ def main():
         "Planning time, ms",
         ["mesh", "ms"],
         (("x".join(map(str, m)), host_time.planning(m) * 1e3) for m in meshes),
+    )
+    table(
+        "Bytes of the chosen plan, over those of the cheapest",
+        ["mesh dims", "share that is cheapest", "mean", "worst"],
+        ((dims, *planner_gap.gap(dims)) for dims in (2, 3, 4)),
     )
     costs = [
         ("100,000 shapes, MB", host_time.cache_megabytes(), 20),

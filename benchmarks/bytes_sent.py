@@ -134,6 +134,7 @@ def main():
     if dist.get_rank() == 0:
         rows = [(c.name, a, b, c.target) for c, a, b in zip(CASES, peer, ours, strict=True)]
         print(json.dumps({"rules": rows, "experts": experts}))
+    dist.barrier()
     dist.destroy_process_group()
 
 

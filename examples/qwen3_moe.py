@@ -66,6 +66,7 @@ def main():
         largest = max(largest, (loss - expected).abs().item())
         say(f"{number:4}  {loss.item():15.6f}  {expected.item():14.6f}")
     say(f"The loss curves match (largest difference {largest:.1e}).")
+    dist.barrier()  # gloo may deadlock if it is shut down right after a collective
     dist.destroy_process_group()
 
 

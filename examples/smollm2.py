@@ -72,6 +72,7 @@ def main():
         print(decode(words[0]))
         gap = (logits - expected).abs().max()
         print(f"Text and logits match transformers' (largest difference {gap:.1e}).")
+    dist.barrier()  # gloo may deadlock if it is shut down right after a collective
     dist.destroy_process_group()
 
 

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.experimental import implicit_replication
 
 import npu_sharding  # noqa: F401  (the only line that the ops need)
 
@@ -78,7 +79,8 @@ def shard(model, mesh):
 def step(model, optimizer, x, target, cos, sin):
     optimizer.zero_grad()
     loss = (model(x, cos, sin) - target).square().sum() / target.numel()
-    loss.backward()
+    with implicit_replication():  # in older versions of torch, topk's gradient is a plain tensor
+        loss.backward()
     optimizer.step()
     values = [loss, *(weight.grad for weight in model.parameters())]
     return [v.detach().full_tensor() if isinstance(v, DTensor) else v.detach() for v in values]
@@ -119,6 +121,7 @@ def main():
     for name, (before, after) in sharded.seen.items():
         say(f"{name:24} {', '.join(map(str, before)):13} -> {', '.join(map(str, after))}")
     say("\nLosses and gradients equal one process's.")
+    dist.barrier()  # gloo may deadlock if it is shut down right after a collective
     dist.destroy_process_group()
 
 

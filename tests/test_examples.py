@@ -12,7 +12,6 @@ def needs(package):
     return pytest.mark.skipif(not importlib.util.find_spec(package), reason=f"needs {package}")
 
 
-@pytest.mark.skipif(torch_before("2.9"), reason="DTensor has no gradient for topk")
 def test_block():
     assert "Losses and gradients equal" in torchrun(4, "examples/train_block.py").stdout
 

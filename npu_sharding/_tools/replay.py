@@ -29,7 +29,10 @@ class Replay:
     op: str
     recorded: str
     cause: str = ""  # of the fault that shows now; empty if none does
-    finding: str = "It does not reproduce here: the kernel and the rule agree with the reference."
+    finding: str = (
+        "It does not reproduce here: the kernel and the rule agree with the reference.\n"
+        "Name the run's device with --device, and the file of its own specs with --import."
+    )
     largest: list[dict[str, Any]] = field(default_factory=list)
 
     def __str__(self) -> str:

@@ -1,53 +1,18 @@
-import itertools
 import math
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.plans import call_of
+from support.plans import call_of, least_by_brute_force, random_call
 
-from npu_sharding._notation.rules import REPLICATE, rules_of
+from npu_sharding._notation.rules import rules_of
 from npu_sharding._planning.plan import Plan
 from npu_sharding._planning.search import choose, options_for
-
-SHAPES = {
-    "npu_add_rms_norm": {"x1": "a,b,c", "x2": "a,b,c", "gamma": "c"},
-    "npu_rms_norm_backward": {"dy": "a,c", "input": "a,c", "gamma": "c", "rstd": "a,1"},
-    "npu_rotary_mul": {"input": "a,b,8", "r1": "a,1,8", "r2": "a,1,8"},
-    "npu_moe_token_unpermute": {
-        "permuted_tokens": "24,c",
-        "sorted_indices": "24:int32",
-        "probs": "6,4",
-    },
-}
 
 
 @st.composite
 def calls(draw, mesh_dims):
-    name = draw(st.sampled_from(sorted(SHAPES)))
-    mesh = tuple(draw(st.integers(2, 4)) for _ in range(mesh_dims))
-    sizes = {dim: str(draw(st.sampled_from([2, 5, 12, 64]))) for dim in "abc"}
-    words = []
-    for tensor, shape in SHAPES[name].items():
-        choices = [
-            "R",
-            *(f"S{d}" for d in range(shape.count(",") + 1)),
-            *["P"] * ("int" not in shape),
-        ]
-        places = ",".join(draw(st.sampled_from(choices)) for _ in mesh)
-        words.append(f"{tensor}={shape.translate(str.maketrans(sizes))}:{places}")
-    return call_of(name, " ".join(words), mesh)
-
-
-def least_by_brute_force(call):
-    """A mesh dim on which every input is replicated stays so."""
-    rules = rules_of(call.binding)
-    columns = [
-        rules[:1] if set(column) == {REPLICATE} else rules
-        for column in zip(*call.places, strict=True)
-    ]
-    plans = (Plan(call, chosen) for chosen in itertools.product(*columns))
-    return min(plan.bytes + plan.debt for plan in plans if plan.refusal() is None)
+    return random_call(lambda choices: draw(st.sampled_from(choices)), mesh_dims)
 
 
 @settings(max_examples=300)

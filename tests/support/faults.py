@@ -9,13 +9,11 @@ from contextlib import nullcontext
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor.experimental import implicit_replication
 
 import npu_sharding
 from examples import train_block
 
 from .device_kernels import replaced_kernels
-from .placing import torch_before
 
 
 def wrong_spec():
@@ -46,12 +44,12 @@ def train(mesh, fault=None, dtype=torch.float32):
     if dist.get_rank() == 3 and fault == "non-finite":
         data[0].to_local()[0, 0, 0] = torch.inf
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    for_topk = implicit_replication if torch_before("2.9") else nullcontext
-    with for_topk(), {"rule": wrong_spec, "kernel": wrong_kernel}.get(fault, nullcontext)():
+    with {"rule": wrong_spec, "kernel": wrong_kernel}.get(fault, nullcontext)():
         return [train_block.step(model, optimizer, *data) for _ in range(2)]
 
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     train(init_device_mesh("cpu", (2, 2)), sys.argv[1])
+    dist.barrier()
     dist.destroy_process_group()

@@ -1,7 +1,22 @@
 """Plans without a process group."""
 
+import itertools
+
+from npu_sharding._notation.rules import REPLICATE, rules_of
+from npu_sharding._planning.plan import Plan
 from npu_sharding._tools.names import entries_named
 from npu_sharding._tools.typed_call import parse_call
+
+SHAPES = {
+    "npu_add_rms_norm": {"x1": "a,b,c", "x2": "a,b,c", "gamma": "c"},
+    "npu_rms_norm_backward": {"dy": "a,c", "input": "a,c", "gamma": "c", "rstd": "a,1"},
+    "npu_rotary_mul": {"input": "a,b,8", "r1": "a,1,8", "r2": "a,1,8"},
+    "npu_moe_token_unpermute": {
+        "permuted_tokens": "24,c",
+        "sorted_indices": "24:int32",
+        "probs": "6,4",
+    },
+}
 
 
 def entry_of(name):
@@ -12,3 +27,30 @@ def call_of(name, words, mesh):
     entry = entry_of(name)
     arguments, places = parse_call(entry, words.split(), mesh)
     return entry.call(arguments, mesh, places)
+
+
+def random_call(pick, mesh_dims):
+    name = pick(sorted(SHAPES))
+    mesh = tuple(pick([2, 3, 4]) for _ in range(mesh_dims))
+    sizes = {dim: str(pick([2, 5, 12, 64])) for dim in "abc"}
+    words = []
+    for tensor, shape in SHAPES[name].items():
+        choices = [
+            "R",
+            *(f"S{d}" for d in range(shape.count(",") + 1)),
+            *["P"] * ("int" not in shape),
+        ]
+        places = ",".join(pick(choices) for _ in mesh)
+        words.append(f"{tensor}={shape.translate(str.maketrans(sizes))}:{places}")
+    return call_of(name, " ".join(words), mesh)
+
+
+def least_by_brute_force(call):
+    """A mesh dim on which every input is replicated stays so."""
+    rules = rules_of(call.binding)
+    columns = [
+        rules[:1] if set(column) == {REPLICATE} else rules
+        for column in zip(*call.places, strict=True)
+    ]
+    plans = (Plan(call, chosen) for chosen in itertools.product(*columns))
+    return min(plan.bytes + plan.debt for plan in plans if plan.refusal() is None)
