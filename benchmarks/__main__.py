@@ -83,8 +83,10 @@ def main():
         ["mesh dims", "share that is cheapest", "mean", "worst"],
         ((dims, *planner_gap.gap(dims)) for dims in (2, 3, 4)),
     )
+    resident, in_use = host_time.cache_megabytes()
     costs = [
-        ("100,000 shapes, MB", host_time.cache_megabytes(), 20),
+        ("100,000 shapes, MB in use", in_use, 20),
+        ("100,000 shapes, MB with the allocator's free pages", resident, 20),
         ("import, ms", host_time.import_seconds() * 1e3, 100),
     ]
     table("Fixed costs", ["what", "ours", "target"], costs)

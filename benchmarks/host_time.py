@@ -1,5 +1,6 @@
 """Host time of a call on DTensors, on a fake process group, less that of the plain call."""
 
+import ctypes
 import itertools
 import math
 import os
@@ -139,17 +140,21 @@ def planning(shape):
 
 
 def cache_megabytes(shapes=100_000):
-    """Return how far the resident memory grows over that many distinct shapes."""
+    """Return how far the resident memory grows, with and without the C allocator's free pages."""
 
     def resident():
         with open("/proc/self/statm") as file:
             return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
 
+    trim = ctypes.CDLL(None).malloc_trim
     with fake_mesh(4) as mesh:
+        trim(0)
         gamma, before = placed(mesh, torch.ones(1)), resident()
         for n in range(shapes):
             npu.npu_rms_norm(placed(mesh, torch.ones(1 + n // 316, 1 + n % 316, 1), [S(0)]), gamma)
-        return resident() - before
+        grown = resident() - before
+        trim(0)
+        return grown, resident() - before
 
 
 def import_seconds():

@@ -16,7 +16,7 @@ from .call_site import call_site
 from .entry import Entry
 from .prepared import Prepared
 
-CACHE_SIZE = 1024
+CACHE_SIZE = 512
 
 #: A tool's way around each call: hook(prepared, arguments, proceed) returns what proceed() does.
 Hook = Callable[[Prepared, Arguments, Callable[[], Any]], Any]

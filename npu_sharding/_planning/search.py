@@ -46,6 +46,7 @@ def choose(call: Call, allowed: Callable[[Plan], bool] = lambda plan: True) -> P
             before = best
             for m in range(len(options)):
                 best = best and best_of(best, changes(best.rules, m, options))
+            best = best and best_of(best, _swaps(best.rules, options))
             if best is before:
                 break
     if best is None:
@@ -88,6 +89,14 @@ def _options(rules: tuple[Rule, ...], column: Places, pinned: tuple[bool, ...]) 
 
 def changes(rules: Sequence[Rule], m: int, options: Options) -> Iterator[Sequence[Rule]]:
     return ((*rules[:m], rule, *rules[m + 1 :]) for rule in options[m] if rule is not rules[m])
+
+
+def _swaps(rules: Sequence[Rule], options: Options) -> Iterator[Sequence[Rule]]:
+    for a, b in itertools.combinations(range(len(rules)), 2):
+        if rules[a] is not rules[b] and rules[a] in options[b] and rules[b] in options[a]:
+            swapped = list(rules)
+            swapped[a], swapped[b] = rules[b], rules[a]
+            yield swapped
 
 
 def _starts(call: Call, options: Options) -> Iterator[Sequence[Rule]]:
