@@ -74,7 +74,7 @@ def plain(calls):
 
 def seen_before(calls):
     local = plain(calls)
-    return statistics.median(seconds(calls, 20) - seconds(local, 20) for _ in range(100)) / len(
+    return statistics.median(seconds(calls, 20) - seconds(local, 20) for _ in range(40)) / len(
         calls
     )
 
@@ -94,7 +94,7 @@ def new_shape(make, mesh, placements, tries, cold=False):
 def beside_the_peer(measure):
     """Take turns, so that a busy moment of the machine hits both."""
     peer, ours = [], []
-    for _ in range(3):
+    for _ in range(7):
         npu_sharding.disable()
         peer.append(measure())
         npu_sharding.enable()
