@@ -74,9 +74,8 @@ def plain(calls):
 
 def seen_before(calls):
     local = plain(calls)
-    return statistics.median(seconds(calls, 20) - seconds(local, 20) for _ in range(40)) / len(
-        calls
-    )
+    turns = [(seconds(calls, 20), seconds(local, 20)) for _ in range(40)]
+    return statistics.median(a - b for a, b in turns) / len(calls)
 
 
 def new_shape(make, mesh, placements, tries, cold=False):
@@ -94,12 +93,12 @@ def new_shape(make, mesh, placements, tries, cold=False):
 def beside_the_peer(measure):
     """Take turns, so that a busy moment of the machine hits both."""
     peer, ours = [], []
-    for _ in range(7):
+    for _ in range(11):
         npu_sharding.disable()
         peer.append(measure())
         npu_sharding.enable()
         ours.append(measure())
-    return min(peer), min(ours)
+    return statistics.median(peer), statistics.median(ours)
 
 
 def ratios():

@@ -18,12 +18,12 @@ _fields: dict[Places, dict[str, Any]] = {}
 
 
 def to_place(placement: Any, ndim: int) -> Place:
+    if type(placement) is Replicate:
+        return REPLICATE
     if isinstance(placement, StridedShard):
         return Place("S", placement.dim % ndim, int(placement.split_factor))
     if isinstance(placement, Shard):
         return Place("S", placement.dim % ndim)
-    if isinstance(placement, Replicate):
-        return REPLICATE
     if type(placement) is Partial or is_masked(placement):
         return Place("P", op=placement.reduce_op)
     if isinstance(placement, Partial) and hasattr(placement, "norm_type"):
@@ -51,7 +51,8 @@ def places_of(spec: Any) -> Places:
         placements = spec._convert_shard_order_to_StridedShard(
             spec.shard_order, placements, spec.mesh
         )
-    return tuple(to_place(placement, len(spec.shape)) for placement in placements)
+    ndim = len(spec.shape)
+    return tuple([to_place(placement, ndim) for placement in placements])
 
 
 def spec_of(tensor: DTensor) -> Any:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from .._errors import ShardingError
@@ -38,6 +38,11 @@ class Slot:
     open: bool = False  # the kernel decides how many more dims follow
     optional: bool = False
 
+    @cached_property
+    def leads(self) -> tuple[str | None, ...]:
+        """The name that leads each dim; None for a number."""
+        return tuple(dim[0] if isinstance(dim[0], str) else None for dim in self.dims)
+
 
 @dataclass(frozen=True, eq=False)
 class Structure:
@@ -48,6 +53,12 @@ class Structure:
     sizes: tuple[Slot, ...]
     outputs: tuple[Slot, ...]
     runs: dict[str, int]
+
+    @cached_property
+    def packed(self) -> frozenset[str | int]:
+        """The dims that lead a packed dim."""
+        slots = self.inputs + self.sizes + self.outputs
+        return frozenset(dim[0] for slot in slots for dim in slot.dims if len(dim) > 1)
 
     def dims_of(self, name: str) -> list[str]:
         if name not in self.template.runs:
@@ -87,14 +98,15 @@ def bind(template: Template, arguments: Arguments) -> Binding:
     keys = [(name, index) for name, index, _ in tensors] + [(name, None) for name, _ in numbers]
     structure = expand(template, tuple(keys), tuple(map(len, shapes)))
     slots = structure.inputs + structure.sizes
-    axes = tuple(
-        tuple(
-            None if (maybe and surely(size == 1)) or not isinstance(dim[0], str) else dim[0]
-            for dim, maybe, size in zip(slot.dims, slot.may_broadcast, shape, strict=True)
-        )
-        for slot, shape in zip(structure.inputs, shapes, strict=False)
-    )
+    axes = tuple(map(_axes, structure.inputs, shapes))
     return Binding(structure, _solve_sizes(slots, shapes), axes)
+
+
+def _axes(slot: Slot, shape: Sequence[int]) -> tuple[str | None, ...]:
+    if True not in slot.may_broadcast:
+        return slot.leads
+    dims = zip(slot.leads, slot.may_broadcast, shape, strict=True)
+    return tuple([None if maybe and surely(size == 1) else lead for lead, maybe, size in dims])
 
 
 @lru_cache(maxsize=512)
@@ -224,27 +236,26 @@ def _output_slots(
 
 
 def _solve_sizes(slots: Sequence[Slot], shapes: Sequence[Sequence[int]]) -> dict[str, int]:
-    facts = [
-        (dim, size, slot, shape)
-        for slot, shape in zip(slots, shapes, strict=True)
-        for dim, maybe, size in zip(slot.dims, slot.may_broadcast, shape, strict=True)
-        if not (maybe and surely(size == 1))
-    ]
     sizes: dict[str, int] = {}
-    for dim, size, _, _ in facts:
-        if len(dim) == 1 and isinstance(dim[0], str):
-            sizes.setdefault(dim[0], size)
-    packed = [(dim, size) for dim, size, _, _ in facts if len(dim) > 1]
+    ones = []  # a dim that every input broadcasts has size 1
+    unchecked = []
+    for slot, shape in zip(slots, shapes, strict=True):
+        for dim, maybe, size in zip(slot.dims, slot.may_broadcast, shape, strict=True):
+            name = dim[0] if len(dim) == 1 and isinstance(dim[0], str) else None
+            if maybe and surely(size == 1):
+                if name:
+                    ones.append(name)
+            elif name is None or sizes.setdefault(name, size) is not size:
+                unchecked.append((dim, size, slot, shape))
+    packed = [(dim, size) for dim, size, _, _ in unchecked if len(dim) > 1]
     while packed and _solve_one_factor(packed, sizes):
         pass
-    for dim, size, slot, shape in facts:
+    for dim, size, slot, shape in unchecked:
         expected = size_of(dim, sizes)
         if expected is None or surely(expected != size):
             raise _mismatch(dim, size, expected, slot, shape, sizes)
-    for slot in slots:
-        for dim, maybe in zip(slot.dims, slot.may_broadcast, strict=True):
-            if maybe and len(dim) == 1 and isinstance(dim[0], str):
-                sizes.setdefault(dim[0], 1)
+    for name in ones:
+        sizes.setdefault(name, 1)
     return sizes
 
 

@@ -140,9 +140,15 @@ def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Paramete
     return inspect.signature(function).parameters
 
 
+@lru_cache(maxsize=512)
+def _names_of(function: Callable[..., Any]) -> tuple[str, ...] | None:
+    wanted = parameters_of(function)
+    return None if any(p.kind is p.VAR_KEYWORD for p in wanted.values()) else tuple(wanted)
+
+
 def call_by_name(function: Callable[..., T], arguments: Arguments, *first: Any) -> T:
     """Call `function` with just the arguments that it names, or with all if it has `**`."""
-    wanted = parameters_of(function)
-    if any(p.kind is p.VAR_KEYWORD for p in wanted.values()):
+    wanted = _names_of(function)
+    if wanted is None:
         return function(*first, **arguments)
     return function(*first, **{name: arguments[name] for name in wanted if name in arguments})

@@ -136,9 +136,7 @@ class Plan:
         return self._refusal_by_condition()
 
     def _splits_evenly_if_packed(self, dim: str) -> bool:
-        structure = self.call.structure
-        slots = structure.inputs + structure.sizes + structure.outputs
-        if not any(len(factors) > 1 and factors[0] == dim for s in slots for factors in s.dims):
+        if dim not in self.call.structure.packed:
             return True
         size = self.call.binding.sizes[dim]
         for m in self.cuts[dim]:
