@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from contextlib import contextmanager
 
 import torch
@@ -20,7 +21,8 @@ import npu_sharding
 from npu_sharding._planning import routes, search
 
 npu, R, P, S = torch.ops.npu, Replicate(), Partial(), Shard
-_lengths = itertools.count(2)
+# Counted for each op and mesh, to keep the kernels short: their noise would drown the host time.
+_lengths = defaultdict(lambda: itertools.count(5))
 
 
 @contextmanager
@@ -74,14 +76,14 @@ def plain(calls):
 
 def seen_before(calls):
     local = plain(calls)
-    turns = [(seconds(calls, 20), seconds(local, 20)) for _ in range(40)]
+    turns = [(seconds(calls, 20), seconds(local, 20)) for _ in range(15)]
     return statistics.median(a - b for a, b in turns) / len(calls)
 
 
 def new_shape(make, mesh, placements, tries, cold=False):
     times = []
     for _ in range(tries + 1):
-        calls = make(mesh, 2 * next(_lengths), placements)
+        calls = make(mesh, next(_lengths[make, mesh.ndim]), placements)
         seconds(local := plain(calls))
         if cold:  # as if no call had had these placements
             routes._route.cache_clear()
@@ -90,15 +92,15 @@ def new_shape(make, mesh, placements, tries, cold=False):
     return statistics.median(times[1:])
 
 
-def beside_the_peer(measure):
-    """Take turns, so that a busy moment of the machine hits both."""
-    peer, ours = [], []
-    for _ in range(11):
+def beside_the_peer(measure, turns=31):
+    """Take short turns, so that a busy moment hits both. Return the pair with the median ratio."""
+    pairs = []
+    for _ in range(turns):
         npu_sharding.disable()
-        peer.append(measure())
+        peer = measure()
         npu_sharding.enable()
-        ours.append(measure())
-    return statistics.median(peer), statistics.median(ours)
+        pairs.append((peer, measure()))
+    return sorted(pairs, key=lambda pair: pair[1] / pair[0])[turns // 2]
 
 
 def ratios():
@@ -114,19 +116,19 @@ def ratios():
         for make in (norm, rotary, permute):
             yield (
                 f"new shape, {make.__name__}",
-                *beside_the_peer(lambda m=make: new_shape(m, mesh, [S(1)], 15)),
+                *beside_the_peer(lambda m=make: new_shape(m, mesh, [S(1)], 7)),
                 0.1,
             )
     with fake_mesh(2, 2, 2, 2) as mesh:
         fits, moves = [S(0), S(0), S(1), S(2)], [S(0), P, S(1), S(2)]
         yield (
             "new shape, 2x2x2x2, rotary",
-            *beside_the_peer(lambda: new_shape(rotary, mesh, fits, 5)),
+            *beside_the_peer(lambda: new_shape(rotary, mesh, fits, 5), turns=5),
             0.01,
         )
         yield (
             "first redistribution there",
-            *beside_the_peer(lambda: new_shape(rotary, mesh, moves, 5, cold=True)),
+            *beside_the_peer(lambda: new_shape(rotary, mesh, moves, 5, cold=True), turns=5),
             0.1,
         )
 

@@ -20,10 +20,10 @@ _fields: dict[Places, dict[str, Any]] = {}
 def to_place(placement: Any, ndim: int) -> Place:
     if type(placement) is Replicate:
         return REPLICATE
+    if type(placement) is Shard:
+        return Place("S", placement.dim % ndim)
     if isinstance(placement, StridedShard):
         return Place("S", placement.dim % ndim, int(placement.split_factor))
-    if isinstance(placement, Shard):
-        return Place("S", placement.dim % ndim)
     if type(placement) is Partial or is_masked(placement):
         return Place("P", op=placement.reduce_op)
     if isinstance(placement, Partial) and hasattr(placement, "norm_type"):
@@ -109,7 +109,7 @@ def wrap(local: torch.Tensor, spec: Any) -> DTensor:
 
 
 def is_masked(placement: Any) -> bool:
-    return hasattr(placement, "mask_buffer")
+    return type(placement) not in (Replicate, Shard) and hasattr(placement, "mask_buffer")
 
 
 def unmask(tensor: DTensor) -> None:

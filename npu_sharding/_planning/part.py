@@ -60,19 +60,19 @@ class Share:
         call = self.plan.call
         n = slot_number(self.plan, position, index)
         slot, places = call.structure.outputs[n], self.plan.outputs[n]
-        expected = call.shape(slot, self.sizes)
-        fits = tensor.ndim == len(expected) or (slot.open and tensor.ndim > len(expected))
+        local, expected = tensor.shape, call.shape(slot, self.sizes)
+        fits = len(local) == len(expected) or (slot.open and len(local) > len(expected))
         if slot.optional and _is_placeholder(tensor, expected, fits):
             return Output(tensor, (REPLICATE,) * len(places), tuple(tensor.shape))
-        pairs = zip(tensor.shape, expected, strict=False)
+        pairs = zip(local, expected, strict=False)
         if not fits or any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs):
             raise SpecError(
                 f"{call.signature.name}: a shard of the output '{slot.name}' is "
                 f"{list(tensor.shape)}, but '{slot.operand}' says {expected}. Correct the spec; "
                 "npu_sharding.check finds such faults."
             )
-        known = call.shape(slot, call.binding.sizes) + [None] * (tensor.ndim - len(expected))
-        shape = tuple(a if b is None else b for a, b in zip(tensor.shape, known, strict=True))
+        known = call.shape(slot, call.binding.sizes) + [None] * (len(local) - len(expected))
+        shape = tuple([a if b is None else b for a, b in zip(local, known, strict=True)])
         for dim in self.empty:
             place = places[self.plan.cuts[dim][0]]
             if place.kind == "S":
