@@ -10,7 +10,7 @@ def test_distributed_suite(request):
         request.config.getoption("markexpr"),
         *(["--quick"] * request.config.getoption("quick")),
     )
-    options = "-q", "--tb=short", "-p", "no:cacheprovider", *chosen
+    options = "-q", "--tb=short", "--maxfail=3", "-p", "no:cacheprovider", *chosen
     done = torchrun(
         4, "--redirects", "1:3,2:3,3:3", "-m", "pytest", "tests/distributed", *options, timeout=1500
     )

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 from support.calls import leaf, npu
-from support.placing import P, R, S, assert_values, place, whole
+from support.placing import P, R, S, assert_values, place, torch_before, whole
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
@@ -71,13 +71,17 @@ def test_training_with_clipping(make_mesh, variant):
             )
     optimizers = [torch.optim.AdamW(m.parameters(), lr=0.01, eps=1e-3) for m in (single, model)]
     table = torch.randn(1, 6, 1, 4)
+    # There, gloo sums the gradients that FSDP2 asks it to average.
+    replicas_summed = 2 if variant != "tp" and torch_before("2.9") else 1
     for _ in range(3):
         x = torch.randn(4, 6, 16)
         own = x if variant == "tp" else x.chunk(2)[grid["dp"].get_local_rank()]
         single(x, table).pow(3).mean().backward()
-        whole(model(place(grid["tp"], own, S(1)), place(grid["tp"], table))).pow(
-            3
-        ).mean().backward()
+        y = whole(model(place(grid["tp"], own, S(1)), place(grid["tp"], table)))
+        (y.pow(3).mean() / replicas_summed).backward()
+        if variant == "tp" and torch_before("2.13"):  # it takes the norm of each term of a Partial
+            for weight in model.parameters():
+                weight.grad = weight.grad.redistribute(placements=weight.placements)
         norms = [nn.utils.clip_grad_norm_(m.parameters(), 0.1) for m in (single, model)]
         assert_values(norms[1], norms[0], rtol=1e-4, atol=1e-5)
         for optimizer in optimizers:
