@@ -1,4 +1,4 @@
-"""A sum with a spec, for derivatives.
+"""What derivatives need where DTensor's own ops are at fault: a sum, and a safe transpose.
 
 DTensor's own add fails on uneven strided shards, and in older versions of torch it adds a
 constant to every term of a partial tensor.
