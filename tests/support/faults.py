@@ -43,7 +43,7 @@ def train(mesh, fault=None, dtype=torch.float32):
         model.gamma2.detach().to_local()[5] += 0.01
     if dist.get_rank() == 3 and fault == "non-finite":
         data[0].to_local()[0, 0, 0] = torch.inf
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
     with {"rule": wrong_spec, "kernel": wrong_kernel}.get(fault, nullcontext)():
         return [train_block.step(model, optimizer, *data) for _ in range(2)]
 
