@@ -14,10 +14,6 @@ entries: dict[ops.Op, Entry] = {}
 _enabled = True
 
 
-def is_enabled() -> bool:
-    return _enabled
-
-
 def register(specs: Sequence[tuple[ops.Op, Spec]]) -> None:
     """Register all of the specs or, if one is faulty, none."""
     for _, spec in specs:
