@@ -16,7 +16,7 @@ from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 import npu_sharding
 from benchmarks.wire import Wire
 from npu_sharding import moe
-from npu_sharding._tools.assertion import distribute
+from npu_sharding._tools.harness.assertion import distribute
 
 npu, R, P, S = torch.ops.npu, Replicate(), Partial(), Shard
 T, K, H = 1024, 4, 1024

@@ -16,8 +16,8 @@ from ._planning.part import Part
 
 if TYPE_CHECKING:
     from . import debug, moe
-    from ._tools.check import check
     from ._tools.explain import explain
+    from ._tools.prove.check import check
 
 __version__ = "0.1.0"
 __all__ = [
@@ -35,12 +35,13 @@ __all__ = [
     "moe",
     "spec",
 ]
+_TOOLS = {"check": "._tools.prove.check", "explain": "._tools.explain"}
 
 
 def __getattr__(name: str) -> Any:
     """Import the tools on first use."""
-    if name in ("check", "explain"):
-        return getattr(importlib.import_module(f"._tools.{name}", __name__), name)
+    if name in _TOOLS:
+        return getattr(importlib.import_module(_TOOLS[name], __name__), name)
     if name in ("debug", "moe", "testing"):
         return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -49,4 +50,4 @@ def __getattr__(name: str) -> Any:
 importlib.import_module(".op_specs", __name__)
 _load_entry_points()
 if any(name.startswith("NPU_SHARDING_") for name in os.environ):
-    importlib.import_module("._tools.environment", __name__).apply()
+    importlib.import_module("._tools.watch.environment", __name__).apply()

@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from ._adapter.handler import forget_plans
-from ._tools import switches
-from ._tools.diagnosis import Tolerance
 from ._tools.names import entries_named, split_names
-from ._tools.traffic import Traffic, refuse_communication
-from ._tools.watch import Watch
+from ._tools.watch import switches
+from ._tools.watch.accuracy import Watch
+from ._tools.watch.diagnosis import Tolerance
+from ._tools.watch.traffic import Traffic, refuse_communication
 
 __all__ = ["check_accuracy", "fallback", "log_plans", "strict", "traffic"]
 

@@ -16,8 +16,8 @@ import pytest
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from ._tools.assertion import assert_matches_whole, distribute
-from ._tools.ranks import world
+from ._tools.harness.assertion import assert_matches_whole, distribute
+from ._tools.harness.ranks import world
 
 __all__ = ["assert_matches_whole", "distribute", "make_mesh", "mesh"]
 

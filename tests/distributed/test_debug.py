@@ -13,7 +13,7 @@ from support.placing import P, R, S, place
 from benchmarks.wire import Wire
 from npu_sharding import ShardingError, SpecError, debug, spec
 from npu_sharding._adapter import collectives, handler
-from npu_sharding._tools.replay import replay
+from npu_sharding._tools.watch.replay import replay
 from npu_sharding.testing import assert_matches_whole
 
 

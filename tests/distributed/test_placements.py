@@ -11,7 +11,7 @@ from support.placing import P, R, S, place, strided, torch_before
 from torch.distributed.tensor import DTensor, Partial
 from torch.utils._pytree import tree_map_only
 
-from npu_sharding._tools.diagnosis import gather
+from npu_sharding._tools.watch.diagnosis import gather
 from npu_sharding.testing import assert_matches_whole
 
 

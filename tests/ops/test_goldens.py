@@ -8,7 +8,7 @@ import pytest
 from npu_sharding import TensorInfo
 from npu_sharding._adapter import registry
 from npu_sharding._notation.rules import format_rules
-from npu_sharding._tools.samples import samples_of
+from npu_sharding._tools.prove.samples import samples_of
 
 
 @pytest.mark.parametrize("entry", registry.entries.values(), ids=lambda e: e.spec.signature.name)

@@ -8,7 +8,7 @@ from npu_sharding import SpecError, TensorInfo, check, spec
 from npu_sharding._adapter import registry
 from npu_sharding._notation.pattern import Pattern
 from npu_sharding._notation.rules import rules_of
-from npu_sharding._tools.samples import check_samples, samples_of
+from npu_sharding._tools.prove.samples import check_samples, samples_of
 
 each_op = pytest.mark.parametrize(
     "entry", registry.entries.values(), ids=lambda e: e.spec.signature.name

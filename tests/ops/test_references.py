@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 from npu_sharding._adapter import registry
-from npu_sharding._tools.samples import operator_of, samples_of
+from npu_sharding._tools.prove.samples import operator_of, samples_of
 
 # torch_npu's formulas hand an undefined gradient on to kernels that take none.
 gradcheck = partial(torch.autograd.gradcheck, check_undefined_grad="torch_npu" not in sys.modules)

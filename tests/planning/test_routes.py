@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from npu_sharding._notation.rules import PARTIAL, REPLICATE, Place
 from npu_sharding._planning.layout import distinct_sizes, local_shape
 from npu_sharding._planning.routes import route
-from npu_sharding._tools.shards import scatter
+from npu_sharding._tools.prove.shards import scatter
 
 S0, S1 = Place("S", 0), Place("S", 1)
 cuts = st.lists(st.tuples(st.integers(1, 3), st.integers(1, 5)), min_size=1, max_size=3)

@@ -85,7 +85,7 @@ def test_names_and_exceptions():
 
 
 def test_variables_and_columns():
-    from npu_sharding._tools import environment, sheet
+    from npu_sharding._tools.watch import environment, sheet
 
     assert set(VARIABLES.split()) <= set(environment._NAMES)
     assert list(sheet.COLUMNS[:17]) == COLUMNS.split()

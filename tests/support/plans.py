@@ -4,8 +4,8 @@ import itertools
 
 from npu_sharding._notation.rules import REPLICATE, rules_of
 from npu_sharding._planning.plan import Plan
+from npu_sharding._tools.cli.typed_call import parse_call
 from npu_sharding._tools.names import entries_named
-from npu_sharding._tools.typed_call import parse_call
 
 SHAPES = {
     "npu_add_rms_norm": {"x1": "a,b,c", "x2": "a,b,c", "gamma": "c"},

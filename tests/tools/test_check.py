@@ -4,7 +4,7 @@ from support import user_ops as my
 from support.calls import leaf, npu
 
 from npu_sharding import Body, ShardingError, SpecError, check, spec
-from npu_sharding._tools.compare import compare
+from npu_sharding._tools.prove.compare import compare
 
 SCALE = "x: b d, w: d -> y: b d"
 

@@ -6,8 +6,8 @@ from support.processes import python, torchrun
 
 from npu_sharding import SpecError, debug
 from npu_sharding._adapter import entry, handler
-from npu_sharding._tools import environment
 from npu_sharding._tools.cli import main
+from npu_sharding._tools.watch import environment
 
 #: A file of format version 1, which every later release must replay.
 VERSION_1 = {

@@ -11,15 +11,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._adapter import collectives, ops, versions
-from .._adapter.call_site import Site, call_site
-from .._adapter.entry import Entry
-from .._adapter.prepared import Prepared
-from .._notation.signature import Arguments
+from ..._adapter import collectives, ops, versions
+from ..._adapter.call_site import Site, call_site
+from ..._adapter.entry import Entry
+from ..._adapter.prepared import Prepared
+from ..._notation.signature import Arguments
+from ..names import matches
+from ..prove.samples import reference_of
 from . import replay_file
 from .diagnosis import Diagnosis, Tolerance, Verdict
-from .names import matches
-from .samples import reference_of
 from .sheet import Sheet, row_for
 
 _ADVICE = {

@@ -11,12 +11,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from .. import debug
-from .._adapter import handler
-from .._errors import SpecError, suggest
+from ... import debug
+from ..._adapter import handler
+from ..._errors import SpecError, suggest
+from ..names import entries_named, split_names
 from . import switches
 from .diagnosis import Tolerance
-from .names import entries_named, split_names
 
 _PREFIX = "NPU_SHARDING_"
 _NAMES = (

@@ -9,19 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._adapter import registry
-from .._adapter.entry import Entry
-from .._notation.pattern import item_name
-from .._notation.rules import REPLICATE, Place, format_table
-from .._notation.signature import Arguments, TensorInfo
-from .._planning.plan import Plan
-from .._planning.search import choose
+from ..._adapter import registry
+from ..._adapter.entry import Entry
+from ..._notation.pattern import item_name
+from ..._notation.rules import REPLICATE, Place, format_table
+from ..._notation.signature import Arguments, TensorInfo
+from ..._planning.plan import Plan
+from ..._planning.search import choose
+from ..prove.compare import gaps, index_of
+from ..prove.samples import to_device
+from ..prove.simulate import Simulation, name_of, run_whole
 from . import replay_file
-from .compare import gaps, index_of
 from .diagnosis import Tolerance, non_finite, run_reference, worst_of
 from .replay_file import ReplayError
-from .samples import to_device
-from .simulate import Simulation, name_of, run_whole
 
 
 @dataclass

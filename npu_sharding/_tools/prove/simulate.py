@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._errors import SpecError
-from .._notation.pattern import item_name
-from .._notation.rules import Places
-from .._notation.signature import Arguments, Signature, get, put
-from .._planning.part import Share, slot_number
-from .._planning.plan import Plan
-from .._planning.routes import all_reduce_bytes
+from ..._errors import SpecError
+from ..._notation.pattern import item_name
+from ..._notation.rules import Places
+from ..._notation.signature import Arguments, Signature, get, put
+from ..._planning.part import Share, slot_number
+from ..._planning.plan import Plan
+from ..._planning.routes import all_reduce_bytes
 from . import shards
 from .compare import Difference, Key, compare, each_return, is_left_out, tolerance_for
 from .shards import Rank

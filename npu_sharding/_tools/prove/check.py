@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._adapter import registry
-from .._adapter.entry import Entry, has_rule
-from .._errors import ShardingError, SpecError
-from .._notation.signature import Arguments, TensorInfo
+from ..._adapter import registry
+from ..._adapter.entry import Entry, has_rule
+from ..._errors import ShardingError, SpecError
+from ..._notation.signature import Arguments, TensorInfo
+from ..names import entry_for_call
 from .advice import advice_for
 from .compare import compare, tolerance_for
 from .findings import Failure, Report
 from .gradients import Gradients
-from .names import entry_for_call
 from .simulate import Results, run_whole
 from .trials import Trial
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import combinations
 
-from .._errors import ShardingError, SpecError
-from .._notation.form import Form
-from .._notation.pattern import Operand, Pattern
+from ..._errors import ShardingError, SpecError
+from ..._notation.form import Form
+from ..._notation.pattern import Operand, Pattern
 from .trials import Trial
 
 

@@ -1,4 +1,4 @@
-"""The command line: `npu-sharding`, or `python -m npu_sharding`."""
+"""The commands, and their arguments."""
 
 from __future__ import annotations
 
@@ -17,17 +17,17 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from .. import __version__
-from .._adapter import registry
-from .._adapter.entry import Entry
-from .._errors import ShardingError, SpecError
-from .._planning.search import choose
-from .explain import describe
+from ... import __version__
+from ..._adapter import registry
+from ..._adapter.entry import Entry
+from ..._errors import ShardingError, SpecError
+from ..._planning.search import choose
+from ..explain import describe
+from ..names import entries_named, split_names
+from ..prove.samples import check_samples
+from ..watch.replay import replay
+from ..watch.replay_file import ReplayError
 from .listing import format_records, record_of
-from .names import entries_named, split_names
-from .replay import replay
-from .replay_file import ReplayError
-from .samples import check_samples
 from .typed_call import parse_call, parse_mesh
 
 Outcome = tuple[int, str, Any]  # the exit code, the text, and the same as data

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._adapter import ops
-from .._adapter.entry import Entry
-from .._notation.pattern import item_name
-from .._notation.signature import Arguments, put
-from .._planning.plan import Plan
+from ..._adapter import ops
+from ..._adapter.entry import Entry
+from ..._notation.pattern import item_name
+from ..._notation.signature import Arguments, put
+from ..._planning.plan import Plan
 from .compare import compare, tolerance_for
 from .findings import Failure
 from .simulate import Simulation, results_of

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from .._notation.rules import Place
-from .._planning.layout import Mesh
+from ..._notation.rules import Place
+from ..._planning.layout import Mesh
 from .compare import is_inexact
 
 Rank = tuple[int, ...]

@@ -9,11 +9,11 @@ from typing import Any
 
 from torch.distributed.tensor import DTensor
 
-from .._adapter import dtensors
-from .._adapter.call_site import Site
-from .._adapter.prepared import Prepared
-from .._notation.pattern import item_name
-from .._notation.signature import Arguments
+from ..._adapter import dtensors
+from ..._adapter.call_site import Site
+from ..._adapter.prepared import Prepared
+from ..._notation.pattern import item_name
+from ..._notation.signature import Arguments
 from .diagnosis import Verdict
 
 COLUMNS = (

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from .._adapter import registry, versions
+from ..._adapter import registry, versions
 
 _LEFT = "npu_sharding/left"
 

@@ -9,17 +9,25 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from .._adapter import collectives, dtensors
-from .._adapter.entry import Entry
-from .._adapter.prepared import Prepared
-from .._notation.pattern import item_name
-from .._notation.rules import REPLICATE
-from .._notation.signature import Arguments
-from .._planning.plan import Plan
-from .._planning.routes import route
-from .compare import Difference, Key, compare, index_of, is_inexact, is_left_out, tolerance_for
-from .samples import reference_of, to_device
-from .simulate import Results, name_of, results_of, run_whole, worst
+from ..._adapter import collectives, dtensors
+from ..._adapter.entry import Entry
+from ..._adapter.prepared import Prepared
+from ..._notation.pattern import item_name
+from ..._notation.rules import REPLICATE
+from ..._notation.signature import Arguments
+from ..._planning.plan import Plan
+from ..._planning.routes import route
+from ..prove.compare import (
+    Difference,
+    Key,
+    compare,
+    index_of,
+    is_inexact,
+    is_left_out,
+    tolerance_for,
+)
+from ..prove.samples import reference_of, to_device
+from ..prove.simulate import Results, name_of, results_of, run_whole, worst
 
 
 class Verdict(NamedTuple):

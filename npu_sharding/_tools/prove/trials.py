@@ -8,14 +8,14 @@ from functools import partial
 
 import torch
 
-from .._adapter import ops
-from .._adapter.entry import Entry
-from .._notation.form import Form
-from .._notation.rules import Rule, rules_of
-from .._notation.signature import Arguments, TensorInfo
-from .._planning.call import Call
-from .._planning.layout import Mesh, distinct_sizes
-from .._planning.plan import Plan
+from ..._adapter import ops
+from ..._adapter.entry import Entry
+from ..._notation.form import Form
+from ..._notation.rules import Rule, rules_of
+from ..._notation.signature import Arguments, TensorInfo
+from ..._planning.call import Call
+from ..._planning.layout import Mesh, distinct_sizes
+from ..._planning.plan import Plan
 from .findings import Failure
 from .simulate import Results, Simulation, name_of
 

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import library
-from .._adapter.entry import Entry
-from .._errors import ShardingError
-from .._notation.signature import Arguments
-from .._notation.spec import example_arguments
-from .._notation.template import make_template
+from ... import library
+from ..._adapter.entry import Entry
+from ..._errors import ShardingError
+from ..._notation.signature import Arguments
+from ..._notation.spec import example_arguments
+from ..._notation.template import make_template
 from .check import check
 from .compare import compare, is_left_out, tolerance_for
 from .findings import Failure, Report

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from .._adapter import entry, handler, registry
+from ..._adapter import entry, handler, registry
+from ..names import matches
+from .accuracy import Watch
 from .diagnosis import Tolerance
-from .names import matches
-from .watch import Watch
 
 REPORT_DIR = "npu_sharding_report"
 REPLAY_MIB = 256

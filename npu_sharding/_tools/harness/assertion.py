@@ -13,11 +13,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map, tree_map_only
 
-from .._adapter import collectives, dtensors
-from . import shards
-from .compare import compare, is_left_out, tolerance_for
+from ..._adapter import collectives, dtensors
+from ..prove import shards
+from ..prove.compare import compare, is_left_out, tolerance_for
+from ..prove.simulate import Sharded, compare_shards, fresh
 from .ranks import world
-from .simulate import Sharded, compare_shards, fresh
 
 
 def distribute(tensor: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> DTensor:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._adapter import ops, registry
-from .._adapter.entry import Entry
-from .._notation.form import Form
-from .._notation.rules import format_table
-from .._notation.signature import TensorInfo
-from .._notation.template import make_template
-from .samples import operator_of, samples_of
+from ..._adapter import ops, registry
+from ..._adapter.entry import Entry
+from ..._notation.form import Form
+from ..._notation.rules import format_table
+from ..._notation.signature import TensorInfo
+from ..._notation.template import make_template
+from ..prove.samples import operator_of, samples_of
 
 
 def _form(entry: Entry) -> Form | None:

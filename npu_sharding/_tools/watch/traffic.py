@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from .._adapter import versions
-from .._adapter.call_site import call_site
-from .._adapter.prepared import Prepared
-from .._errors import ShardingError
-from .._notation.rules import format_table
-from .._notation.signature import Arguments
-from .explain import describe
+from ..._adapter import versions
+from ..._adapter.call_site import call_site
+from ..._adapter.prepared import Prepared
+from ..._errors import ShardingError
+from ..._notation.rules import format_table
+from ..._notation.signature import Arguments
+from ..explain import describe
 
 
 class Traffic:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .._adapter import dtensors
+from ..._adapter import dtensors
 from .diagnosis import Diagnosis, Verdict
 
 FORMAT, VERSION = "npu_sharding.replay", 1

@@ -1,0 +1,1 @@
+"""Distributed unit tests under pytest."""

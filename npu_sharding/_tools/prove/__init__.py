@@ -1,0 +1,1 @@
+"""`check`: prove a spec in one process."""

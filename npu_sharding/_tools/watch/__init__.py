@@ -1,0 +1,1 @@
+"""The switches for a run that goes wrong, their report, and its replay."""
