@@ -12,7 +12,7 @@ from ._api import spec
 from ._errors import ShardingError, SpecError
 from ._notation.form import Body, Form
 from ._notation.signature import TensorInfo
-from ._planning.part import Part
+from ._runtime.rank import Part
 
 if TYPE_CHECKING:
     from . import debug, moe

@@ -9,9 +9,10 @@ from typing import Any
 
 from ._adapter import ops, registry
 from ._errors import SpecError
+from ._notation.checked import check_form
 from ._notation.form import Body, Form
+from ._notation.signature import by_name
 from ._notation.spec import Spec, backward_form
-from ._notation.template import make_template
 
 ENTRY_POINTS = "npu_sharding.specs"
 
@@ -28,6 +29,7 @@ def spec(
     kernel: Callable[..., Any] | None = None,
     samples: Callable[[], Iterable[Any]] | None = None,
     backward: Any = None,
+    reference: Callable[..., Any] | None = None,
 ) -> None:
     """Declare how an op shards, and register that with DTensor. See docs/notation.md.
 
@@ -43,6 +45,7 @@ def spec(
         kernel: what each rank calls in place of the op.
         samples: a function that returns calls for `npu-sharding check`.
         backward: the op's backward op, whose spec is then derived from this one.
+        reference: the op's formula in plain PyTorch, for `check` and the accuracy watch.
 
     Raises:
         SpecError: for a mistake in the spec. Nothing is registered then.
@@ -63,9 +66,13 @@ def spec(
                             "backward op a spec of its own.")  # fmt: skip
         specs[0][1].validate()
         overload = ops.overload_of(backward)
-        derived = backward_form(make_template(signature, form), form, ops.signature_of(overload))
+        derived = backward_form(check_form(signature, form), form, ops.signature_of(overload))
         specs.append((overload, Spec(ops.signature_of(overload), derived)))
+    if reference is not None and not callable(reference):
+        raise SpecError(f"{signature.name}: reference= takes the op's formula, as a function.")
     registry.register(specs)
+    if reference is not None:
+        registry.entries[specs[0][0]].reference = by_name(signature, reference)
 
 
 def load_entry_points() -> None:

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import torch
 
 from . import _api
-from ._adapter import autograd, ops, versions
+from ._adapter import autograd, internals, ops, registry
 from ._errors import SpecError
 from ._notation.signature import call_by_name
 
@@ -40,7 +40,6 @@ def _import_vendor() -> bool:
 
 _HAS_VENDOR = _import_vendor()
 _library = torch.library.Library("npu", "FRAGMENT")
-_operators: dict[str, Operator] = {}
 
 
 class Operator:
@@ -55,7 +54,6 @@ class Operator:
         if self.is_ours:
             _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
             self.op = self._find()
-        _operators[f"npu::{self.name}"] = self
 
     def _find(self) -> ops.Op | None:
         name, _, overload = self.name.partition(".")
@@ -72,6 +70,7 @@ class Operator:
             if self.op is not None:
                 self._require_fit(self.op)
                 _api.spec(self.op, pattern, **options)
+                self._complete_record()
         except SpecError as error:
             if self.is_ours:
                 raise
@@ -79,6 +78,10 @@ class Operator:
                 f"npu_sharding skips {self.name}: its spec does not fit this torch_npu. {error}"
             )
             warnings.warn(message, stacklevel=2)
+
+    def _complete_record(self) -> None:
+        if entry := registry.entries.get(self.op):  # type: ignore[arg-type]
+            entry.schema, entry.reference = self.schema, self.reference_kernel or entry.reference
 
     def _require_fit(self, op: ops.Op) -> None:
         """An older schema may lack arguments at the end, and a newer one may add optional ones."""
@@ -115,6 +118,7 @@ class Operator:
         """Attach the kernel for CPU and CUDA tensors, where the op has none yet."""
         if self.op is not None:
             self.reference_kernel = self._kernel(self.op, function)
+            self._complete_record()
             for key in ("CPU", "CUDA"):
                 if not ops.has_kernel(self.op, key):
                     _library.impl(self.name, self.reference_kernel, key)
@@ -137,8 +141,8 @@ class Operator:
             return function
         keys = ["AutogradCPU", "AutogradCUDA", "AutogradMeta"]
         keys = [key for key in keys if not ops.has_kernel(self.op, key)]
-        if not also_on_npu and versions.get_kernel and ops.has_kernel(self.op, _DEVICE_AUTOGRAD):
-            formula = versions.get_kernel(self.op, _DEVICE_AUTOGRAD).call_boxed
+        if not also_on_npu and internals.get_kernel and ops.has_kernel(self.op, _DEVICE_AUTOGRAD):
+            formula = internals.get_kernel(self.op, _DEVICE_AUTOGRAD).call_boxed
             for key in keys:
                 _library.impl(self.name, formula, key, with_keyset=True)
             return function

@@ -20,13 +20,13 @@ from torch.fx.experimental import proxy_tensor
 
 from .._notation.signature import Arguments
 from . import dtensors
-from .entry import Entry
+from .record import OpRecord
 
 _OURS = re.compile(r"\|npu_sharding:\w+")
 _tag = ""
 
 
-def specs_changed(in_force: Iterable[Entry], changed: Iterable[Entry]) -> None:
+def specs_changed(in_force: Iterable[OpRecord], changed: Iterable[OpRecord]) -> None:
     global _tag
     texts = [f"{entry.is_replicated} {_digest_of(entry)}" for entry in in_force]
     _tag = f"|npu_sharding:{_digest(_engine() + str(texts))}" if texts else ""
@@ -35,7 +35,7 @@ def specs_changed(in_force: Iterable[Entry], changed: Iterable[Entry]) -> None:
         torch.compiler.reset()
 
 
-def note_trace(entry: Entry, arguments: Arguments) -> None:
+def note_trace(entry: OpRecord, arguments: Arguments) -> None:
     entry.traced = True
     _write_tag()  # the user may have set a tag of their own since
     if mode := proxy_tensor.get_proxy_mode():
@@ -61,7 +61,7 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
-def _digest_of(entry: Entry) -> str:
+def _digest_of(entry: OpRecord) -> str:
     if not entry.digest:
         spec = entry.spec
         entry.digest = _digest(_describe([spec.signature.name, spec.form, spec.function], set()))

@@ -11,8 +11,8 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from .._errors import ShardingError
 from .._notation.rules import REPLICATE, Place, Places
-from . import versions
-from .versions import DTensorSpec, StridedShard, TensorMeta
+from . import internals
+from .internals import DTensorSpec, StridedShard, TensorMeta
 
 _fields: dict[Places, dict[str, Any]] = {}
 
@@ -47,7 +47,7 @@ def to_placement(place: Place) -> Placement:
 def places_of(spec: Any) -> Places:
     """Return a spec's places. An order of cuts other than left to right becomes strided shards."""
     placements = spec.placements
-    if len(placements) > 1 and versions.shard_order_style(spec)[0]:
+    if len(placements) > 1 and internals.shard_order_style(spec)[0]:
         placements = spec._convert_shard_order_to_StridedShard(
             spec.shard_order, placements, spec.mesh
         )
@@ -92,7 +92,7 @@ def make_spec(
 def _strided_spec(mesh: DeviceMesh, places: Places, meta: Any, like: Iterable[Any]) -> Any:
     placements = tuple(map(to_placement, places))
     for spec in like:
-        explicit, strides_are_order = versions.shard_order_style(spec)
+        explicit, strides_are_order = internals.shard_order_style(spec)
         if explicit and (
             order := spec._maybe_convert_StridedShard_to_shard_order(placements, mesh)
         ):
@@ -128,4 +128,4 @@ def unmask(tensor: DTensor) -> None:
 
 def may_be_plain(tensor: torch.Tensor) -> bool:
     """DTensor's convention for a plain tensor beside DTensors, which then counts as replicated."""
-    return bool(versions.dispatcher._allow_implicit_replication or tensor.numel() == 1)
+    return bool(internals.dispatcher._allow_implicit_replication or tensor.numel() == 1)

@@ -11,18 +11,18 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from .._notation.signature import Arguments
-from . import compiling, dtensors, versions
+from . import compiling, dtensors, internals
 from .call_site import call_site
-from .entry import Entry
-from .prepared import Prepared
+from .prepared import PreparedCall
+from .record import OpRecord
 
 CACHE_SIZE = 512
 
 #: A tool's way around each call: hook(prepared, arguments, proceed) returns what proceed() does.
-Hook = Callable[[Prepared, Arguments, Callable[[], Any]], Any]
+Hook = Callable[[PreparedCall, Arguments, Callable[[], Any]], Any]
 hooks: list[Hook] = []
 
-_cache: dict[tuple[Any, ...], Prepared] = {}
+_cache: dict[tuple[Any, ...], PreparedCall] = {}
 _log = logging.getLogger("npu_sharding")
 
 
@@ -30,9 +30,9 @@ def forget_plans() -> None:
     _cache.clear()
 
 
-def handle(entry: Entry, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def handle(entry: OpRecord, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     key = prepared = None
-    if not versions.is_tracing():  # symbolic sizes do not hash, and a cached plan would skip guards
+    if not internals.is_tracing():  # symbolic sizes do not hash; a cached plan would skip guards
         key = _key_of_call(entry, args, kwargs)
         prepared = _cache.get(key)
     if prepared is None:
@@ -46,7 +46,7 @@ def handle(entry: Entry, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     return proceed()
 
 
-def _key_of_call(entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+def _key_of_call(entry: OpRecord, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
     key = (entry, torch.is_grad_enabled(), *map(_key, args))
     return (*key, *kwargs, *map(_key, kwargs.values())) if kwargs else key
 
@@ -64,7 +64,9 @@ def _key(value: Any) -> Any:
     return type(value), value  # 1 == 1.0 == True
 
 
-def _prepare(entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any], key: Any) -> Prepared:
+def _prepare(
+    entry: OpRecord, args: tuple[Any, ...], kwargs: dict[str, Any], key: Any
+) -> PreparedCall:
     arguments = entry.spec.signature.name_arguments(args, kwargs)
     if key is None:
         compiling.note_trace(entry, arguments)
@@ -75,7 +77,7 @@ def _prepare(entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any], key: A
             key = key and _key_of_call(entry, args, kwargs)
             if key in _cache:
                 return _cache[key]
-    prepared = Prepared(entry, arguments)
+    prepared = PreparedCall(entry, arguments)
     if key is not None:
         if len(_cache) >= CACHE_SIZE:
             _cache.pop(next(iter(_cache)), None)

@@ -14,17 +14,17 @@ from .._errors import ShardingError
 from .._notation.pattern import item_name
 from .._notation.rules import REPLICATE, Places
 from .._notation.signature import Arguments, TensorInfo, get, put
-from .._planning.part import Share, slot_number
 from .._planning.plan import Plan
 from .._planning.search import choose
-from . import collectives, dtensors, versions
-from .entry import Entry
+from .._runtime.rank import RankRun, slot_number
+from . import collectives, dtensors, internals
+from .record import OpRecord
 
 
-class Prepared:
+class PreparedCall:
     """`plan` is None for a call that stays with the rule that was in force before ours."""
 
-    def __init__(self, entry: Entry, arguments: Arguments) -> None:
+    def __init__(self, entry: OpRecord, arguments: Arguments) -> None:
         self.entry = entry
         self.signature = signature = entry.spec.signature
         tensors = {item_name(n, i): t for n, i, t in signature.each_tensor(arguments)}
@@ -32,7 +32,7 @@ class Prepared:
         self.mesh = self._common_mesh()
         self.plan: Plan | None = None
         self.is_direct = False
-        self._share: Share | None = None  # stays None on a rank outside the mesh
+        self._share: RankRun | None = None  # stays None on a rank outside the mesh
         self._outputs: dict[tuple[int, int | None], tuple[torch.Size, torch.dtype, Any]] = {}
 
         plain = [
@@ -81,7 +81,7 @@ class Prepared:
         mesh, rank = self.mesh, self.mesh.get_coordinate()
         if rank is None:
             return
-        self._share = Share(plan, rank, lambda t, op, m: collectives.all_reduce(t, op, mesh, m))
+        self._share = RankRun(plan, rank, collectives.OnMesh(mesh))
         self._moves = [i for i, steps in enumerate(plan.routes) if steps]
         self.is_direct = self.signature.is_simple and not (
             self._moves
@@ -129,13 +129,13 @@ class Prepared:
                 raise self.plain_error from error
             raise
 
-    def _move(self, share: Share, i: int, local: Arguments) -> None:
+    def _move(self, share: RankRun, i: int, local: Arguments) -> None:
         plan = share.plan
-        slot, info, steps = plan.call.structure.inputs[i], plan.call.inputs[i], plan.routes[i]
-        if versions.observe_redistribution and any(step.communicates for step in steps):
+        slot, info, steps = plan.call.expanded.inputs[i], plan.call.inputs[i], plan.routes[i]
+        if internals.observe_redistribution and any(step.communicates for step in steps):
             target = dtensors.make_spec(self.mesh, plan.inputs[i], info.shape, info.dtype)
             message = f"Implicit redistribution of '{slot.name}' for {self.signature.name}"
-            versions.observe_redistribution(self.specs[slot.name], target, message)
+            internals.observe_redistribution(self.specs[slot.name], target, message)
         tensor = get(local, slot.key, slot.index)
         put(
             local,

@@ -7,10 +7,10 @@ from functools import partial
 
 from .._errors import SpecError
 from .._notation.spec import Spec
-from . import compiling, handler, ops, strategy, versions
-from .entry import Entry, Registration
+from . import compiling, handler, internals, ops, strategy
+from .record import OpRecord, Registration
 
-entries: dict[ops.Op, Entry] = {}
+entries: dict[ops.Op, OpRecord] = {}
 _enabled = True
 
 
@@ -28,7 +28,9 @@ def register(specs: Sequence[tuple[ops.Op, Spec]]) -> None:
     replaced = [entries[op] for op, _ in specs if op in entries]
     if _enabled:
         _uninstall(replaced)
-    entries.update({op: Entry(op, spec) for op, spec in specs})
+    for op, spec in specs:  # the reference belongs to the op, and outlives a spec
+        old = entries.get(op)
+        entries[op] = OpRecord(op, spec, old.reference, old.schema) if old else OpRecord(op, spec)
     if _enabled:
         _install(entries[op] for op, _ in specs)
     changed(replaced)
@@ -58,18 +60,18 @@ def disable() -> None:
     changed(entries.values())
 
 
-def changed(affected: Iterable[Entry]) -> None:
+def changed(affected: Iterable[OpRecord]) -> None:
     """Drop everything that was derived from the rules as they were."""
     handler.forget_plans()
-    versions.clear_propagator_caches()
+    internals.clear_propagator_caches()
     compiling.specs_changed(entries.values() if _enabled else (), affected)
 
 
-def is_in_force(entry: Entry) -> bool:
+def is_in_force(entry: OpRecord) -> bool:
     return getattr(Registration.read(entry.op).handler, "func", None) is handler.handle
 
 
-def _install(chosen: Iterable[Entry]) -> None:
+def _install(chosen: Iterable[OpRecord]) -> None:
     for entry in chosen:
         if not is_in_force(entry):
             entry.previous = Registration.read(entry.op)
@@ -77,6 +79,6 @@ def _install(chosen: Iterable[Entry]) -> None:
         Registration(*ours, strategy.schema_info(entry)).write(entry.op)
 
 
-def _uninstall(chosen: Iterable[Entry]) -> None:
+def _uninstall(chosen: Iterable[OpRecord]) -> None:
     for entry in chosen:
         entry.previous.write(entry.op)

@@ -8,25 +8,25 @@ from __future__ import annotations
 from typing import Any
 
 from .._notation.signature import Arguments, TensorInfo
-from .._planning.part import slot_number
 from .._planning.plan import Plan
 from .._planning.search import changes, choose, options_for
-from . import dtensors, versions
-from .entry import Entry
+from .._runtime.rank import slot_number
+from . import dtensors, internals
+from .record import OpRecord
 
 
-def schema_info(entry: Entry) -> Any:
+def schema_info(entry: OpRecord) -> Any:
     """Make every argument part of the propagator's cache key."""
     parameters = entry.spec.signature.parameters.values()
     keywords = [p.name for p in parameters if p.keyword_only]
-    return versions.RuntimeSchemaInfo(0, keywords, any(p.kind == "tensors" for p in parameters))
+    return internals.RuntimeSchemaInfo(0, keywords, any(p.kind == "tensors" for p in parameters))
 
 
-def strategy(entry: Entry, schema: Any) -> Any:
+def strategy(entry: OpRecord, schema: Any) -> Any:
     signature = entry.spec.signature
     given = signature.name_arguments(schema.args_schema, schema.kwargs_schema)
     given = {
-        k: versions.children(v) if isinstance(v, versions.TupleStrategy) else v
+        k: internals.children(v) if isinstance(v, internals.TupleStrategy) else v
         for k, v in given.items()
     }
     specs = signature.map_tensors(_spec, given)
@@ -45,17 +45,17 @@ def strategy(entry: Entry, schema: Any) -> Any:
         Plan(call, rules) for m in range(mesh.ndim) for rules in changes(best.rules, m, options)
     ]
     plans = [best, *(p for p in near if p.refusal() is None and _runs_under_stock_dispatch(p))]
-    return versions.OpStrategy([_offer(plan, mesh, given) for plan in plans])
+    return internals.OpStrategy([_offer(plan, mesh, given) for plan in plans])
 
 
 def _spec(value: Any) -> Any:
-    return value.strategies[0].output_spec if isinstance(value, versions.OpStrategy) else value
+    return value.strategies[0].output_spec if isinstance(value, internals.OpStrategy) else value
 
 
 def _runs_under_stock_dispatch(plan: Plan) -> bool:
     call = plan.call
-    keywords = [call.signature.parameters[slot.key].keyword_only for slot in call.structure.inputs]
-    resized = {factor for slot in call.structure.sizes for dim in slot.dims for factor in dim}
+    keywords = [call.signature.parameters[slot.key].keyword_only for slot in call.expanded.inputs]
+    resized = {factor for slot in call.expanded.sizes for dim in slot.dims for factor in dim}
     return not (
         plan.runs_body
         or (call.form.kernel and plan.cuts)
@@ -71,7 +71,7 @@ def _offer(plan: Plan, mesh: Any, given: Arguments) -> Any:
     for (name, _, source), info, places in zip(tensors, call.inputs, plan.inputs, strict=True):
         if not call.signature.parameters[name].keyword_only:
             inputs.append(dtensors.make_spec(mesh, places, info.shape, info.dtype))
-            costs.append(versions.redistribute_costs(source, inputs[-1]))
+            costs.append(internals.redistribute_costs(source, inputs[-1]))
     outputs: list[Any] = []
     for position, value in enumerate(call.returns or ()):
         for index, info in enumerate(value) if isinstance(value, list) else [(None, value)]:
@@ -81,4 +81,4 @@ def _offer(plan: Plan, mesh: Any, given: Arguments) -> Any:
                 spec = dtensors.make_spec(mesh, places, info.shape, info.dtype)
             outputs.append(spec)
     single = call.signature.returns == ("tensor",)
-    return versions.OpSpec(outputs[0] if single else tuple(outputs), tuple(inputs), costs)
+    return internals.OpSpec(outputs[0] if single else tuple(outputs), tuple(inputs), costs)

@@ -1,4 +1,4 @@
-"""Bind a template to the shapes of one call.
+"""Bind a checked to the shapes of one call.
 
 A run `*b` of two dims becomes the dims `b[0]` and `b[1]`. That step depends on ranks alone and
 is cached; the sizes are solved for each call, and may be symbolic.
@@ -13,9 +13,9 @@ from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from .._errors import ShardingError
+from .checked import CheckedForm
 from .pattern import Axis, Operand, item_name
 from .signature import Arguments
-from .template import Template
 
 Factors = tuple[str | int, ...]
 
@@ -45,10 +45,10 @@ class Slot:
 
 
 @dataclass(frozen=True, eq=False)
-class Structure:
+class ExpandedPattern:
     """The part of a binding that follows from the tensors' ranks."""
 
-    template: Template
+    checked: CheckedForm
     inputs: tuple[Slot, ...]
     sizes: tuple[Slot, ...]
     outputs: tuple[Slot, ...]
@@ -61,13 +61,13 @@ class Structure:
         return frozenset(dim[0] for slot in slots for dim in slot.dims if len(dim) > 1)
 
     def dims_of(self, name: str) -> list[str]:
-        if name not in self.template.runs:
+        if name not in self.checked.runs:
             return [name]
         return [item_name(name, i) for i in range(self.runs.get(name, 0))]
 
 
-class Binding(NamedTuple):
-    structure: Structure
+class ShapeBinding(NamedTuple):
+    expanded: ExpandedPattern
     sizes: dict[str, int]
     axes: tuple[tuple[str | None, ...], ...]  # for each input, the dim that leads each of its dims
 
@@ -90,16 +90,16 @@ def size_of(factors: Factors, sizes: Mapping[str, int]) -> int | None:
     return size
 
 
-def bind(template: Template, arguments: Arguments) -> Binding:
-    tensors = list(template.signature.each_tensor(arguments))
-    numbers = [(name, arguments[name]) for name in template.sizes if arguments[name] is not None]
+def bind(checked: CheckedForm, arguments: Arguments) -> ShapeBinding:
+    tensors = list(checked.signature.each_tensor(arguments))
+    numbers = [(name, arguments[name]) for name in checked.sizes if arguments[name] is not None]
     shapes = [tensor.shape for _, _, tensor in tensors]
     shapes += [tuple(n) if isinstance(n, (list, tuple)) else (n,) for _, n in numbers]
     keys = [(name, index) for name, index, _ in tensors] + [(name, None) for name, _ in numbers]
-    structure = expand(template, tuple(keys), tuple(map(len, shapes)))
-    slots = structure.inputs + structure.sizes
-    axes = tuple(map(_axes, structure.inputs, shapes))
-    return Binding(structure, _solve_sizes(slots, shapes), axes)
+    expanded = expand(checked, tuple(keys), tuple(map(len, shapes)))
+    slots = expanded.inputs + expanded.sizes
+    axes = tuple(map(_axes, expanded.inputs, shapes))
+    return ShapeBinding(expanded, _solve_sizes(slots, shapes), axes)
 
 
 def _axes(slot: Slot, shape: Sequence[int]) -> tuple[str | None, ...]:
@@ -111,20 +111,20 @@ def _axes(slot: Slot, shape: Sequence[int]) -> tuple[str | None, ...]:
 
 @lru_cache(maxsize=512)
 def expand(
-    template: Template, keys: tuple[tuple[str, int | None], ...], ranks: tuple[int, ...]
-) -> Structure:
-    operands = [_operand_for(template, name, index) for name, index in keys]
-    for operand in template.inputs.values():
-        is_list = template.signature.parameters[operand.name].kind == "tensors"
+    checked: CheckedForm, keys: tuple[tuple[str, int | None], ...], ranks: tuple[int, ...]
+) -> ExpandedPattern:
+    operands = [_operand_for(checked, name, index) for name, index in keys]
+    for operand in checked.inputs.values():
+        is_list = checked.signature.parameters[operand.name].kind == "tensors"
         if not (operand in operands or operand.optional or (is_list and operand.index is None)):
             raise ShardingError(
                 f"'{operand.label}' is missing. Pass a tensor, or write '{operand.label}?:' in "
                 "the spec if it may be absent."
             )
-    runs = _solve_runs(template, operands, ranks)
+    runs = _solve_runs(checked, operands, ranks)
     slots = []
     for (name, index), operand, rank in zip(keys, operands, ranks, strict=True):
-        dims, broadcast = expand_axes(operand.axes, template, runs)
+        dims, broadcast = expand_axes(operand.axes, checked, runs)
         absent = len(dims) - rank
         if absent < 0 or not all(broadcast[:absent]):
             raise ShardingError(
@@ -133,18 +133,18 @@ def expand(
             )
         label = item_name(name, index)
         slots.append(Slot(label, name, index, operand, dims[absent:], broadcast[absent:]))
-    inputs = tuple(slot for slot in slots if slot.key not in template.sizes)
+    inputs = tuple(slot for slot in slots if slot.key not in checked.sizes)
     outputs = [
         slot
-        for position, output in template.outputs
-        for slot in _output_slots(template, position, output, inputs, runs)
+        for position, output in checked.outputs
+        for slot in _output_slots(checked, position, output, inputs, runs)
     ]
-    return Structure(template, inputs, tuple(slots[len(inputs) :]), tuple(outputs), runs)
+    return ExpandedPattern(checked, inputs, tuple(slots[len(inputs) :]), tuple(outputs), runs)
 
 
-def _operand_for(template: Template, name: str, index: int | None) -> Operand:
+def _operand_for(checked: CheckedForm, name: str, index: int | None) -> Operand:
     label = item_name(name, index)
-    operand = template.inputs.get(label) or template.inputs.get(name) or template.sizes.get(name)
+    operand = checked.inputs.get(label) or checked.inputs.get(name) or checked.sizes.get(name)
     if operand is None:
         raise ShardingError(
             f"the spec does not cover '{label}'. Add '{label}: ...' to its pattern."
@@ -152,13 +152,13 @@ def _operand_for(template: Template, name: str, index: int | None) -> Operand:
     return operand
 
 
-def _length(axis: Axis, template: Template, runs: Mapping[str, int]) -> int | None:
-    is_run = axis.kind != "dim" and axis.factors[0] in template.runs
+def _length(axis: Axis, checked: CheckedForm, runs: Mapping[str, int]) -> int | None:
+    is_run = axis.kind != "dim" and axis.factors[0] in checked.runs
     return runs.get(axis.names[0]) if is_run else 1
 
 
 def _solve_runs(
-    template: Template, operands: Sequence[Operand], ranks: Sequence[int]
+    checked: CheckedForm, operands: Sequence[Operand], ranks: Sequence[int]
 ) -> dict[str, int]:
     runs: dict[str, int] = {}
     while True:
@@ -166,7 +166,7 @@ def _solve_runs(
         longest: dict[str, int] = {}  # of the runs that only broadcast
         stuck = None
         for operand, rank in zip(operands, ranks, strict=True):
-            lengths = [_length(axis, template, runs) for axis in operand.axes]
+            lengths = [_length(axis, checked, runs) for axis in operand.axes]
             unknown = [a.names[0] for a, n in zip(operand.axes, lengths, strict=True) if n is None]
             if len(set(unknown)) > 1:
                 stuck = operand, unknown
@@ -188,13 +188,13 @@ def _solve_runs(
 
 
 def expand_axes(
-    axes: Sequence[Axis], template: Template, runs: Mapping[str, int]
+    axes: Sequence[Axis], checked: CheckedForm, runs: Mapping[str, int]
 ) -> tuple[tuple[Factors, ...], tuple[bool, ...]]:
     """Return the factors of each dim, and whether it may broadcast."""
     dims: list[Factors] = []
     broadcast: list[bool] = []
     for axis in axes:
-        for i in range(_length(axis, template, runs) or 0):
+        for i in range(_length(axis, checked, runs) or 0):
             if axis.kind == "run":
                 dims.append((item_name(axis.names[0], i),))
             else:
@@ -204,9 +204,13 @@ def expand_axes(
 
 
 def _output_slots(
-    template: Template, position: int, output: Operand, inputs: Sequence[Slot], runs: dict[str, int]
+    checked: CheckedForm,
+    position: int,
+    output: Operand,
+    inputs: Sequence[Slot],
+    runs: dict[str, int],
 ) -> list[Slot]:
-    origin = template.inputs.get(output.source, output)
+    origin = checked.inputs.get(output.source, output)
     optional = output.optional or origin.optional
     slots = [
         Slot(
@@ -224,13 +228,13 @@ def _output_slots(
     if slots:
         return slots
     axes = origin.axes
-    known = next((i for i, a in enumerate(axes) if _length(a, template, runs) is None), len(axes))
+    known = next((i for i, a in enumerate(axes) if _length(a, checked, runs) is None), len(axes))
     if known < len(axes) - 1 and not optional:
         raise Ambiguous(
             f"in '{output}', no input tells how long '{axes[known]}' is. Only a run at the end "
             "can be left to the kernel."
         )
-    dims, _ = expand_axes(axes[:known], template, runs)
+    dims, _ = expand_axes(axes[:known], checked, runs)
     is_open = known < len(axes)
     return [Slot(output.label, position, output.index, output, dims, (), None, is_open, optional)]
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from .binding import Binding, Slot, Structure
-from .template import Group
+from .binding import ExpandedPattern, ShapeBinding, Slot
+from .checked import Group
 
 
 class Place(NamedTuple):
@@ -57,27 +57,27 @@ class Rule:
         return Rule(f"{self.name} (avg)", change(self.inputs), change(self.outputs))
 
 
-def rules_of(binding: Binding) -> tuple[Rule, ...]:
+def rules_of(binding: ShapeBinding) -> tuple[Rule, ...]:
     """Return the rules of a call. The first is always all-replicate."""
-    return _rules(binding.structure, binding.axes, tuple(binding.sizes))
+    return _rules(binding.expanded, binding.axes, tuple(binding.sizes))
 
 
 @lru_cache(maxsize=512)
 def _rules(
-    structure: Structure, axes: tuple[tuple[str | None, ...], ...], bound: tuple[str, ...]
+    expanded: ExpandedPattern, axes: tuple[tuple[str | None, ...], ...], bound: tuple[str, ...]
 ) -> tuple[Rule, ...]:
-    whole = (REPLICATE,) * len(structure.inputs), (REPLICATE,) * len(structure.outputs)
+    whole = (REPLICATE,) * len(expanded.inputs), (REPLICATE,) * len(expanded.outputs)
     rules = [Rule("replicate", *whole)]
-    for name in structure.template.split:
-        for dim in structure.dims_of(name):
+    for name in expanded.checked.split:
+        for dim in expanded.dims_of(name):
             if dim in bound:
-                rules.append(_split_rule(structure, axes, name, dim))
-    linear = [_linear_rule(structure, group) for group in structure.template.linear]
+                rules.append(_split_rule(expanded, axes, name, dim))
+    linear = [_linear_rule(expanded, group) for group in expanded.checked.linear]
     return (*rules, *(rule for rule in linear if rule.is_linear))
 
 
 def _split_rule(
-    structure: Structure, axes: Sequence[Sequence[str | None]], name: str, dim: str
+    expanded: ExpandedPattern, axes: Sequence[Sequence[str | None]], name: str, dim: str
 ) -> Rule:
     def place(leads: Sequence[object]) -> Place:
         return Place("S", leads.index(dim)) if dim in leads else REPLICATE
@@ -89,22 +89,22 @@ def _split_rule(
         return PARTIAL if found == REPLICATE and is_sum else found
 
     inputs = tuple(map(place, axes))
-    outputs = tuple(map(output_place, structure.outputs))
-    body = name in structure.template.body_split
+    outputs = tuple(map(output_place, expanded.outputs))
+    body = name in expanded.checked.body_split
     return Rule(f"split {dim}" + " (body)" * body, inputs, outputs, dim, body=body)
 
 
-def _linear_rule(structure: Structure, group: Group) -> Rule:
+def _linear_rule(expanded: ExpandedPattern, group: Group) -> Rule:
     def output_place(slot: Slot) -> Place:
         if slot.operand.role == "alias":
             return REPLICATE if slot.source is None else inputs[slot.source]
         return PARTIAL if slot.operand.label in group.outputs else REPLICATE
 
-    members = [slot.operand.label in group.inputs for slot in structure.inputs]
+    members = [slot.operand.label in group.inputs for slot in expanded.inputs]
     inputs = tuple(PARTIAL if member else REPLICATE for member in members)
-    names = [s.operand.label for s, member in zip(structure.inputs, members, strict=True) if member]
+    names = [s.operand.label for s, member in zip(expanded.inputs, members, strict=True) if member]
     name = f"linear {' '.join(dict.fromkeys(names))}"
-    return Rule(name, inputs, tuple(map(output_place, structure.outputs)))
+    return Rule(name, inputs, tuple(map(output_place, expanded.outputs)))
 
 
 def format_table(rows: Sequence[Sequence[object]]) -> str:
@@ -113,8 +113,8 @@ def format_table(rows: Sequence[Sequence[object]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
-def format_rules(binding: Binding) -> str:
-    inputs, outputs = binding.structure.inputs, binding.structure.outputs
+def format_rules(binding: ShapeBinding) -> str:
+    inputs, outputs = binding.expanded.inputs, binding.expanded.outputs
     header = ["rule", *(slot.name for slot in inputs), "->", *(slot.name for slot in outputs)]
     rows = [[rule.name, *rule.inputs, "->", *rule.outputs] for rule in rules_of(binding)]
     return format_table([header, *rows])

@@ -152,3 +152,18 @@ def call_by_name(function: Callable[..., T], arguments: Arguments, *first: Any) 
     if wanted is None:
         return function(*first, **arguments)
     return function(*first, **{name: arguments[name] for name in wanted if name in arguments})
+
+
+def by_name(signature: Signature, function: Callable[..., T]) -> Callable[..., T]:
+    """Adapt a user's formula to the op's calls. Its parameters may have names of their own."""
+    wanted = _names_of(function)
+    is_named = wanted is None or set(wanted) <= set(signature.parameters)
+
+    def run(*args: Any, **kwargs: Any) -> T:
+        arguments = signature.bind(args, kwargs)
+        if is_named:
+            return call_by_name(function, arguments)
+        keywords = {k: v for k, v in arguments.items() if signature.parameters[k].keyword_only}
+        return function(*(v for k, v in arguments.items() if k not in keywords), **keywords)
+
+    return run

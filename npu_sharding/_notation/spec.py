@@ -9,11 +9,11 @@ from functools import cached_property
 from typing import Any
 
 from .._errors import ShardingError, SpecError, suggest
-from .binding import Ambiguous, Binding, bind, expand_axes
+from .binding import Ambiguous, ShapeBinding, bind, expand_axes
+from .checked import CheckedForm, check_form
 from .form import Body, Form
 from .pattern import Operand, Pattern, item_name
 from .signature import Arguments, Signature, TensorInfo, call_by_name, parameters_of
-from .template import Template, make_template
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +23,11 @@ class Spec:
     function: Callable[..., str | Form | None] | None = None
     samples: Callable[[], Iterable[Any]] | None = None
 
+    @property
+    def forms(self) -> tuple[Form, ...]:
+        """The cases that are known without a call: none, if the pattern is a function."""
+        return () if self.function else (self.form,)
+
     def validate(self) -> None:
         """Raise `SpecError` for every mistake that shows without a call."""
         try:
@@ -30,7 +35,7 @@ class Spec:
             if self.samples is not None and not callable(self.samples):
                 raise SpecError("samples= takes a function that returns the sample calls.")
             if self.function is None:
-                _check_binds(make_template(self.signature, self.form))
+                _check_binds(check_form(self.signature, self.form))
         except (SpecError, Ambiguous) as error:
             raise SpecError(f"{self.signature.name}: {error}") from None
 
@@ -53,13 +58,13 @@ class Spec:
         return form
 
     @cached_property
-    def _template(self) -> Template:
-        return make_template(self.signature, self.form)
+    def _checked(self) -> CheckedForm:
+        return check_form(self.signature, self.form)
 
-    def bind(self, form: Form, arguments: Arguments) -> Binding:
+    def bind(self, form: Form, arguments: Arguments) -> ShapeBinding:
         try:
-            template = self._template if form is self.form else make_template(self.signature, form)
-            return bind(template, arguments)
+            checked = self._checked if form is self.form else check_form(self.signature, form)
+            return bind(checked, arguments)
         except (SpecError, ShardingError) as error:
             kind = SpecError if isinstance(error, SpecError) else ShardingError
             raise kind(f"{self.signature.name}: {error}") from None
@@ -90,29 +95,29 @@ def _check_callables(signature: Signature, form: Form, function: Callable[..., A
                 raise SpecError(f"{what} asks for '{p.name}', which the op does not take. {hint}")
 
 
-def _check_binds(template: Template) -> None:
+def _check_binds(checked: CheckedForm) -> None:
     """Bind a made-up call with every tensor present, to find what no call could settle."""
-    signature = template.signature
+    signature = checked.signature
     for name in signature.tensors:
-        if not any(operand.name == name for operand in template.inputs.values()):
+        if not any(operand.name == name for operand in checked.inputs.values()):
             raise SpecError(f"the pattern leaves out the tensor '{name}'. Add '{name}: ...' to it.")
-    arguments = example_arguments(template, lambda dim: 1, lambda shape: TensorInfo(shape, None))  # type: ignore[arg-type]
-    bind(template, arguments)
+    arguments = example_arguments(checked, lambda dim: 1, lambda shape: TensorInfo(shape, None))  # type: ignore[arg-type]
+    bind(checked, arguments)
 
 
 def example_arguments(
-    template: Template, size: Callable[[str], int], tensor: Callable[[tuple[int, ...]], Any]
+    checked: CheckedForm, size: Callable[[str], int], tensor: Callable[[tuple[int, ...]], Any]
 ) -> Arguments:
     """Make up the tensors and sizes of a call in which every run has two dims."""
 
     def shape(operand: Operand) -> tuple[int, ...]:
-        dims, _ = expand_axes(operand.axes, template, dict.fromkeys(template.runs, 2))
+        dims, _ = expand_axes(operand.axes, checked, dict.fromkeys(checked.runs, 2))
         return tuple(math.prod(f if isinstance(f, int) else size(f) for f in dim) for dim in dims)
 
-    parameters = template.signature.parameters
-    arguments = dict(template.signature.defaults)
+    parameters = checked.signature.parameters
+    arguments = dict(checked.signature.defaults)
     lists: dict[str, dict[int, Any]] = {}
-    for operand in template.inputs.values():
+    for operand in checked.inputs.values():
         if parameters[operand.name].kind == "tensor":
             arguments[operand.name] = tensor(shape(operand))
             continue
@@ -124,12 +129,12 @@ def example_arguments(
                 items[index] = tensor(shape(operand))
     for name, items in lists.items():
         arguments[name] = [items.get(index) for index in range(max(items) + 1)]
-    for name, operand in template.sizes.items():
+    for name, operand in checked.sizes.items():
         arguments[name] = shape(operand)[0] if parameters[name].kind == "int" else shape(operand)
     return arguments
 
 
-def backward_form(forward: Template, form: Form, backward: Signature) -> Form:
+def backward_form(forward: CheckedForm, form: Form, backward: Signature) -> Form:
     """Derive the form of a backward op from its forward's.
 
     Its tensors that are named like the forward's have their dims. The others are the gradients

@@ -2,48 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from .._notation.binding import Binding, Slot, Structure, size_of
+from .._notation.binding import ExpandedPattern, ShapeBinding, Slot, size_of
 from .._notation.form import Form
 from .._notation.rules import Places
 from .._notation.signature import Arguments, Signature, TensorInfo, get, put
-from .layout import Mesh
+from .chunks import Mesh
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class GlobalCall:
     form: Form
-    binding: Binding
+    binding: ShapeBinding
     arguments: Arguments  # with a `TensorInfo` for each tensor
     mesh: Mesh
     places: tuple[Places, ...]  # of each input
-    infer: Callable[[Arguments], Sequence[Any] | None]  # the op's returns, by its fake kernel
+    dry: Any
 
     @property
-    def structure(self) -> Structure:
-        return self.binding.structure
+    def expanded(self) -> ExpandedPattern:
+        return self.binding.expanded
 
     @property
     def signature(self) -> Signature:
-        return self.binding.structure.template.signature
+        return self.binding.expanded.checked.signature
 
     @cached_property
     def inputs(self) -> list[TensorInfo]:
-        return [get(self.arguments, slot.key, slot.index) for slot in self.structure.inputs]
+        return [get(self.arguments, slot.key, slot.index) for slot in self.expanded.inputs]
 
     @cached_property
     def returns(self) -> Sequence[Any] | None:
         """Lazy, since most plans need no fake kernel."""
-        return self.infer(self.arguments)
+        return self.dry.returns(self.arguments)
 
     @cached_property
     def outputs(self) -> list[list[TensorInfo]]:
         """The tensors that each output slot stands for: none, one, or the items of a list."""
-        return [self._outputs(slot) for slot in self.structure.outputs]
+        return [self._outputs(slot) for slot in self.expanded.outputs]
 
     def _outputs(self, slot: Slot) -> list[TensorInfo]:
         if self.returns is None:  # no fake kernel: what the pattern says will do for a cost
@@ -61,19 +61,19 @@ class Call:
         return [size_of(dim, sizes) for dim in slot.dims]
 
     def input_shape(self, i: int, sizes: dict[str, int]) -> list[Any]:
-        dims = zip(self.structure.inputs[i].dims, self.binding.axes[i], strict=True)
+        dims = zip(self.expanded.inputs[i].dims, self.binding.axes[i], strict=True)
         whole = self.inputs[i].shape
         return [size_of(dim, sizes) if lead else whole[d] for d, (dim, lead) in enumerate(dims)]
 
     def size_arguments(self, sizes: dict[str, int]) -> Arguments:
-        shapes = {slot.key: self.shape(slot, sizes) for slot in self.structure.sizes}
+        shapes = {slot.key: self.shape(slot, sizes) for slot in self.expanded.sizes}
         parameters = self.signature.parameters
         return {k: s[0] if parameters[k].kind == "int" else s for k, s in shapes.items()}
 
     def shard_arguments(self, sizes: dict[str, int]) -> Arguments:
         """Describe the call that a kernel sees when the dims have these sizes."""
         arguments = {**self.arguments, **self.size_arguments(sizes)}
-        for i, (slot, info) in enumerate(zip(self.structure.inputs, self.inputs, strict=True)):
+        for i, (slot, info) in enumerate(zip(self.expanded.inputs, self.inputs, strict=True)):
             local = TensorInfo(tuple(self.input_shape(i, sizes)), info.dtype, info.requires_grad)
             put(arguments, slot.key, slot.index, local)
         return arguments

@@ -12,8 +12,8 @@ import torch
 from .._notation.binding import expand_axes, size_of, surely
 from .._notation.rules import REPLICATE, Places, Rule
 from .._notation.signature import TensorInfo, call_by_name
-from .call import Call
-from .layout import distinct_sizes, local_shape, shard_size
+from .call import GlobalCall
+from .chunks import distinct_sizes, local_shape, shard_size
 from .routes import all_reduce_bytes, effective, route, step_bytes
 
 
@@ -27,7 +27,7 @@ class Transfer(NamedTuple):
 
 
 class Plan:
-    def __init__(self, call: Call, rules: Sequence[Rule]) -> None:
+    def __init__(self, call: GlobalCall, rules: Sequence[Rule]) -> None:
         self.call = call
         self.rules = tuple(rules)
         self.inputs: tuple[Places, ...] = tuple(zip(*(r.inputs for r in rules), strict=True))
@@ -55,7 +55,7 @@ class Plan:
 
     def mesh_dims(self, name: str) -> list[int]:
         """Return the mesh dims that split a dim, or any dim of a run."""
-        return sorted(m for d in self.call.structure.dims_of(name) for m in self.cuts.get(d, ()))
+        return sorted(m for d in self.call.expanded.dims_of(name) for m in self.cuts.get(d, ()))
 
     @property
     def transfers(self) -> list[Transfer]:
@@ -63,7 +63,7 @@ class Plan:
         found = [
             Transfer(slot.name, step.kind, step.mesh_dim, size)
             for slot, info, steps in zip(
-                call.structure.inputs, call.inputs, self.routes, strict=True
+                call.expanded.inputs, call.inputs, self.routes, strict=True
             )
             for step in steps
             if step.communicates
@@ -74,10 +74,10 @@ class Plan:
     def body_transfers(self) -> list[Transfer]:
         if not self.runs_body:
             return []
-        structure, mesh, found = self.call.structure, self.call.mesh, []
+        expanded, mesh, found = self.call.expanded, self.call.mesh, []
         sizes = self.local_sizes()
-        for name, axes in structure.template.all_reduces:
-            dims, _ = expand_axes(axes, structure.template, structure.runs)
+        for name, axes in expanded.checked.all_reduces:
+            dims, _ = expand_axes(axes, expanded.checked, expanded.runs)
             size = torch.float32.itemsize * math.prod(size_of(dim, sizes) or 0 for dim in dims)
             for m in self.mesh_dims(name):
                 found.append(Transfer("(body)", "all-reduce", m, all_reduce_bytes(size, mesh[m])))
@@ -97,7 +97,7 @@ class Plan:
     def debt(self) -> int:
         """What the outputs will cost later: a reduction, or a gradient's way back to its input."""
         call, total = self.call, 0
-        slots = call.structure.outputs
+        slots = call.expanded.outputs
         grads = [s.source for s in slots if s.operand.role == "grad" and s.source is not None]
         wanted = [i for i in grads if call.inputs[i].requires_grad] or grads
         for slot, infos, places in zip(slots, call.outputs, self.outputs, strict=True):
@@ -122,7 +122,7 @@ class Plan:
     def refusal(self) -> str | None:
         """Return why these rules cannot run together, or None if they can."""
         call = self.call
-        for slot, steps in zip(call.structure.inputs, self.routes, strict=True):
+        for slot, steps in zip(call.expanded.inputs, self.routes, strict=True):
             if steps and call.signature.parameters[slot.key].mutated:
                 return f"the op writes to '{slot.name}', so that tensor is never redistributed"
         for dim, cuts in self.cuts.items():
@@ -136,7 +136,7 @@ class Plan:
         return self._refusal_by_condition()
 
     def _splits_evenly_if_packed(self, dim: str) -> bool:
-        if dim not in self.call.structure.packed:
+        if dim not in self.call.expanded.packed:
             return True
         size = self.call.binding.sizes[dim]
         for m in self.cuts[dim]:

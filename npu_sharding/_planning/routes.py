@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from .._notation.rules import REPLICATE, Place, Places
-from .layout import Mesh, local_shape
+from .chunks import Mesh, local_shape
 
 LINEAR_OPS = ("sum", "avg")
 #: In the order of preference: what shrinks a tensor comes before what grows it.

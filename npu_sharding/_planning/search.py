@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from .._errors import ShardingError
 from .._notation.rules import REPLICATE, Places, Rule, rules_of
-from .call import Call
+from .call import GlobalCall
 from .plan import Plan
 from .routes import LINEAR_OPS, effective
 
@@ -20,7 +20,7 @@ Score = tuple[int, ...]
 TRY_ALL = 128
 
 
-def choose(call: Call, allowed: Callable[[Plan], bool] = lambda plan: True) -> Plan:
+def choose(call: GlobalCall, allowed: Callable[[Plan], bool] = lambda plan: True) -> Plan:
     _check_partials(call)
     options = options_for(call)
     nearest = Plan(call, [rules[0] for rules in options])
@@ -58,10 +58,10 @@ def choose(call: Call, allowed: Callable[[Plan], bool] = lambda plan: True) -> P
     return best
 
 
-def options_for(call: Call) -> Options:
+def options_for(call: GlobalCall) -> Options:
     """Return the rules worth trying on each mesh dim, those nearest to the inputs first."""
     rules = rules_of(call.binding)
-    pinned = tuple(call.signature.parameters[s.key].mutated for s in call.structure.inputs)
+    pinned = tuple(call.signature.parameters[s.key].mutated for s in call.expanded.inputs)
     columns = zip(call.mesh, zip(*call.places, strict=True), strict=True)
     return [_options(rules, column, pinned)[: 1 if size == 1 else None] for size, column in columns]
 
@@ -99,7 +99,7 @@ def _swaps(rules: Sequence[Rule], options: Options) -> Iterator[Sequence[Rule]]:
             yield swapped
 
 
-def _starts(call: Call, options: Options) -> Iterator[Sequence[Rule]]:
+def _starts(call: GlobalCall, options: Options) -> Iterator[Sequence[Rule]]:
     """Yield the plans that keep one input as it is, and those that keep to one rule."""
     yield [rules[0] for rules in options]
     for i, places in enumerate(call.places):
@@ -138,8 +138,8 @@ def _is_free(plan: Plan) -> bool:
     return True
 
 
-def _check_partials(call: Call) -> None:
-    for slot, places in zip(call.structure.inputs, call.places, strict=True):
+def _check_partials(call: GlobalCall) -> None:
+    for slot, places in zip(call.expanded.inputs, call.places, strict=True):
         ops = {place.op for place in effective(places, call.mesh) if place.op}
         if len(ops) > 1 and not ops <= set(LINEAR_OPS):
             raise ShardingError(

@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from .._adapter import registry
-from .._adapter.entry import Entry
-from .._adapter.prepared import Prepared
+from .._adapter.prepared import PreparedCall
+from .._adapter.record import OpRecord
 from .._notation.rules import Places, format_table
 from .._planning.plan import Plan, Transfer
 from .._planning.search import options_for
@@ -52,11 +52,11 @@ class Explanation:
 def explain(op: Any, /, *args: Any, **kwargs: Any) -> Explanation:
     """Return the plan for this call on DTensors. Nothing runs, and nothing is communicated."""
     entry, arguments = entry_for_call(op, args, kwargs)
-    prepared = Prepared(entry, arguments)
+    prepared = PreparedCall(entry, arguments)
     return describe(entry, tuple(prepared.mesh.shape), prepared.plan)
 
 
-def describe(entry: Entry, mesh: tuple[int, ...], plan: Plan | None) -> Explanation:
+def describe(entry: OpRecord, mesh: tuple[int, ...], plan: Plan | None) -> Explanation:
     name = entry.spec.signature.name
     reasons = (
         []
@@ -80,7 +80,7 @@ def describe(entry: Entry, mesh: tuple[int, ...], plan: Plan | None) -> Explanat
     def by_name(slots: Any, places: tuple[Places, ...]) -> dict[str, list[str]]:
         return {s.name: list(map(str, p)) for s, p in zip(slots, places, strict=True)}
 
-    inputs, outputs = call.structure.inputs, call.structure.outputs
+    inputs, outputs = call.expanded.inputs, call.expanded.outputs
     placed = (
         by_name(inputs, call.places),
         by_name(inputs, plan.inputs),
@@ -92,7 +92,7 @@ def describe(entry: Entry, mesh: tuple[int, ...], plan: Plan | None) -> Explanat
 
 
 def _reasons(plan: Plan) -> Iterator[str]:
-    for i, slot in enumerate(plan.call.structure.inputs):
+    for i, slot in enumerate(plan.call.expanded.inputs):
         for m, place in enumerate(plan.call.places[i]):
             if place.kind != "R" and place != plan.inputs[i][m] and plan.call.mesh[m] > 1:
                 yield f"'{slot.name}' cannot stay {place} on mesh dim {m}: {_why(plan, i, m)}."
@@ -118,6 +118,6 @@ def _why(plan: Plan, i: int, m: int) -> str:
     dim = call.binding.axes[i][place.dim]
     if dim is None:
         return "that dim is broadcast, or packed behind a number"
-    if place.blocks > 1 and dim.partition("[")[0] in call.structure.template.body_split:
+    if place.blocks > 1 and dim.partition("[")[0] in call.expanded.checked.body_split:
         return f"the body that splits '{dim}' takes no strided shards"
     return f"the spec does not split '{dim}'"

@@ -7,14 +7,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from .._adapter import ops, registry
-from .._adapter.entry import Entry
+from .._adapter.record import OpRecord
 from .._errors import ShardingError, SpecError, suggest
 from .._notation.signature import Arguments
 
 
 def entry_for_call(
     op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> tuple[Entry, Arguments]:
+) -> tuple[OpRecord, Arguments]:
     """Return the first overload with a spec that takes these arguments, and them by name."""
     overloads = ops.overloads_of(op)
     errors: list[Exception] = []
@@ -47,7 +47,7 @@ def matches(typed: str, name: str) -> bool:
     return typed.lower() == "all" or typed.removeprefix(f"{namespace}.") in spellings
 
 
-def entries_named(typed: str) -> list[Entry]:
+def entries_named(typed: str) -> list[OpRecord]:
     found = [e for e in registry.entries.values() if matches(typed, e.spec.signature.name)]
     if not found:
         known = [e.spec.signature.name.removeprefix("npu::") for e in registry.entries.values()]

@@ -7,7 +7,7 @@ from support.placing import P, R, S, assert_values, place
 import npu_sharding
 from benchmarks.wire import Wire
 from npu_sharding import ShardingError, spec
-from npu_sharding._adapter import versions
+from npu_sharding._adapter import internals
 from npu_sharding.testing import assert_matches_whole
 
 PLACEMENTS = [R, S(0), S(1), P]
@@ -75,7 +75,7 @@ def test_registering_again_replaces_the_rule(mesh):
 @pytest.mark.parametrize("placement", PLACEMENTS, ids=str)
 def test_strategy_alone_is_right_under_stock_dispatch(mesh, placement):
     for op in (npu.npu_rms_norm, npu.npu_rms_norm_backward):
-        del versions.dispatcher._custom_op_handlers[op.default]
+        del internals.dispatcher._custom_op_handlers[op.default]
     try:
         assert_matches_whole(
             npu.npu_rms_norm, place(mesh, leaf(8, 12), placement), place(mesh, leaf(12), S(0))

@@ -18,7 +18,7 @@ def test_rules(entry):
         infos = spec.signature.map_tensors(TensorInfo.of, sample)
         binding = spec.bind(spec.form_for(infos), infos)
         shapes = ", ".join(f"{n} {list(t.shape)}" for n, _, t in spec.signature.each_tensor(infos))
-        tables.setdefault(format_rules(binding), f"{binding.structure.template.pattern}\n{shapes}")
+        tables.setdefault(format_rules(binding), f"{binding.expanded.checked.pattern}\n{shapes}")
     text = "\n".join(f"{title}\n\n{table}\n" for table, title in tables.items())
     golden = Path(__file__).with_name("goldens") / f"{spec.signature.name.partition('::')[2]}.txt"
     if expecttest.ACCEPT:

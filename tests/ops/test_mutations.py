@@ -25,9 +25,9 @@ def test_spec_holds(entry):
 
 
 def edits(form, binding):
-    template = binding.structure.template
+    checked = binding.expanded.checked
     pattern, linear = (
-        template.pattern,
+        checked.pattern,
         [form.linear] if isinstance(form.linear, str) else list(form.linear),
     )
 
@@ -35,10 +35,10 @@ def edits(form, binding):
         return str(Pattern(pattern.inputs, tuple(outputs)))
 
     def plainly_split(name):
-        return " ".join([*(n for n in template.split if n not in template.body_split), name])
+        return " ".join([*(n for n in checked.split if n not in checked.body_split), name])
 
-    for name in dict.fromkeys(n for slot in binding.structure.inputs for n in slot.operand.held):
-        if name not in template.split:
+    for name in dict.fromkeys(n for slot in binding.expanded.inputs for n in slot.operand.held):
+        if name not in checked.split:
             for word in ("sums", "sames"):
                 outputs = [
                     o
@@ -51,7 +51,7 @@ def edits(form, binding):
                     replace(form, pattern=with_outputs(outputs), split=plainly_split(name)),
                 )
     if form.body:
-        yield "no body", replace(form, body=None, split=" ".join(template.split))
+        yield "no body", replace(form, body=None, split=" ".join(checked.split))
     for i, output in enumerate(pattern.outputs):
         for name in (*output.sums, *output.sames):
             sums, sames = (tuple(set(names) ^ {name}) for names in (output.sums, output.sames))
@@ -62,7 +62,7 @@ def edits(form, binding):
             ]
             if "unused" not in "".join(output.held):  # an empty tensor is its own sum
                 yield f"swap {name} of {output.name}", replace(form, pattern=with_outputs(outputs))
-    for slot in binding.structure.inputs:
+    for slot in binding.expanded.inputs:
         yield f"linear {slot.operand.label}", replace(form, linear=[*linear, slot.operand.label])
     for name in form.sizes:
         yield (

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 from npu_sharding._adapter import registry
-from npu_sharding._tools.prove.samples import operator_of, samples_of
+from npu_sharding._tools.prove.samples import samples_of
 
 # torch_npu's formulas hand an undefined gradient on to kernels that take none.
 gradcheck = partial(torch.autograd.gradcheck, check_undefined_grad="torch_npu" not in sys.modules)
@@ -210,7 +210,7 @@ def test_gradcheck(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("entry", registry.entries.values(), ids=lambda e: e.spec.signature.name)
 def test_opcheck(entry):
-    if operator_of(entry) and not operator_of(entry).is_ours:
+    if entry.schema and "torch_npu" in sys.modules:
         pytest.skip("torch_npu's own schema and Meta kernel")
     sample = samples_of(entry)[0]
     checks = [

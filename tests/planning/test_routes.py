@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from npu_sharding._notation.rules import PARTIAL, REPLICATE, Place
-from npu_sharding._planning.layout import distinct_sizes, local_shape
+from npu_sharding._planning.chunks import distinct_sizes, local_shape
 from npu_sharding._planning.routes import route
 from npu_sharding._tools.prove.shards import scatter
 

@@ -5,8 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from npu_sharding import library
-from npu_sharding._adapter import ops
+from npu_sharding._adapter import ops, registry
 
 
 @contextmanager
@@ -18,14 +17,14 @@ def replaced_kernels(wrappers):
 
         def kernel(*args, **kwargs):
             call = signature.defaults | signature.name_arguments(args, kwargs)
-            return wrapper(operator.reference_kernel, call)
+            return wrapper(operator.reference, call)
 
         return kernel
 
     with torch.library._scoped_library("npu", "IMPL") as scoped, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for name, wrapper in wrappers.items():
-            operator = library._operators[f"npu::{name}"]
+            operator = registry.entries[getattr(torch.ops.npu, name).default]
             # torch refuses a second Python kernel for one key; its dispatcher stacks them.
             key = f"npu/{name}/CPU"
             torch.library._impls.discard(key)

@@ -5,7 +5,7 @@ import torch
 from support.processes import python, torchrun
 
 from npu_sharding import SpecError, debug
-from npu_sharding._adapter import entry, handler
+from npu_sharding._adapter import handler, record
 from npu_sharding._tools.cli import main
 from npu_sharding._tools.watch import environment
 
@@ -71,7 +71,7 @@ def test_bad_variable_turns_nothing_on(monkeypatch, variables, message):
         monkeypatch.setenv(f"NPU_SHARDING_{name}", value)
     with pytest.raises(ValueError, match=message):
         environment.apply()
-    assert handler.hooks == entry.fallbacks == []
+    assert handler.hooks == record.fallbacks == []
 
 
 def test_misspelt_variable_warns(monkeypatch):

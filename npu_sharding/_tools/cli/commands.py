@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_map_only
 
 from ... import __version__
 from ..._adapter import registry
-from ..._adapter.entry import Entry
+from ..._adapter.record import OpRecord
 from ..._errors import ShardingError, SpecError
 from ..._planning.search import choose
 from ..explain import describe
@@ -37,7 +37,7 @@ class UsageError(Exception):
     """The command cannot run as typed."""
 
 
-def _load(target: str) -> list[Entry]:
+def _load(target: str) -> list[OpRecord]:
     """Import a user's file or module, and return the specs that it registers."""
     before, path = list(registry.entries.values()), Path(target)
     is_file = path.suffix == ".py"
@@ -57,7 +57,7 @@ def _load(target: str) -> list[Entry]:
     return [entry for entry in registry.entries.values() if entry not in before]
 
 
-def _targets(target: str) -> list[Entry]:
+def _targets(target: str) -> list[OpRecord]:
     """A target names ops, or else a file or a module."""
     if not target.endswith(".py"):
         try:

@@ -5,15 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 from ..._adapter import ops, registry
-from ..._adapter.entry import Entry
+from ..._adapter.record import OpRecord
+from ..._notation.checked import check_form
 from ..._notation.form import Form
 from ..._notation.rules import format_table
 from ..._notation.signature import TensorInfo
-from ..._notation.template import make_template
-from ..prove.samples import operator_of, samples_of
+from ..prove.samples import samples_of
 
 
-def _form(entry: Entry) -> Form | None:
+def _form(entry: OpRecord) -> Form | None:
     """A spec that is a function of the call is shown for its first sample."""
     if entry.spec.function is None:
         return entry.spec.form
@@ -21,17 +21,17 @@ def _form(entry: Entry) -> Form | None:
     return next(map(entry.spec.form_for, calls), None)
 
 
-def record_of(entry: Entry) -> dict[str, Any]:
-    operator, form = operator_of(entry), _form(entry)
+def record_of(entry: OpRecord) -> dict[str, Any]:
+    form = _form(entry)
     kernel = "its own"
-    if operator:
+    if entry.schema:
         kernel = (
             "torch_npu (CPU: reference)" if ops.has_kernel(entry.op, "PrivateUse1") else "reference"
         )
     rule = "previous" if entry.had_rule else "none"
     if registry.is_in_force(entry):
         rule = "replicated (fallback)" if entry.is_replicated else "npu_sharding"
-    template = form and make_template(entry.spec.signature, form)
+    checked = form and check_form(entry.spec.signature, form)
     linear = form.linear if form else []
     return {
         "op": entry.spec.signature.name,
@@ -39,8 +39,8 @@ def record_of(entry: Entry) -> dict[str, Any]:
         "rule": rule,
         "replaces_a_rule": entry.had_rule,
         "depends_on_call": entry.spec.function is not None,
-        "pattern": template and str(template.pattern),
-        "split": list(template.split) if template else [],
+        "pattern": checked and str(checked.pattern),
+        "split": list(checked.split) if checked else [],
         "linear": [linear] if isinstance(linear, str) else list(linear),
     }
 

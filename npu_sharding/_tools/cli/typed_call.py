@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from ..._adapter.entry import Entry
+from ..._adapter.record import OpRecord
 from ..._errors import ShardingError, suggest
 from ..._notation.rules import REPLICATE, Place, Places
 from ..._notation.signature import Arguments, TensorInfo
-from ..._planning.layout import Mesh
+from ..._planning.chunks import Mesh
 
 _SHORT = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp64": "float64"}
 _PLACE = re.compile(
@@ -81,7 +81,7 @@ def _scalar(text: str) -> Any:
 
 
 def parse_call(
-    entry: Entry, words: Sequence[str], mesh: Mesh
+    entry: OpRecord, words: Sequence[str], mesh: Mesh
 ) -> tuple[Arguments, tuple[Places, ...]]:
     """A list of tensors is given by repeating its name."""
     signature = entry.spec.signature

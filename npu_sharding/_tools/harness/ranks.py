@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from ..._adapter import registry, versions
+from ..._adapter import internals, registry
 
 _LEFT = "npu_sharding/left"
 
@@ -39,7 +39,7 @@ class World:
         if (key := (device, shape, names)) not in self._meshes:
             self._meshes[key] = init_device_mesh(device, shape, mesh_dim_names=names)
         for group in (dist.group.WORLD, *self._meshes[key].get_all_groups()):
-            versions.set_group_timeout(self.timeout, group)
+            internals.set_group_timeout(self.timeout, group)
         return self._meshes[key]
 
     def _start(self, device: str) -> None:
@@ -57,7 +57,7 @@ class World:
     def restart(self) -> None:
         """Drop groups that may hold half a collective. The next mesh makes new ones."""
         if self._rendezvous is None:  # the user made the groups, and keeps them
-            versions.default_store().delete_key(_LEFT)
+            internals.default_store().delete_key(_LEFT)
         else:
             dist.destroy_process_group()
             self._meshes.clear()
@@ -69,7 +69,7 @@ class World:
         self, ranks: Sequence[int], failure: str | None, ends_test: bool = False
     ) -> str | None:
         """Wait for all of `ranks`, and return the first failure. The rest are its echo."""
-        store, scope = versions.default_store(), (ends_test, *ranks)
+        store, scope = internals.default_store(), (ends_test, *ranks)
         self._rounds[scope] += 1
         prefix = f"npu_sharding/{self._epoch}/{hash(scope)}/{self._rounds[scope]}"
         message = failure and f"rank {dist.get_rank()}: {failure}"

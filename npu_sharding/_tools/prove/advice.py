@@ -13,18 +13,18 @@ from .trials import Trial
 
 
 def advice_for(trial: Trial) -> Iterator[str]:
-    template = trial.binding.structure.template
-    tensors = [t for _, _, t in template.signature.each_tensor(trial.arguments)]
+    checked = trial.binding.expanded.checked
+    tensors = [t for _, _, t in checked.signature.each_tensor(trial.arguments)]
     # On a device, an index that a wrong split leaves out of range ends the process.
     if all(t.device.type == "cpu" or t.is_floating_point() for t in tensors):
-        names = [name for slot in trial.binding.structure.inputs for name in slot.operand.held]
+        names = [name for slot in trial.binding.expanded.inputs for name in slot.operand.held]
         for name in dict.fromkeys(names):
-            if name not in template.split and (text := _try_split(trial, name)):
+            if name not in checked.split and (text := _try_split(trial, name)):
                 yield text
-    slots = trial.binding.structure.inputs
+    slots = trial.binding.expanded.inputs
     floats = [s.operand.label for s, t in zip(slots, tensors, strict=True) if t.is_floating_point()]
     floats = list(dict.fromkeys(floats))
-    known = [{name for name in group.inputs if name in floats} for group in template.linear]
+    known = [{name for name in group.inputs if name in floats} for group in checked.linear]
     for group in dict.fromkeys([*combinations(floats, 1), *combinations(floats, 2), tuple(floats)]):
         if group and set(group) not in known and (text := _try_linear(trial, group)):
             yield text
@@ -47,7 +47,7 @@ def _wrong_outputs(trial: Trial, form: Form) -> set[str] | None:
 
 def _try_split(trial: Trial, name: str) -> str | None:
     """An output that lacks the dim is taken for a sum and, if that is wrong, for the same."""
-    pattern = trial.binding.structure.template.pattern
+    pattern = trial.binding.expanded.checked.pattern
 
     def say_how(output: Operand, same: set[str]) -> Operand:
         if output.role != "tensor" or name in (*output.held, *output.sums, *output.sames):
@@ -59,8 +59,8 @@ def _try_split(trial: Trial, name: str) -> str | None:
     same: set[str] | None = set()
     for _ in range(2):
         outputs = tuple(say_how(output, same or set()) for output in pattern.outputs)
-        split = f"{' '.join(trial.binding.structure.template.split)} {name}".split()
-        split = [n for n in split if n not in trial.binding.structure.template.body_split]
+        split = f"{' '.join(trial.binding.expanded.checked.split)} {name}".split()
+        split = [n for n in split if n not in trial.binding.expanded.checked.body_split]
         text = str(Pattern(pattern.inputs, outputs))
         same = _wrong_outputs(trial, replace(trial.form, pattern=text, split=" ".join(split)))
         if same == set():
@@ -73,15 +73,15 @@ def _try_split(trial: Trial, name: str) -> str | None:
 
 def _try_linear(trial: Trial, group: tuple[str, ...]) -> str | None:
     """The outputs are taken for partial and, where that is wrong, for independent of the group."""
-    template = trial.binding.structure.template
-    outputs = [output.label for _, output in template.outputs]
+    checked = trial.binding.expanded.checked
+    outputs = [output.label for _, output in checked.outputs]
     text = " ".join(group)
     wrong = _wrong_outputs(trial, replace(trial.form, linear=text))
     if wrong and "" not in wrong:
         outputs = [name for name in outputs if name not in wrong]
         text += f" -> {' '.join(outputs)}"
         wrong = _wrong_outputs(trial, replace(trial.form, linear=text))
-    slots = trial.binding.structure.outputs
+    slots = trial.binding.expanded.outputs
     values = [
         trial.expected.get((s.key, s.index), trial.expected.get((s.key, 0)))
         for s in slots

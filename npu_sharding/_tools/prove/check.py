@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._adapter import registry
-from ..._adapter.entry import Entry, has_rule
+from ..._adapter.record import OpRecord, has_rule
 from ..._errors import ShardingError, SpecError
 from ..._notation.signature import Arguments, TensorInfo
 from ..names import entry_for_call
@@ -47,7 +47,7 @@ def _varied(tensor: Tensor) -> Tensor:
     return copy.requires_grad_(tensor.requires_grad)
 
 
-def _prove(report: Report, entry: Entry, arguments: Arguments, is_main: bool) -> None:
+def _prove(report: Report, entry: OpRecord, arguments: Arguments, is_main: bool) -> None:
     try:
         trial = _trial(entry, arguments)
     except (SpecError, ShardingError) as error:
@@ -69,7 +69,7 @@ def _prove(report: Report, entry: Entry, arguments: Arguments, is_main: bool) ->
     report.notes[:] = dict.fromkeys(report.notes)
 
 
-def _trial(entry: Entry, arguments: Arguments) -> Trial:
+def _trial(entry: OpRecord, arguments: Arguments) -> Trial:
     signature = entry.spec.signature
     form = entry.spec.form_for(signature.map_tensors(TensorInfo.of, arguments))
     if form is None:
@@ -89,7 +89,7 @@ def _require_comparable(expected: Results, again: Results) -> None:
         raise ShardingError("its outputs hold no finite value to compare. Change the sample.")
 
 
-def _in_fp32(entry: Entry, arguments: Arguments) -> Trial | None:
+def _in_fp32(entry: OpRecord, arguments: Arguments) -> Trial | None:
     """The tolerance of a 16-bit type can hide a wrong rule. Try fp32 too, if the op takes it."""
     signature, coarse = entry.spec.signature, (torch.float16, torch.bfloat16)
     if any(tensor.dtype in coarse for _, _, tensor in signature.each_tensor(arguments)):
@@ -123,7 +123,7 @@ def _try_rules(report: Report, trial: Trial, gradients: Gradients | None) -> Non
         holds(plan)
 
 
-def _gradients(report: Report, entry: Entry, arguments: Arguments) -> Gradients | None:
+def _gradients(report: Report, entry: OpRecord, arguments: Arguments) -> Gradients | None:
     try:
         return Gradients(entry, arguments)
     except Exception as error:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..._adapter import ops
-from ..._adapter.entry import Entry
+from ..._adapter.record import OpRecord
 from ..._notation.pattern import item_name
 from ..._notation.signature import Arguments, put
 from ..._planning.plan import Plan
@@ -40,7 +40,7 @@ class _Recorder(ops.DispatchMode):
 class Gradients:
     """Raises if the op has no derivative. `asked`: whether the sample itself requires one."""
 
-    def __init__(self, entry: Entry, arguments: Arguments) -> None:
+    def __init__(self, entry: OpRecord, arguments: Arguments) -> None:
         self.entry, signature = entry, entry.spec.signature
         tensors = list(signature.each_tensor(arguments))
         self.asked = any(tensor.requires_grad for _, _, tensor in tensors)

@@ -2,34 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from ... import library
-from ..._adapter.entry import Entry
+from ..._adapter.record import OpRecord
 from ..._errors import ShardingError
+from ..._notation.checked import check_form
 from ..._notation.signature import Arguments
 from ..._notation.spec import example_arguments
-from ..._notation.template import make_template
 from .check import check
 from .compare import compare, is_left_out, tolerance_for
 from .findings import Failure, Report
 from .simulate import name_of, run_whole
 
 
-def operator_of(entry: Entry) -> library.Operator | None:
-    return library._operators.get(entry.spec.signature.name)
-
-
-def reference_of(entry: Entry) -> Callable[..., Any] | None:
-    operator = operator_of(entry)
-    return operator.reference_kernel if operator else None
-
-
-def samples_of(entry: Entry) -> list[Arguments]:
+def samples_of(entry: OpRecord) -> list[Arguments]:
     """Return the spec's samples. Without any, make one up from the pattern."""
     spec = entry.spec
     with torch.random.fork_rng(devices=[]):
@@ -37,8 +24,8 @@ def samples_of(entry: Entry) -> list[Arguments]:
         if spec.samples is not None:
             calls = list(spec.samples())
         elif spec.function is None:
-            template = make_template(spec.signature, spec.form)
-            calls = [example_arguments(template, lambda dim: 6, torch.randn)]
+            checked = check_form(spec.signature, spec.form)
+            calls = [example_arguments(checked, lambda dim: 6, torch.randn)]
         else:
             calls = []
     return [
@@ -49,14 +36,14 @@ def samples_of(entry: Entry) -> list[Arguments]:
     ]
 
 
-def to_device(entry: Entry, arguments: Arguments, device: str) -> Arguments:
+def to_device(entry: OpRecord, arguments: Arguments, device: str) -> Arguments:
     def move(tensor: Tensor) -> Tensor:
         return tensor.detach().to(device).requires_grad_(tensor.requires_grad)
 
     return entry.spec.signature.map_tensors(move, arguments)
 
 
-def check_samples(entry: Entry, device: str = "cpu") -> Report:
+def check_samples(entry: OpRecord, device: str = "cpu") -> Report:
     total = Report(entry.spec.signature.name)
     try:
         samples = samples_of(entry)
@@ -80,8 +67,10 @@ def check_samples(entry: Entry, device: str = "cpu") -> Report:
     return total
 
 
-def _compare_with_reference(report: Report, entry: Entry, sample: Arguments, device: str) -> None:
-    signature, reference = entry.spec.signature, reference_of(entry)
+def _compare_with_reference(
+    report: Report, entry: OpRecord, sample: Arguments, device: str
+) -> None:
+    signature, reference = entry.spec.signature, entry.reference
     try:
         expected = run_whole(reference or entry.op, signature, to_device(entry, sample, "cpu"))
     except Exception:

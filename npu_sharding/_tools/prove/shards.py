@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._notation.rules import Place
-from ..._planning.layout import Mesh
+from ..._planning.chunks import Mesh
 from .compare import is_inexact
 
 Rank = tuple[int, ...]
@@ -100,6 +100,8 @@ def magnitudes(
 
 def reduce(terms: Sequence[Tensor], op: str) -> Tensor:
     stacked = torch.stack(list(terms))
+    if op == "gather":
+        return stacked
     if op.startswith("norm"):
         return torch.linalg.vector_norm(stacked, float(op.split()[1]), 0)
     method = {"avg": "mean", "max": "amax", "min": "amin", "product": "prod"}.get(op, op)

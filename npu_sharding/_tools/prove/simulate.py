@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -13,9 +14,9 @@ from ..._errors import SpecError
 from ..._notation.pattern import item_name
 from ..._notation.rules import Places
 from ..._notation.signature import Arguments, Signature, get, put
-from ..._planning.part import Share, slot_number
 from ..._planning.plan import Plan
 from ..._planning.routes import all_reduce_bytes
+from ..._runtime.rank import RankRun, slot_number
 from . import shards
 from .compare import Difference, Key, compare, each_return, is_left_out, tolerance_for
 from .shards import Rank
@@ -58,7 +59,7 @@ def name_of(plan: Plan | None, key: Key | str) -> str:
     if isinstance(key, str):
         return key
     try:
-        slot = plan.call.structure.outputs[slot_number(plan, *key)] if plan else None
+        slot = plan.call.expanded.outputs[slot_number(plan, *key)] if plan else None
     except SpecError:  # not a tensor
         slot = None
     return slot.name if slot else item_name(f"output {key[0]}", key[1])
@@ -72,11 +73,11 @@ class Simulation:
         self.body_bytes = 0
         self._reduced: list[dict[Rank, Tensor]] = []
         self._offered: dict[Rank, tuple[Tensor, str, int]] = {}
-        self._shares: dict[Rank, Share] = {}
+        self._shares: dict[Rank, RankRun] = {}
         generator = torch.Generator().manual_seed(0)
         self._inputs = [
             shards.scatter(get(arguments, slot.key, slot.index), places, self.mesh, generator)
-            for slot, places in zip(plan.call.structure.inputs, plan.inputs, strict=True)
+            for slot, places in zip(plan.call.expanded.inputs, plan.inputs, strict=True)
         ]
         self.results = self._run()
 
@@ -103,18 +104,23 @@ class Simulation:
                 raise _Waiting
             return result[rank].clone()
 
+        peers: Any = SimpleNamespace(
+            all_reduce=all_reduce, all_gather=lambda tensor, m: all_reduce(tensor, "gather", m)
+        )
         local = dict(self.arguments)
-        for slot, parts in zip(self.plan.call.structure.inputs, self._inputs, strict=True):
+        for slot, parts in zip(self.plan.call.expanded.inputs, self._inputs, strict=True):
             tensor = parts[rank].clone()
             if not torch.is_grad_enabled():
                 tensor.requires_grad_(get(local, slot.key, slot.index).requires_grad)
             put(local, slot.key, slot.index, tensor)
-        self._shares[rank] = share = Share(self.plan, rank, all_reduce)
+        self._shares[rank] = share = RankRun(self.plan, rank, peers)
         return results_of(self.signature, local, share.run(self.op, dict(local)))
 
     def _finish_collective(self) -> None:
         first, op, m = self._offered[self.ranks[0]]
-        self.body_bytes += all_reduce_bytes(first.numel() * torch.float32.itemsize, self.mesh[m])
+        self.body_bytes += (op != "gather") * all_reduce_bytes(
+            first.numel() * torch.float32.itemsize, self.mesh[m]
+        )
         groups = {r: [(*r[:m], i, *r[m + 1 :]) for i in range(self.mesh[m])] for r in self.ranks}
         self._reduced.append(
             {
@@ -128,7 +134,7 @@ class Simulation:
         if not all(isinstance(value, Tensor) for value in values.values()):
             return list(values.values())
         if isinstance(key, str):
-            i = [slot.name for slot in self.plan.call.structure.inputs].index(key)
+            i = [slot.name for slot in self.plan.call.expanded.inputs].index(key)
             return Sharded(values, self.plan.inputs[i], self.plan.call.inputs[i].shape)
         outputs = {r: self._shares[r].settle(*key, value) for r, value in values.items()}
         _, places, shape = outputs[self.ranks[0]]

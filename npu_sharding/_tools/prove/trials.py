@@ -4,24 +4,25 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from functools import partial
 
 import torch
 
-from ..._adapter import ops
-from ..._adapter.entry import Entry
+from ..._adapter.dry_run import DryRun
+from ..._adapter.record import OpRecord
 from ..._notation.form import Form
 from ..._notation.rules import Rule, rules_of
 from ..._notation.signature import Arguments, TensorInfo
-from ..._planning.call import Call
-from ..._planning.layout import Mesh, distinct_sizes
+from ..._planning.call import GlobalCall
+from ..._planning.chunks import Mesh, distinct_sizes
 from ..._planning.plan import Plan
 from .findings import Failure
 from .simulate import Results, Simulation, name_of
 
 
 class Trial:
-    def __init__(self, entry: Entry, form: Form, arguments: Arguments, expected: Results) -> None:
+    def __init__(
+        self, entry: OpRecord, form: Form, arguments: Arguments, expected: Results
+    ) -> None:
         self.entry, self.form, self.arguments, self.expected = entry, form, arguments, expected
         self.infos = entry.spec.signature.map_tensors(TensorInfo.of, arguments)
         self.binding = entry.spec.bind(form, self.infos)
@@ -30,8 +31,8 @@ class Trial:
     def plan(self, rules: Sequence[Rule], mesh: Mesh) -> Plan | None:
         """Return the plan for inputs that fit these rules, unless the spec refuses it."""
         places = tuple(zip(*(rule.inputs for rule in rules), strict=True))
-        infer = partial(ops.infer, self.entry.op)
-        plan = Plan(Call(self.form, self.binding, self.infos, mesh, places, infer), rules)
+        dry = DryRun(self.entry.op)
+        plan = Plan(GlobalCall(self.form, self.binding, self.infos, mesh, places, dry), rules)
         return None if plan.refusal() else plan
 
     def size(self, rule: Rule) -> int:
@@ -71,12 +72,12 @@ class Trial:
 def failure(
     plan: Plan, problem: str, output: str = "", differing: int = 0, largest: float = 0.0
 ) -> Failure:
-    structure = plan.call.structure
+    expanded = plan.call.expanded
     sides = [
         ", ".join(
             f"{slot.name}: {' '.join(map(str, p))}" for slot, p in zip(slots, places, strict=True)
         )
-        for slots, places in ((structure.inputs, plan.inputs), (structure.outputs, plan.outputs))
+        for slots, places in ((expanded.inputs, plan.inputs), (expanded.outputs, plan.outputs))
     ]
     rule = " with ".join(f"'{rule.name}'" for rule in plan.rules)
     name, mesh = plan.call.signature.name, plan.call.mesh

@@ -11,13 +11,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..._adapter import collectives, ops, versions
+from ..._adapter import collectives, internals, ops
 from ..._adapter.call_site import Site, call_site
-from ..._adapter.entry import Entry
-from ..._adapter.prepared import Prepared
+from ..._adapter.prepared import PreparedCall
+from ..._adapter.record import OpRecord
 from ..._notation.signature import Arguments
 from ..names import matches
-from ..prove.samples import reference_of
 from . import replay_file
 from .diagnosis import Diagnosis, Tolerance, Verdict
 from .sheet import Sheet, row_for
@@ -49,13 +48,15 @@ class Watch:
     def report(self) -> Path | None:
         return self._sheet.path if self._sheet else None
 
-    def _hook(self, prepared: Prepared, arguments: Arguments, proceed: Callable[[], Any]) -> Any:
+    def _hook(
+        self, prepared: PreparedCall, arguments: Arguments, proceed: Callable[[], Any]
+    ) -> Any:
         site, name, mesh = call_site(), prepared.signature.name, prepared.mesh
         self._order += 1
         if mesh.get_coordinate() is None or not any(matches(typed, name) for typed in self._names):
             return proceed()
         tensors = [tensor for _, _, tensor in prepared.signature.each_tensor(arguments)]
-        if versions.is_tracing() or any(tensor.is_meta for tensor in tensors):
+        if internals.is_tracing() or any(tensor.is_meta for tensor in tensors):
             detail = "compiled and meta calls have no values to compare"
             self._record(site, prepared, arguments, Verdict("SKIP", "traced", detail=detail))
             return proceed()
@@ -85,7 +86,7 @@ class Watch:
         return result
 
     def _record(
-        self, site: Site, prepared: Prepared, arguments: Arguments, verdict: Verdict
+        self, site: Site, prepared: PreparedCall, arguments: Arguments, verdict: Verdict
     ) -> None:
         if self._sheet is None:
             self._sheet, self._speaks = Sheet(self._folder, dist.get_rank()), dist.get_rank() == 0
@@ -127,9 +128,9 @@ def _gravity(verdict: Verdict) -> tuple[int, bool]:
     return ("PASS", "SKIP", "FAIL").index(verdict.status), verdict.cause == "replicas"
 
 
-def _may_draw_unseen(entry: Entry) -> bool:
+def _may_draw_unseen(entry: OpRecord) -> bool:
     """An op may have a generator of its own. A reference refuses such forms by itself."""
-    return torch.Tag.nondeterministic_seeded in entry.op.tags and not reference_of(entry)
+    return torch.Tag.nondeterministic_seeded in entry.op.tags and not entry.reference
 
 
 def _random_states(device_type: str) -> list[torch.Tensor]:

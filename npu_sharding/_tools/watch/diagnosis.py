@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from ..._adapter import collectives, dtensors
-from ..._adapter.entry import Entry
-from ..._adapter.prepared import Prepared
+from ..._adapter.prepared import PreparedCall
+from ..._adapter.record import OpRecord
 from ..._notation.pattern import item_name
 from ..._notation.rules import REPLICATE
 from ..._notation.signature import Arguments
@@ -26,7 +26,7 @@ from ..prove.compare import (
     is_left_out,
     tolerance_for,
 )
-from ..prove.samples import reference_of, to_device
+from ..prove.samples import to_device
 from ..prove.simulate import Results, name_of, results_of, run_whole, worst
 
 
@@ -73,7 +73,7 @@ def _magnitudes(tensor: Any) -> Tensor | None:
 class Diagnosis:
     """Every rank makes the same collectives, whatever it finds."""
 
-    def __init__(self, prepared: Prepared, arguments: Arguments, tolerance: Tolerance) -> None:
+    def __init__(self, prepared: PreparedCall, arguments: Arguments, tolerance: Tolerance) -> None:
         self.prepared, self.arguments, self.tolerance = prepared, arguments, tolerance
         self.signature = signature = prepared.signature
         whole = signature.map_tensors(
@@ -138,9 +138,9 @@ class Diagnosis:
         return Verdict("FAIL", cause, name_of(plan, key), detail, difference)
 
 
-def run_reference(entry: Entry, arguments: Arguments) -> Results:
+def run_reference(entry: OpRecord, arguments: Arguments) -> Results:
     """A user's op has no reference, so its own kernel on whole tensors stands in."""
-    if reference := reference_of(entry):
+    if reference := entry.reference:
         return run_whole(reference, entry.spec.signature, to_device(entry, arguments, "cpu"))
     return run_whole(entry.op, entry.spec.signature, arguments)
 
@@ -167,7 +167,7 @@ def _unwanted(plan: Plan | None) -> list[Key]:
     if plan is None:
         return []
     slots = [
-        s for s in plan.call.structure.outputs if s.operand.role == "grad" and s.source is not None
+        s for s in plan.call.expanded.outputs if s.operand.role == "grad" and s.source is not None
     ]
     unwanted = [s for s in slots if not plan.call.inputs[s.source or 0].requires_grad]
     return [(s.key, s.index) for s in unwanted] if len(unwanted) < len(slots) else []

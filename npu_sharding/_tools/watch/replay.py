@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..._adapter import registry
-from ..._adapter.entry import Entry
+from ..._adapter.record import OpRecord
 from ..._notation.pattern import item_name
 from ..._notation.rules import REPLICATE, Place, format_table
 from ..._notation.signature import Arguments, TensorInfo
@@ -79,7 +79,7 @@ def replay(path: Path, device: str = "cpu", top: int = 10) -> Replay:
     return found
 
 
-def _plan(entry: Entry, arguments: Arguments, record: dict[str, Any]) -> Plan | None:
+def _plan(entry: OpRecord, arguments: Arguments, record: dict[str, Any]) -> Plan | None:
     signature, mesh = entry.spec.signature, tuple(record["mesh"])
     names = [item_name(name, index) for name, index, _ in signature.each_tensor(arguments)]
     saved = (record["placements"].get(name, [REPLICATE] * len(mesh)) for name in names)
@@ -92,7 +92,7 @@ def _plan(entry: Entry, arguments: Arguments, record: dict[str, Any]) -> Plan | 
 
 
 def _rerun(
-    found: Replay, entry: Entry, arguments: Arguments, plan: Plan | None, tolerance: Tolerance
+    found: Replay, entry: OpRecord, arguments: Arguments, plan: Plan | None, tolerance: Tolerance
 ) -> Any:
     """Fill in what goes wrong now, and return the two tensors that differ."""
     signature = entry.spec.signature

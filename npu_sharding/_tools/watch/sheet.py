@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from ..._adapter import dtensors
 from ..._adapter.call_site import Site
-from ..._adapter.prepared import Prepared
+from ..._adapter.prepared import PreparedCall
 from ..._notation.pattern import item_name
 from ..._notation.signature import Arguments
 from .diagnosis import Verdict
@@ -31,7 +31,7 @@ def as_text(cell: Any) -> Any:
 
 
 def row_for(
-    order: int, site: Site, prepared: Prepared, arguments: Arguments, verdict: Verdict
+    order: int, site: Site, prepared: PreparedCall, arguments: Arguments, verdict: Verdict
 ) -> list[Any]:
     tensors = {item_name(n, i): t for n, i, t in prepared.signature.each_tensor(arguments)}
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..._adapter import entry, handler, registry
+from ..._adapter import handler, record, registry
 from ..names import matches
 from .accuracy import Watch
 from .diagnosis import Tolerance
@@ -31,12 +31,12 @@ def falling_back(names: list[str]) -> Iterator[None]:
     def is_listed(name: str) -> bool:
         return any(matches(typed, name) for typed in names)
 
-    entry.fallbacks.append(is_listed)
+    record.fallbacks.append(is_listed)
     registry.changed(registry.entries.values())
     try:
         yield
     finally:
-        entry.fallbacks.remove(is_listed)
+        record.fallbacks.remove(is_listed)
         registry.changed(registry.entries.values())
 
 

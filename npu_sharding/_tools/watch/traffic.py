@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from ..._adapter import versions
+from ..._adapter import internals
 from ..._adapter.call_site import call_site
-from ..._adapter.prepared import Prepared
+from ..._adapter.prepared import PreparedCall
 from ..._errors import ShardingError
 from ..._notation.rules import format_table
 from ..._notation.signature import Arguments
@@ -26,8 +26,10 @@ class Traffic:
     def total(self) -> int:
         return sum(self.bytes.values())
 
-    def _hook(self, prepared: Prepared, arguments: Arguments, proceed: Callable[[], Any]) -> Any:
-        if prepared.plan and not versions.is_tracing():
+    def _hook(
+        self, prepared: PreparedCall, arguments: Arguments, proceed: Callable[[], Any]
+    ) -> Any:
+        if prepared.plan and not internals.is_tracing():
             key = prepared.signature.name, str(call_site())
             self.bytes[key] += prepared.plan.bytes
             self.calls[key] += 1
@@ -40,7 +42,7 @@ class Traffic:
 
 
 def refuse_communication(
-    prepared: Prepared, arguments: Arguments, proceed: Callable[[], Any]
+    prepared: PreparedCall, arguments: Arguments, proceed: Callable[[], Any]
 ) -> Any:
     site, plan = call_site(), prepared.plan
     if plan and plan.transfers:

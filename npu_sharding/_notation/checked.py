@@ -1,4 +1,4 @@
-"""Hold a form's text against its op's signature. The result is a `Template`, ready to bind."""
+"""Hold a form's text against its op's signature. The result is a `CheckedForm`, ready to bind."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Group(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Template:
+class CheckedForm:
     signature: Signature
     inputs: dict[str, Operand]  # by label
     outputs: tuple[tuple[int, Operand], ...]  # the tensors, each with its place among the returns
@@ -38,7 +38,7 @@ class Template:
         return Pattern(tuple(self.inputs.values()), tuple(output for _, output in self.outputs))
 
 
-def make_template(signature: Signature, form: Form) -> Template:
+def check_form(signature: Signature, form: Form) -> CheckedForm:
     body = form.body
     reduces = [
         (name, shape)
@@ -46,7 +46,7 @@ def make_template(signature: Signature, form: Form) -> Template:
         for shape in _strings("all_reduces", shapes)
     ]
     sizes = [(name, _string("sizes", shape)) for name, shape in _entries("sizes", form.sizes)]
-    return _make_template(
+    return _check_form(
         signature,
         _string("the pattern", form.pattern),
         " ".join(_strings("split", form.split)),
@@ -75,7 +75,7 @@ def _entries(what: str, value: object) -> list[tuple[str, object]]:
 
 
 @lru_cache(maxsize=512)
-def _make_template(
+def _check_form(
     signature: Signature,
     text: str,
     split_text: str,
@@ -83,7 +83,7 @@ def _make_template(
     linear: tuple[str, ...],
     size_texts: tuple[tuple[str, str], ...],
     reduces: tuple[tuple[str, str], ...],
-) -> Template:
+) -> CheckedForm:
     pattern = parse(text)
     inputs = _fit_inputs(signature, text, pattern)
     outputs = _fit_outputs(signature, text, pattern, inputs)
@@ -115,7 +115,9 @@ def _make_template(
         for dim in (dim for axis in axes for dim in axis.names if dim not in bound):
             raise SpecError(f"all_reduces names an unknown dim '{dim}'. {suggest(dim, bound)}")
     groups = tuple(_group(group, pattern, outputs) for group in linear)
-    return Template(signature, inputs, outputs, sizes, split, body_split, groups, all_reduces, runs)
+    return CheckedForm(
+        signature, inputs, outputs, sizes, split, body_split, groups, all_reduces, runs
+    )
 
 
 def _fit_inputs(signature: Signature, text: str, pattern: Pattern) -> dict[str, Operand]:

@@ -18,10 +18,10 @@ from .._errors import SpecError, suggest
 from .._notation.binding import surely
 from .._notation.rules import REPLICATE, Places
 from .._notation.signature import Arguments, call_by_name, get, put
-from .layout import chunk
-from .plan import Plan
+from .._planning.chunks import chunk
+from .._planning.plan import Plan
+from .collectives import Collectives
 
-AllReduce = Callable[[torch.Tensor, str, int], torch.Tensor]  # tensor, reduction, mesh dim
 _NEUTRAL = {"sum": 0.0, "max": -torch.inf, "min": torch.inf}
 
 
@@ -31,9 +31,9 @@ class Output(NamedTuple):
     shape: tuple[int, ...]
 
 
-class Share:
-    def __init__(self, plan: Plan, rank: Sequence[int], all_reduce: AllReduce) -> None:
-        self.plan, self.rank, self.all_reduce = plan, rank, all_reduce
+class RankRun:
+    def __init__(self, plan: Plan, rank: Sequence[int], peers: Collectives) -> None:
+        self.plan, self.rank, self.peers = plan, rank, peers
         self.sizes = plan.local_sizes(rank)
         self.empty = [dim for dim in plan.cuts if surely(self.sizes[dim] == 0)]
         self.sizes.update(dict.fromkeys(self.empty, 1))
@@ -43,7 +43,7 @@ class Share:
         """Call the op on local tensors. `arguments` is used up."""
         call = self.plan.call
         arguments.update(self.size_arguments)
-        for i, slot in enumerate(call.structure.inputs if self.empty else ()):
+        for i, slot in enumerate(call.expanded.inputs if self.empty else ()):
             if any(dim in call.binding.axes[i] for dim in self.empty):
                 zeros = get(arguments, slot.key, slot.index).new_zeros(
                     call.input_shape(i, self.sizes)
@@ -59,7 +59,7 @@ class Share:
         """Hold a tensor that `run` returned against the pattern, and find its place and shape."""
         call = self.plan.call
         n = slot_number(self.plan, position, index)
-        slot, places = call.structure.outputs[n], self.plan.outputs[n]
+        slot, places = call.expanded.outputs[n], self.plan.outputs[n]
         local, expected = tensor.shape, call.shape(slot, self.sizes)
         fits = len(local) == len(expected) or (slot.open and len(local) > len(expected))
         if slot.optional and _is_placeholder(tensor, expected, fits):
@@ -83,7 +83,7 @@ class Share:
 
 
 def slot_number(plan: Plan, position: int, index: int | None) -> int:
-    slots = plan.call.structure.outputs
+    slots = plan.call.expanded.outputs
     for wanted in (index, None):
         for n, slot in enumerate(slots):
             if slot.key == position and slot.index == wanted:
@@ -107,12 +107,12 @@ def _is_placeholder(tensor: torch.Tensor, expected: Sequence[Any], fits: bool) -
 class Part:
     """What a `Body` knows of its rank. Dims are named as in the pattern."""
 
-    def __init__(self, share: Share) -> None:
-        self._share, self._plan = share, share.plan
+    def __init__(self, run: RankRun) -> None:
+        self._run, self._plan = run, run.plan
 
     def _dims(self, name: str) -> list[str]:
         call = self._plan.call
-        dims = call.structure.dims_of(name)
+        dims = call.expanded.dims_of(name)
         if any(dim not in call.binding.sizes for dim in dims):
             hint = suggest(name, call.binding.sizes)
             raise SpecError(f"{call.signature.name}: the body asks for the dim '{name}'. {hint}")
@@ -132,8 +132,8 @@ class Part:
         """Return the global index at which this rank's shard of one dim starts."""
         (name,) = self._dims(dim)
         offset, size = 0, self._plan.call.binding.sizes[name]
-        for m in self._plan.cuts.get(name, ()) if name not in self._share.empty else ():
-            start, size = chunk(size, self._plan.call.mesh[m], self._share.rank[m])
+        for m in self._plan.cuts.get(name, ()) if name not in self._run.empty else ():
+            start, size = chunk(size, self._plan.call.mesh[m], self._run.rank[m])
             offset = offset + start
         return offset
 
@@ -141,8 +141,8 @@ class Part:
         """Reduce a floating tensor by 'sum', 'max' or 'min' over the ranks that split `dim`."""
         if op not in _NEUTRAL:
             raise SpecError(f"a body cannot all-reduce by '{op}'. {suggest(op, _NEUTRAL)}")
-        if any(name in self._share.empty for name in self._dims(dim)):
+        if any(name in self._run.empty for name in self._dims(dim)):
             tensor = torch.full_like(tensor, _NEUTRAL[op])
         for m in self._plan.mesh_dims(dim):
-            tensor = self._share.all_reduce(tensor, op, m)
+            tensor = self._run.peers.all_reduce(tensor, op, m)
         return tensor

@@ -1,19 +1,19 @@
-"""An op with its spec, and the rule that DTensor had for it before ours."""
+"""All that is known of one op: its spec, its reference, and the rule that it had before ours."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple
 
 from .._notation.rules import Places
 from .._notation.signature import Arguments
 from .._notation.spec import Spec
-from .._planning.call import Call
-from .._planning.layout import Mesh
-from . import ops, versions
+from .._planning.call import GlobalCall
+from .._planning.chunks import Mesh
+from . import internals, ops
+from .dry_run import DryRun
 
 #: Tells which ops run fully replicated, by their names; set by the fallback switch.
 fallbacks: list[Callable[[str], bool]] = []
@@ -47,40 +47,44 @@ class Registration(NamedTuple):
 
 def _tables() -> list[list[dict[ops.Op, Any]]]:
     """Look the handler table up each time: torch_npu and context parallelism both rebind it."""
-    handlers = [versions.dispatcher._custom_op_handlers]
-    for name in versions.CONTEXT_PARALLEL:
+    handlers = [internals.dispatcher._custom_op_handlers]
+    for name in internals.CONTEXT_PARALLEL:
         if (kept := getattr(sys.modules.get(name), "existing_custom_ops", None)) is not None:
             handlers.append(kept)
     return [
         handlers,
-        [versions.strategies],
-        [versions.schema_infos],
-        [versions.single_dim_strategies],
-        [versions.single_dim_infos],
+        [internals.strategies],
+        [internals.schema_infos],
+        [internals.single_dim_strategies],
+        [internals.single_dim_infos],
     ]
 
 
 def has_rule(op: ops.Op) -> bool:
-    return Registration.read(op).is_a_rule or op in versions.rules
+    return Registration.read(op).is_a_rule or op in internals.rules
 
 
 @dataclass(eq=False)
-class Entry:
+class OpRecord:
     op: ops.Op
     spec: Spec
+    reference: Callable[..., Any] | None = None  # the op's formula; it takes the op's arguments
+    schema: str = ""  # as `library.declare` got it; empty for an op that the user defined
     previous: Registration = field(default_factory=Registration)
     traced: bool = False  # whether a compiled graph may hold one of its plans
     digest: str = ""
 
     @property
     def had_rule(self) -> bool:
-        return self.previous.is_a_rule or self.op in versions.rules
+        return self.previous.is_a_rule or self.op in internals.rules
 
     @property
     def is_replicated(self) -> bool:
         return any(matches(self.spec.signature.name) for matches in fallbacks)
 
-    def call(self, arguments: Arguments, mesh: Mesh, places: tuple[Places, ...]) -> Call | None:
+    def call(
+        self, arguments: Arguments, mesh: Mesh, places: tuple[Places, ...]
+    ) -> GlobalCall | None:
         """Bind a call whose tensors are `TensorInfo`. Return None if the previous rule gets it."""
         spec = self.spec
         form = spec.form_for(arguments)
@@ -88,8 +92,8 @@ class Entry:
             return None
         if form is None or self.is_replicated:
             form = spec.replicated_form(arguments, form.kernel if form else None)
-        return Call(
-            form, spec.bind(form, arguments), arguments, mesh, places, partial(ops.infer, self.op)
+        return GlobalCall(
+            form, spec.bind(form, arguments), arguments, mesh, places, DryRun(self.op)
         )
 
     def run_previous(self, arguments: Arguments) -> Any:

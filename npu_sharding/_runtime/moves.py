@@ -1,0 +1,120 @@
+"""Carry out a route on a local tensor, with the collectives that the cost model counts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from .._notation.binding import surely
+from .._notation.rules import Place
+from .._planning.chunks import Mesh, block_sizes, ceil_div, chunk, local_shape, shard_size
+from .._planning.routes import Step
+from .collectives import Exchanges
+
+
+def follow(
+    tensor: torch.Tensor,
+    steps: Sequence[Step],
+    shape: Sequence[int],
+    mesh: Mesh,
+    rank: Sequence[int],
+    peers: Exchanges,
+) -> torch.Tensor:
+    """Return this rank's part of a tensor of global `shape` after the steps."""
+    for step in steps:
+        m = step.mesh_dim
+        old, new = step.before[m], step.after[m]
+        ranks = mesh[m]
+        if step.kind == "slice":
+            tensor = _slice(tensor, new, ranks, rank[m])
+        elif step.kind == "make-partial":
+            tensor = _make_partial(tensor, old, new, ranks, rank[m])
+        elif step.kind == "all-reduce":
+            tensor = peers.all_reduce(tensor, old.op, m)
+        else:
+            wanted = local_shape(shape, step.after, mesh, rank)
+            tensor = _exchange(tensor, old, new, wanted, ranks, m, peers)
+    return tensor.contiguous()
+
+
+def _exchange(
+    tensor: torch.Tensor,
+    old: Place,
+    new: Place,
+    wanted: list[int],
+    ranks: int,
+    m: int,
+    peers: Exchanges,
+) -> torch.Tensor:
+    """All-gather, reduce-scatter or all-to-all, on chunks that are padded to one size."""
+    if old.kind == "S":
+        tensor = _pad(tensor, old.dim, shard_size(wanted[old.dim], old.blocks, ranks, 0))
+    if surely(tensor.numel() == 0):  # then it is on every rank of the group
+        return tensor.new_empty(wanted)
+    pieces = _cut(tensor, new, ranks) if new.kind == "S" else tensor.unsqueeze(0)
+    if old.kind == "P":
+        tensor = peers.reduce_scatter(pieces, old.op, m)
+    elif new.kind == "S":
+        tensor = _join(peers.all_to_all(pieces, m), old, wanted[old.dim])
+    else:
+        tensor = _join(peers.all_gather(tensor, m), old, wanted[old.dim])
+    return tensor.narrow(new.dim, 0, wanted[new.dim]) if new.kind == "S" else tensor
+
+
+def _make_partial(
+    tensor: torch.Tensor, old: Place, new: Place, ranks: int, rank: int
+) -> torch.Tensor:
+    if old.kind == "P":
+        return tensor * ranks if new.op == "avg" else tensor / ranks
+    return tensor if new.op == "avg" or rank == 0 else torch.zeros_like(tensor)
+
+
+def _slice(tensor: torch.Tensor, place: Place, ranks: int, rank: int) -> torch.Tensor:
+    size = tensor.size(place.dim)
+    if place.blocks == 1:
+        return tensor.narrow(place.dim, *chunk(size, ranks, rank))
+    length = shard_size(size, place.blocks, ranks, rank)
+    return _cut(tensor, place, ranks)[rank].narrow(place.dim, 0, length)
+
+
+def _pad(tensor: torch.Tensor, dim: int, size: int) -> torch.Tensor:
+    extra = size - tensor.size(dim)
+    if isinstance(extra, int) and extra == 0:
+        return tensor
+    if surely(tensor.numel() == 0):  # older versions of torch refuse to pad it
+        return tensor.new_zeros((*tensor.shape[:dim], size, *tensor.shape[dim + 1 :]))
+    return torch.nn.functional.pad(tensor, [0, 0] * (tensor.ndim - 1 - dim) + [0, extra])
+
+
+def _cut(tensor: torch.Tensor, place: Place, ranks: int) -> torch.Tensor:
+    """Return every rank's shard, padded, along a new first dim."""
+    dim, size = place.dim, tensor.size(place.dim)
+    width = shard_size(size, place.blocks, ranks, 0)
+    if place.blocks == 1:
+        padded = _pad(tensor, dim, ranks * width)
+    else:
+        blank = tensor.new_zeros((*tensor.shape[:dim], ranks * width, *tensor.shape[dim + 1 :]))
+        padded = blank.index_copy(dim, _positions(size, place.blocks, ranks, tensor.device), tensor)
+    return padded.unflatten(dim, (ranks, width)).movedim(dim, 0)
+
+
+def _join(pieces: torch.Tensor, place: Place, size: int) -> torch.Tensor:
+    """Undo `_cut`."""
+    dim = place.dim
+    padded = pieces.movedim(0, dim).flatten(dim, dim + 1)
+    if place.blocks == 1:
+        return padded.narrow(dim, 0, size)
+    return padded.index_select(dim, _positions(size, place.blocks, pieces.size(0), pieces.device))
+
+
+def _positions(size: int, blocks: int, ranks: int, device: torch.device) -> torch.Tensor:
+    """Return where each index of a strided dim lies when the padded shards stand in a row."""
+    length, full, rest = block_sizes(size, blocks)
+    index = torch.arange(size, device=device)
+    block, within = index // max(length, 1), index % max(length, 1)
+    full_step = ceil_div(length, ranks)
+    step = torch.where(block < full, full_step, ceil_div(rest, ranks))
+    owner = within // step
+    per_block = (length - owner * full_step).clamp(0, full_step)
+    return owner * shard_size(size, blocks, ranks, 0) + block * per_block + within % step

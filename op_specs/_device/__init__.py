@@ -1,0 +1,1 @@
+"""What the chips refuse or leave unwritten, and the ways around that."""
