@@ -15,7 +15,7 @@ from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tre
 
 from ..._adapter import collectives, dtensors
 from ..prove import shards
-from ..prove.compare import compare, is_left_out, tolerance_for
+from ..prove.compare import Difference, compare, is_left_out, tolerance_for
 from ..prove.simulate import Sharded, compare_shards, fresh
 from .ranks import world
 
@@ -37,7 +37,8 @@ def distribute(tensor: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]
         raise ValueError(f"the tensor has {tensor.ndim} dims, so it cannot be {placements}.")
     places = tuple(dtensors.to_place(placement, tensor.ndim) for placement in placements)
     whole, rank = tensor.detach().to(mesh.device_type), mesh.get_coordinate()
-    parts = shards.scatter(whole, places, tuple(mesh.shape), torch.Generator().manual_seed(0))
+    with torch.device("cpu"):  # the generator's, whatever the default is
+        parts = shards.scatter(whole, places, tuple(mesh.shape), torch.Generator().manual_seed(0))
     local = whole.new_empty(0) if rank is None else parts[tuple(rank)].contiguous().clone()
     spec = dtensors.make_spec(mesh, places, tensor.shape, tensor.dtype)
     return dtensors.wrap(local, spec).requires_grad_(tensor.requires_grad)  # type: ignore[return-value]
@@ -114,9 +115,8 @@ def _copy(tensor: Tensor) -> Tensor:
 
 
 def _weights(output: Tensor, seed: int) -> Tensor:
-    whole = torch.randn(output.shape, generator=torch.Generator().manual_seed(seed)).to(
-        output.dtype
-    )
+    generator = torch.Generator().manual_seed(seed)
+    whole = torch.randn(output.shape, generator=generator, device="cpu").to(output.dtype)
     if not isinstance(output, DTensor):
         return whole.to(output.device)
     places = dtensors.places_of(dtensors.spec_of(output))
@@ -127,17 +127,28 @@ def _weights(output: Tensor, seed: int) -> Tensor:
 def _collect(tree: Any, mesh: DeviceMesh) -> Any:
     """Replace each DTensor by the local tensors of all ranks."""
     tensors = [t for t in tree_leaves(tree) if isinstance(t, DTensor)]
-    locals_ = [collectives.waited(dtensors.local_of(t)).detach().cpu().clone() for t in tensors]
-    columns = zip(*collectives.every_object(locals_, mesh), strict=True)
+    packed = [_pack(collectives.waited(dtensors.local_of(t))) for t in tensors]
+    columns = zip(*collectives.every_object(packed, mesh), strict=True)
     ranks = shards.ranks_of(tuple(mesh.shape))
 
     def box(tensor: DTensor) -> _Box:
         places = dtensors.places_of(dtensors.spec_of(tensor))
-        return _Box(
-            Sharded(dict(zip(ranks, next(columns), strict=True)), places, tuple(tensor.shape))
-        )
+        parts = {rank: _unpack(*part) for rank, part in zip(ranks, next(columns), strict=True)}
+        return _Box(Sharded(parts, places, tuple(tensor.shape)))
 
     return tree_map_only(DTensor, box, tree)
+
+
+def _pack(tensor: Tensor) -> tuple[bytearray, torch.dtype, tuple[int, ...]]:
+    """Pickling a tensor goes through `torch.save`, which costs more than all the rest."""
+    flat = tensor.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+    return bytearray(flat.view(torch.uint8).numpy().data), tensor.dtype, tuple(tensor.shape)
+
+
+def _unpack(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    if not data:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return torch.frombuffer(data, dtype=dtype).view(shape)
 
 
 def _whole(mesh: DeviceMesh, original: Any, given: Any) -> Any:
@@ -158,9 +169,24 @@ def _problems(
             rtol = 2 * tolerance_for(expected.values())
         judge = partial(compare, expected=wanted, rtol=rtol)
         if isinstance(value, _Box):
-            difference = compare_shards(value.sharded, tuple(mesh.shape), judge)
+            difference = compare_shards(value.sharded, tuple(mesh.shape), _sparing(judge, wanted))
             value = next(iter(value.sharded.parts.values()))
         else:
             difference = judge(value)
         if not difference.ok and ("gradient" in name or not is_left_out(value, wanted)):
             yield f"  {name}: {difference}"
+
+
+def _sparing(judge: Callable[..., Difference], wanted: Any) -> Callable[..., Difference]:
+    """Most replicas equal the expected tensor, or one that has passed, in every bit."""
+    passed = [wanted.cpu()] if isinstance(wanted, Tensor) and wanted.itemsize > 1 else []
+
+    def verdict(actual: Tensor, **options: Any) -> Difference:
+        if any(actual.dtype == known.dtype and torch.equal(actual, known) for known in passed):
+            return Difference(0, 0)
+        difference = judge(actual, **options)
+        if difference.ok and passed:
+            passed.append(actual)
+        return difference
+
+    return verdict
