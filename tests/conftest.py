@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -5,6 +6,7 @@ import pytest
 import torch
 import torch.utils.checkpoint
 from hypothesis import settings
+from support.processes import launcher, started
 
 import npu_sharding  # noqa: F401
 from npu_sharding._adapter import registry
@@ -38,3 +40,30 @@ def _seeded_and_with_the_registry_restored():
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="sweep a sample of the placements only")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=_waits_for_the_ranks)
+    gc.freeze()  # or each full collection walks all of torch
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or extension modules report leaks at exit
+
+
+def _waits_for_the_ranks(item):
+    return getattr(item, "originalname", "") == "test_distributed_suite"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def distributed_suite(request):
+    """tests/distributed runs on 4 ranks beside the other tests, and the last one waits for it."""
+    if not any(map(_waits_for_the_ranks, request.session.items)):
+        yield None
+        return
+    option = request.config.getoption
+    chosen = "-m", option("markexpr"), *["--quick"] * option("quick")
+    report = "-q", "--tb=short", "--maxfail=10", "--durations=15", "-p", "no:cacheprovider"
+    command = "--redirects", "1:3,2:3,3:3", "-m", "pytest", "tests/distributed", *report, *chosen
+    with started(*launcher(4), *command) as finish:
+        yield finish

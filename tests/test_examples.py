@@ -2,7 +2,7 @@ import importlib.util
 
 import pytest
 from support.placing import torch_before
-from support.processes import ROOT, python, torchrun
+from support.processes import ROOT, launcher, python, torchrun
 
 pytestmark = pytest.mark.slow
 INTERPRET = {"TRITON_INTERPRET": "1"}
@@ -13,7 +13,9 @@ def needs(package):
 
 
 def test_block():
-    assert "Losses and gradients equal" in torchrun(4, "examples/train_block.py").stdout
+    """This one runs under plain torchrun, as the README has it."""
+    done = python(*launcher(4, fork=False), "examples/train_block.py")
+    assert "Losses and gradients equal" in done.stdout
 
 
 @pytest.mark.skipif(torch_before("2.13"), reason="nn.Linear takes no sharded sequence")

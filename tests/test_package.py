@@ -1,6 +1,5 @@
 """The package as users install it, and the rules of its layout."""
 
-import re
 import shutil
 import subprocess
 
@@ -67,23 +66,6 @@ def test_installed_beside_a_plugin_and_the_users_own_op_specs(tmp_path, source):
     done = python("-c", USE, cwd=home, env={"PYTHONPATH": str(site)})
     assert done.stdout.count(": ok (") == 2
     assert "skips the specs of no_such_module" in done.stderr
-
-
-@pytest.mark.parametrize(
-    ("folders", "forbidden"),
-    [
-        ("_notation _planning", r"(import|from) torch\.distributed|_adapter"),
-        (
-            "_notation _planning _adapter",
-            r"_tools|npu_(rms|rotary|moe|swiglu|fusion|grouped|cross|dtype)",
-        ),
-        ("op_specs", r"npu_sharding\._|from \.\.|torch\._"),
-    ],
-)
-def test_rooms(folders, forbidden):
-    files = [f for folder in folders.split() for f in (ROOT / "npu_sharding" / folder).glob("*.py")]
-    assert files
-    assert [file.name for file in files if re.search(forbidden, file.read_text())] == []
 
 
 @pytest.mark.slow

@@ -4,17 +4,9 @@ import pytest
 from support.processes import torchrun
 
 
-def test_distributed_suite(request):
-    chosen = (
-        "-m",
-        request.config.getoption("markexpr"),
-        *(["--quick"] * request.config.getoption("quick")),
-    )
-    options = "-q", "--tb=short", "--maxfail=3", "-p", "no:cacheprovider", *chosen
-    done = torchrun(
-        4, "--redirects", "1:3,2:3,3:3", "-m", "pytest", "tests/distributed", *options, timeout=1500
-    )
-    print(done.stdout.splitlines()[-1])
+def test_distributed_suite(distributed_suite):
+    done = distributed_suite(timeout=1500)
+    print(done.stdout[-3000:])
     assert " passed" in done.stdout
 
 
