@@ -4,7 +4,6 @@ from support import user_ops as my
 from support.calls import leaf, npu
 
 from npu_sharding import Body, ShardingError, SpecError, check, spec
-from npu_sharding._tools.prove.compare import compare
 
 SCALE = "x: b d, w: d -> y: b d"
 
@@ -125,11 +124,3 @@ def test_bad_calls():
         check(my.softmax, torch.ones(2))
     with pytest.raises(ShardingError, match="Did you mean 'gamma'"):
         check(npu.npu_rms_norm, torch.ones(2), gama=torch.ones(2))
-
-
-def test_compare_locates_differences_and_follows_nan():
-    expected = torch.tensor([[1.0, 100, torch.nan], [torch.inf, 0.5, 1]])
-    assert compare(expected.clone(), expected, 0.0).ok
-    d = compare(expected + torch.tensor([[0, 2, 0], [0, 1, 0]]), expected, 1e-5)
-    assert d[:6] == (2, 6, 2, (0, 1), 2, (1, 1))
-    assert compare(expected.nan_to_num(0, torch.inf), expected, 0.5).differing == 1

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 5e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_HUGE = 64
 
 
 class Difference(NamedTuple):
@@ -44,24 +46,36 @@ def is_inexact(tensor: Tensor) -> bool:
 
 
 def widen(tensor: Tensor) -> Tensor:
-    return tensor.detach().cpu().to(torch.complex128 if tensor.is_complex() else torch.float64)
+    """Return the values on the CPU, in a dtype that has every op and loses nothing."""
+    if not is_inexact(tensor):
+        return tensor.detach().cpu().double()
+    return tensor.detach().cpu().float() if tensor.itemsize < 4 else tensor.detach().cpu()
 
 
 def gaps(actual: Tensor, expected: Tensor) -> Tensor:
     """Equal infinities and two NaNs are no gap. A NaN on one side is an infinite one."""
     a, e = widen(actual), widen(expected)
     same = (a == e) | (a.isnan() & e.isnan())
-    return (a - e).abs().nan_to_num(torch.inf, torch.inf).masked_fill(same, 0)
+    return (a - e).abs().nan_to_num_(torch.inf, torch.inf).masked_fill_(same, 0)
+
+
+def sizes_of(tensor: Tensor) -> Tensor:
+    return widen(tensor).abs().nan_to_num_(0, 0)
 
 
 def compare(
-    actual: Any, expected: Any, rtol: float, atol: float | None = None, terms: Tensor | None = None
+    actual: Any,
+    expected: Any,
+    rtol: float,
+    atol: float | None = None,
+    terms: Tensor | None = None,
+    before: Tensor | None = None,
 ) -> Difference:
     """An element may be off by `rtol` of its own size, plus `atol`.
 
     Rounding errors follow the size of what was added up, and not that of the result. So by default
-    `atol` is `rtol` of the root mean square of the tensor or the row, or of `terms`: the
-    magnitudes of a partial sum's terms.
+    `atol` is `rtol` of the usual size in the tensor or the row, or of `terms`: the magnitudes of a
+    partial sum's terms. With `before`, the value that was overwritten, sizes are the change's.
     """
     if not (isinstance(actual, Tensor) and isinstance(expected, Tensor)):
         same = not isinstance(actual, Tensor) and not isinstance(expected, Tensor)
@@ -74,20 +88,58 @@ def compare(
         )
     if not isinstance(expected, Tensor) or expected.numel() == 0:
         return Difference(0, 0)
-    gap, size = gaps(actual, expected), widen(expected).abs().nan_to_num(0, 0)
+    if is_identical(actual, expected):
+        origin = (0,) * expected.ndim
+        return Difference(0, expected.numel(), 0.0, origin, 0.0, origin)
+    gap, size = gaps(actual, expected), sizes_of(expected)
     if not is_inexact(expected):
         wrong = actual.cpu() != expected.cpu()
-    elif atol is None:
-        squares = size.square()
-        typical = squares.mean(-1, keepdim=True).clamp(min=squares.mean()).sqrt()
-        if terms is not None:
-            typical = typical.maximum(widen(terms).abs().nan_to_num(0, 0))
-        limits = torch.finfo(expected.dtype)
-        wrong = gap > rtol * (size + typical) + (limits.tiny * limits.eps * 4 if rtol else 0)
-    else:
+    elif atol is not None:
         wrong = gap > rtol * size + atol
-    relative = (gap / size).nan_to_num(0, torch.inf)
+    else:
+        limits, judged = torch.finfo(expected.dtype), size
+        excess = gap - (limits.tiny * limits.eps * 4 if rtol else 0)
+        if before is not None:
+            judged = size.minimum(gaps(before, expected))
+            excess -= min(rtol, 4 * limits.eps) * size
+        wrong = excess.sub_(judged, alpha=rtol) > 0
+        if terms is not None:
+            wrong &= excess > rtol * sizes_of(terms)
+        if wrong.any():
+            wrong &= excess > rtol * _usual_size(judged)
+    relative = (gap / size).nan_to_num_(0, torch.inf)
     return Difference(int(wrong.sum()), gap.numel(), *_largest(gap), *_largest(relative))
+
+
+def is_identical(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors of one dtype hold the same bits."""
+    if a.is_floating_point():
+        a, b = (t.detach().view(_BITS[t.itemsize]) for t in (a, b))
+    return torch.equal(a, b.to(a.device))
+
+
+def _usual_size(size: Tensor) -> Tensor:
+    """Return for each row the root mean square of it or of the tensor, without huge elements.
+
+    Huge is far above the upper quartile. A value that repeats, as a mask's fill does, has little
+    weight in that quartile, so it is huge even where it fills most of the tensor.
+    """
+    some = size.flatten()[:: size.numel() // 2**16 | 1]
+    values, counts = some[some > 0].bfloat16().unique(return_counts=True)
+    if not len(values):
+        return size.new_zeros(())
+    weights = counts.clamp(max=max(1, int(counts.sum()) // 256)).cumsum(0)
+    quartile = float(values[int((weights <= 3 * (weights[-1] - 1) // 4).sum())])
+    rows = torch.atleast_1d(size / quartile)
+    of_tensor = rows.masked_fill(rows > _HUGE, 0).square_().mean()
+    is_fill = (values > _HUGE * quartile) & (counts > max(1, len(some) // 64))
+    for fill in values[is_fill].tolist():
+        rows.masked_fill_((size - fill).abs_() <= fill / 64, 0)
+    if (huge := rows > _HUGE).any():  # a row that is huge throughout keeps its own scale
+        rows.masked_fill_(huge & (rows > _HUGE * rows.median(-1, keepdim=True).values), 0)
+    of_rows = torch.linalg.vector_norm(rows, dim=-1, keepdim=True, dtype=torch.float64).square_()
+    usual = (of_rows / rows.shape[-1]).clamp(min=of_tensor).sqrt() * quartile
+    return usual.to(size.dtype) if size.ndim else usual[0]
 
 
 def _largest(values: Tensor) -> tuple[float, tuple[int, ...]]:
