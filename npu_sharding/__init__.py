@@ -16,6 +16,7 @@ from ._runtime.rank import Part
 
 if TYPE_CHECKING:
     from . import debug, moe
+    from ._stand_in import stand_in
     from ._tools.explain import explain
     from ._tools.prove.check import check
 
@@ -34,8 +35,9 @@ __all__ = [
     "explain",
     "moe",
     "spec",
+    "stand_in",
 ]
-_TOOLS = {"check": "._tools.prove.check", "explain": "._tools.explain"}
+_TOOLS = {"stand_in": "._stand_in", "check": "._tools.prove.check", "explain": "._tools.explain"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,122 @@
+"""Run a trainer's NPU code on a machine with no NPU. See docs/chips.md."""
+
+from __future__ import annotations
+
+import importlib.machinery
+import importlib.util
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+
+from ._adapter import ops, registry
+from .op_specs._device.kernels import run_strictly
+from .op_specs._device.limits import CHIPS
+
+#: Runs an op, given its reference and its arguments by name.
+Wrapper = Callable[[Callable[..., Any], dict[str, Any]], Any]
+_wrappers: dict[str, Wrapper] = {}
+_wrappable: set[str] = set()
+_library = torch.library.Library("npu", "IMPL")
+
+
+def stand_in(chip: str | None = None) -> None:
+    """Let code that was written for an Ascend NPU run on the CPU. Call it first, in each process.
+
+    Without the torch_npu wheel, `import torch_npu` then gives a module of this package's ops.
+    With the wheel but no NPU, optimizers, checkpointing and compiled attention then work.
+
+    Args:
+        chip: "A2", "A3" or "950" makes the CPU and CUDA kernels as strict as that chip: they
+            refuse what it refuses, and give NaN where it writes nothing. The last call decides.
+    """
+    if chip is not None and chip not in CHIPS:
+        raise ValueError(f"chip={chip!r} is unknown. Pass {', '.join(map(repr, CHIPS))} or None.")
+    if "torch_npu" not in sys.modules:  # importing npu_sharding has imported a real one
+        _add_modules()
+    elif "torch_npu._C" in sys.modules and not sys.modules["torch_npu"].npu.is_available():
+        _spare_the_missing_device()
+    _wrap(strict_wrappers(chip) if chip else {})
+
+
+def _add_modules() -> None:
+    def module(name: str, **members: Any) -> ModuleType:
+        def missing(attribute: str) -> Any:
+            raise AttributeError(
+                f"npu_sharding's stand-in has no {name}.{attribute}. It has the ops that "
+                "`npu-sharding list` shows, and no device. The rest needs the torch_npu wheel."
+            )
+
+        spec = importlib.machinery.ModuleSpec(name, None, origin="stand-in", is_package=True)
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        vars(sys.modules[name]).update(members, __getattr__=missing)
+        return sys.modules[name]
+
+    names = {name.partition(".")[0] for name in _built_in()}
+    device = module("torch_npu.npu", is_available=lambda: False, device_count=lambda: 0)
+    members = {name: getattr(torch.ops.npu, name) for name in names}
+    module("torch_npu", npu=device, __version__=torch.__version__.partition("+")[0], **members)
+    vars(torch).setdefault("npu", device)
+
+
+def _spare_the_missing_device() -> None:
+    """torch_npu makes its device checkpointing's default, and asks for its model in two places."""
+    torch.utils.checkpoint.DefaultDeviceType.set_device_type("cpu")
+    answers = {
+        ("torch.optim.optimizer", "_get_foreach_kernels_supported_devices"): lambda: ["cuda"],
+        ("torch_npu.op_plugin.meta._meta_registrations", "get_soc_version"): lambda: 0,
+    }
+    for (module, name), answer in answers.items():
+        if hasattr(sys.modules.get(module), name):
+            setattr(sys.modules[module], name, answer)
+
+
+def _built_in() -> dict[str, ops.Op]:
+    found = (op for op, entry in registry.entries.items() if entry.reference)
+    return {op.name().removeprefix("npu::"): op for op in found if op.namespace == "npu"}
+
+
+def strict_wrappers(chip: str) -> dict[str, Wrapper]:
+    return {name: partial(run_strictly, chip, name) for name in _built_in()}
+
+
+@contextmanager
+def wrapped_kernels(wrappers: Mapping[str, Wrapper]) -> Iterator[None]:
+    """For a while, run the named ops of `torch.ops.npu` through these, on CPU and CUDA tensors."""
+    before = dict(_wrappers)
+    try:
+        _wrap(before | dict(wrappers))
+        yield
+    finally:
+        _wrap(before)
+
+
+def _wrap(wrappers: dict[str, Wrapper]) -> None:
+    global _wrappers
+    for name in wrappers.keys() - _wrappable:
+        _make_wrappable(name, _built_in()[name])
+    _wrappers = wrappers
+
+
+def _make_wrappable(name: str, op: ops.Op) -> None:
+    """Put a kernel over the reference, once. From then on a switch only changes `_wrappers`."""
+    signature, reference = ops.signature_of(op), registry.entries[op].reference
+    assert reference is not None
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        if (wrapper := _wrappers.get(name)) is None:
+            return reference(*args, **kwargs)
+        return wrapper(reference, signature.defaults | signature.name_arguments(args, kwargs))
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch warns of the override, which is intended
+        for key in ("CPU", "CUDA"):
+            torch.library._impls.discard(f"npu/{name}/{key}")
+            _library.impl(name, kernel, key)
+    _wrappable.add(name)

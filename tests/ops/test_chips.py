@@ -1,0 +1,179 @@
+"""The strict kernels refuse what a chip refuses, and give NaN where it writes nothing."""
+
+import re
+
+import pytest
+import torch
+from support.calls import leaf, npu, routing
+from support.device_kernels import chip_kernels
+
+ALL, BEFORE_950 = ("A2", "A3", "950"), ("A2", "A3")
+
+
+def t(*shape, dtype=torch.float32):
+    return torch.ones(shape, dtype=dtype)
+
+
+def bf(*shape):
+    return t(*shape, dtype=torch.bfloat16)
+
+
+def rotary(x, table, mode="half", **options):
+    return npu.npu_rotary_mul(t(*x), t(*table), t(*table), mode, **options)
+
+
+def rotary_backward(x, table):
+    return npu.npu_rotary_mul_backward(t(*x), t(*x), leaf(*table), leaf(*table))
+
+
+def grouped(x, weight, groups, kind=0, **options):
+    groups = torch.tensor(groups)
+    return npu.npu_grouped_matmul(
+        [x], [weight], group_list=groups, split_item=2, group_type=kind, **options
+    )[0]
+
+
+def by_list(x, groups):
+    weights = [x.new_ones(4, 3)] * len(groups)
+    return npu.npu_grouped_matmul([x], weights, group_list=groups, split_item=2)
+
+
+def attention(width=4, heads=3, **options):
+    q = t(2, heads, 5, width)
+    return npu.npu_fusion_attention(q, q, q, heads, "BNSD", **options)
+
+
+def permute(ids):
+    return npu.npu_moe_token_permute(t(len(ids), 2), ids)
+
+
+def mask(*shape):
+    return torch.zeros(shape, dtype=torch.bool)
+
+
+def entropy(rows, weight=None):
+    return npu.npu_cross_entropy_loss(t(rows, 2), t(rows, dtype=torch.int64), weight)
+
+
+def unpermute_grad(rows, **options):
+    return npu.npu_moe_token_unpermute_grad_v2(t(4, 2), routing(4), rows, torch.float32, **options)
+
+
+#: The limit's words, the chips that have it, a call, a value that keeps it, and one that breaks it.
+LIMITS = [
+    ("2 to 8 dims", ALL, lambda s: npu.npu_rms_norm(t(*s), t(4)), (1, 4), (4,)),
+    ("fp16, bf16 or fp32", ALL, lambda x: npu.npu_swiglu(x), t(2), t(2).double()),
+    ("or in fp32", ALL, lambda g: npu.npu_rms_norm(bf(2, 4), g), t(4), t(4).half()),
+    ("input's dtype", ALL, lambda g: npu.npu_gemma_rms_norm(bf(2, 4), g), bf(4), t(4)),
+    ("input's dtype", ALL, lambda g: npu.npu_add_rms_norm(bf(4), bf(4), g), bf(4), t(4)),
+    ("no empty", ALL, lambda n: npu.npu_add_rms_norm(t(n, 4), t(n, 4), t(4)), 1, 0),
+    ("3 to 4 dims", ALL, lambda s: rotary(s, s), (2, 2, 4), (2, 4)),
+    ("the modes", BEFORE_950, lambda m: rotary((2, 2, 4), (2, 1, 4), m), "interleave", "quarter"),
+    ("below 896", BEFORE_950, lambda d: rotary((1, 1, d), (1, 1, d)), 894, 896),
+    ("last dim", ALL, lambda d: rotary((1, 1, d), (1, 1, d)), 894, 1026),
+    ("'rotate'", ("950",), lambda m: rotary((1, 1, 4), (1, 1, 4), rotate=m), None, t(4, 4)),
+    ("these tables", BEFORE_950, lambda s: rotary((2, 3, 4), s), (2, 1, 4), (1, 3, 4)),
+    (
+        "these tables",
+        BEFORE_950,
+        lambda b: rotary((2, 3, 2, 4), (b, 3, 1, 4), "interleave"),
+        1,
+        2,
+    ),
+    ("B and N below", BEFORE_950, lambda n: rotary((2, n, 2), (2, 1, 2)), 999, 1000),
+    (
+        "B * N below",
+        BEFORE_950,
+        lambda n: rotary((2, 2, n, 2), (1, 2, 1, 2), "interleave"),
+        499,
+        500,
+    ),
+    ("up to 1024", BEFORE_950, lambda n: rotary_backward((2, 2, n, 2), (1, 2, 1, 2)), 512, 513),
+    ("8 * S", BEFORE_950, lambda n: rotary((2, n, 2, 16), (1, 1, 2, 16)), 8, 9),
+    ("S / 48", BEFORE_950, lambda s: rotary((1, 2, s, 8), (1, 1, s, 8)), 145, 144),
+    ("B < S", BEFORE_950, lambda s: rotary_backward((3, 2, s, 4), (3, 1, s, 4)), 4, 3),
+    ("contiguous", ALL, npu.npu_swiglu, t(4, 2), t(2, 4).mT),
+    ("64 bytes", ALL, lambda h: npu.npu_swiglu_backward(t(2, h), t(2, 2 * h)), 8, 4),
+    ("top-k", ALL, lambda k: permute(t(1, k).int()), 512, 513),
+    ("expert ids", ALL, lambda i: permute(torch.tensor([0, i]).int()), 2**31 - 1, -1),
+    ("expert ids", ALL, lambda i: permute(torch.tensor([0, i])), 2**24 - 2, 2**24 - 1),
+    (
+        "once",
+        ALL,
+        lambda i: npu.npu_moe_token_unpermute(t(2, 2), torch.tensor([1, i]).int()),
+        0,
+        1,
+    ),
+    ("no empty", ALL, lambda r: unpermute_grad(r, permuted_tokens=t(r, 2)), 4, 0),
+    ("no dropped", ("950",), lambda r: unpermute_grad(r, permuted_tokens=t(r, 2)), 4, 3),
+    ("also without", ("950",), lambda r: unpermute_grad(4, permuted_tokens=r), t(4, 2), None),
+    ("bias", ALL, lambda b: grouped(bf(2, 4), bf(1, 4, 3), [2], bias=[b]), t(1, 3), bf(1, 3)),
+    ("1024 groups", ALL, lambda g: grouped(t(1, 2), t(g, 2, 2), [1] * g), 1024, 1025),
+    ("65536", ALL, lambda k: grouped(t(1, k), t(1, k, 1), [1]), 65535, 65536),
+    ("single group", ALL, lambda n: grouped(t(2, 4), t(1, 4, 3), [2], group_list_type=n), 0, 1),
+    ("transposed", ALL, lambda x: grouped(x, t(1, 4, 3), [2]), t(2, 4), t(4, 2).mT),
+    ("strides", ALL, lambda x: grouped(x, t(4, 3), [4], 2), t(4, 1).mT, t(1, 4)),
+    ("no fp32", ALL, lambda x: by_list(x, [1, 2]), bf(2, 4), t(2, 4)),
+    ("single group", ALL, lambda groups: by_list(bf(2, 4), groups), [1, 2], [2]),
+    ("128 tensors", ALL, lambda g: by_list(bf(2, 4), [2] * g), 128, 129),
+    ("256 heads", ALL, lambda n: attention(heads=n), 256, 257),
+    ("768", ALL, attention, 768, 772),
+    ("4 divides", ALL, attention, 4, 6),
+    ("a mask of", ALL, lambda b: attention(atten_mask=mask(b, 3, 5, 5)), 2, 1),
+    ("a pse of", ALL, lambda n: attention(pse=t(2, n, 5, 5)), 3, 1),
+    ("a pse of", ALL, lambda pse: attention(pse=pse), t(1, 3, 5, 5), t(3, 5, 5)),
+    ("no sink", ("950",), lambda sink: attention(sink=sink), None, t(3)),
+    ("200000 rows", ALL, entropy, 200000, 200001),
+    ("fp32 weight", ALL, lambda w: entropy(2, w), t(2), bf(2)),
+]
+
+
+@pytest.mark.parametrize(("words", "chips", "call", "kept", "broken"), LIMITS)
+def test_a_limit_binds_on_its_chips_only(words, chips, call, kept, broken):
+    for chip in ALL:
+        with chip_kernels(chip):
+            call(kept)
+            if chip not in chips:
+                call(broken)
+                continue
+            with pytest.raises(RuntimeError, match=f"Ascend {chip} refuses .*{re.escape(words)}"):
+                call(broken)
+    call(broken)
+
+
+def pse_gradient():
+    q, pse = torch.randn(1, 2, 3, 4), t(1, 2, 3, 3)
+    y, largest, total, *_ = npu.npu_fusion_attention(q, q, q, 2, "BNSD", pse)
+    saved = {"softmax_max": largest, "softmax_sum": total, "attention_in": y}
+    return npu.npu_fusion_attention_grad(q, q, q, y, 2, "BNSD", pse=pse, **saved)[3]
+
+
+def smoothed_gradient():
+    return npu.npu_cross_entropy_loss_backward(t(1), -t(2, 3), t(2).long(), label_smoothing=0.1)
+
+
+UNWRITTEN = [
+    (ALL, lambda: npu.npu_rotary_mul_backward(*t(4, 2, 2, 4))[1]),
+    (ALL, lambda: grouped(t(0, 4).mT, t(0, 3), [0, 0], 2)),
+    (ALL, pse_gradient),
+    (BEFORE_950, smoothed_gradient),
+]
+
+
+@pytest.mark.parametrize(("chips", "call"), UNWRITTEN)
+def test_what_a_chip_leaves_unwritten_is_nan(chips, call):
+    for chip in ALL:
+        with chip_kernels(chip):
+            assert (call().isnan() if chip in chips else call().isfinite()).all()
+    assert call().isfinite().all()
+
+
+def test_one_empty_group_among_others_is_zeroed():
+    with chip_kernels("A2"):
+        assert grouped(t(2, 1).mT, t(2, 1), [0, 2], 2).flatten().tolist() == [0, 2]
+
+
+def test_cast_into_the_same_dtype_copies_nothing():
+    with chip_kernels("A2"):
+        assert npu.npu_dtype_cast_(torch.zeros(1), t(1)).item() == 0
+        assert npu.npu_dtype_cast_(torch.zeros(1), bf(1)).item() == 1
