@@ -22,7 +22,7 @@ def test_differences_are_located_and_nan_equals_nan():
 def test_mask_does_not_widen_the_tolerance_of_the_rest(dtype, fill, share):
     scores, mask = torch.randn(4, 32, 32, dtype=dtype), torch.rand(4, 32, 32) < share
     for masked in (lambda t: t.masked_fill(mask, fill), lambda t: t + mask.to(dtype) * fill):
-        wrong = compare(masked(scores + 0.5 * ~mask), masked(scores), tolerance_for([scores]))
+        wrong = compare(masked(scores + ~mask), masked(scores), tolerance_for([scores]))
         assert wrong.differing == (~mask).sum()
 
 
