@@ -1,10 +1,12 @@
 """Train a small block of fused ops on a 2x2 mesh, and compare it with one process.
 
-torchrun --standalone --nproc-per-node 4 examples/train_block.py
+torchrun --standalone --nproc-per-node 4 examples/train_block.py [--device npu]
 """
 
+import argparse
 import copy
 import logging
+import os
 
 import torch
 import torch.distributed as dist
@@ -93,16 +95,22 @@ def make_data(mesh, dtype=torch.float32):
     tables = [table.view(1, LENGTH, 1, WIDTH).to(dtype) for table in (angles.cos(), angles.sin())]
     sharded = [distribute_tensor(t, mesh, [Shard(0), Shard(1)]) for t in (x, target)]
     sharded += [distribute_tensor(t, mesh, [Replicate(), Replicate()]) for t in tables]
-    return [x, target, *tables], sharded
+    return [t.to(mesh.device_type) for t in (x, target, *tables)], sharded
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda", "npu"])
+    device = parser.parse_args().device
+    if device != "cpu":
+        module = torch.get_device_module(device)
+        module.set_device(int(os.environ["LOCAL_RANK"]) % module.device_count())
     logging.disable(logging.WARNING)  # torch remarks on the collectives that gloo lacks
-    dist.init_process_group("gloo")
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    dist.init_process_group(dist.Backend.default_device_backend_map[device])
+    mesh = init_device_mesh(device, (2, 2), mesh_dim_names=("dp", "tp"))
     say = print if dist.get_rank() == 0 else lambda *_: None
     torch.manual_seed(0)
-    single = Block()
+    single = Block().to(device)
     sharded = shard(copy.deepcopy(single), mesh)
     optimizers = [
         torch.optim.SGD(model.parameters(), lr=0.5, foreach=False) for model in (single, sharded)

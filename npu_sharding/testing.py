@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from ._tools.harness.assertion import assert_matches_whole, distribute
-from ._tools.harness.ranks import world
+from ._tools.harness.ranks import default_device, world
 
 __all__ = ["assert_matches_whole", "distribute", "make_mesh", "mesh"]
 
@@ -59,12 +59,15 @@ def _maker(request: pytest.FixtureRequest) -> Callable[..., DeviceMesh]:
     ranks = int(os.environ["WORLD_SIZE"])
 
     def make(
-        *shape: int, names: Sequence[str] | None = None, device: str = "cpu", timeout: float = 60
+        *shape: int,
+        names: Sequence[str] | None = None,
+        device: str | None = None,
+        timeout: float = 60,
     ) -> DeviceMesh:
         if shape and math.prod(shape) != ranks:
             pytest.skip(f"needs {math.prod(shape)} ranks, and has {ranks}")
-        world.timeout = timedelta(seconds=timeout)
-        return world.mesh(device, shape or (ranks,), tuple(names) if names else None)
+        dims = shape or (ranks,), tuple(names) if names else None
+        return world.mesh(device or default_device(), *dims, timedelta(seconds=timeout))
 
     return make
 
@@ -73,6 +76,7 @@ def _maker(request: pytest.FixtureRequest) -> Callable[..., DeviceMesh]:
 def make_mesh(request: pytest.FixtureRequest) -> Callable[..., DeviceMesh]:
     """`make_mesh(2, 2, names=("dp", "tp"), device="cpu", timeout=60)`; cached across tests.
 
+    `device` is NPU_SHARDING_TEST_DEVICE unless given, and "cpu" if that is not set.
     `timeout` is how many seconds a collective waits for a rank that has failed.
     """
     return _maker(request)
@@ -80,5 +84,5 @@ def make_mesh(request: pytest.FixtureRequest) -> Callable[..., DeviceMesh]:
 
 @pytest.fixture
 def mesh(request: pytest.FixtureRequest) -> DeviceMesh:
-    """A 1-D CPU mesh of all ranks. Parametrize it indirectly for another shape."""
+    """A 1-D mesh of all ranks, as `make_mesh()`. Parametrize it indirectly for another shape."""
     return _maker(request)(*getattr(request, "param", ()))

@@ -1,1 +1,30 @@
+"""NPU_SHARDING_TEST_DEVICE puts these tests' meshes, and the tensors that they make, on a device."""
+
+import os
+
+import pytest
+import torch
+
+from npu_sharding._tools.harness.ranks import default_device
 from npu_sharding.testing import make_mesh, mesh  # noqa: F401
+
+DEVICE = default_device()
+
+if DEVICE == "cuda" and torch.cuda.device_count() < int(os.environ.get("LOCAL_WORLD_SIZE", 0)):
+    # NCCL lets ranks share a GPU only if it takes them for hosts, which then talk over loopback.
+    os.environ |= {"NCCL_HOSTID": f"rank{os.environ['RANK']}", "NCCL_SOCKET_IFNAME": "lo"}
+    os.environ |= {f"NCCL_{link}_DISABLE": "1" for link in ("IB", "P2P", "SHM")}
+
+
+@pytest.fixture(autouse=True)
+def _on_the_device(request, monkeypatch):
+    if DEVICE == "cpu":
+        yield
+        return
+    request.getfixturevalue("make_mesh")()  # picks this rank's device, and starts both back ends
+    if request.node.get_closest_marker("cpu_only"):
+        monkeypatch.setenv("NPU_SHARDING_TEST_DEVICE", "cpu")
+    else:
+        torch.set_default_device(DEVICE)
+    yield
+    torch.set_default_device(None)

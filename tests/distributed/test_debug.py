@@ -33,7 +33,7 @@ def norm(mesh):
     ("fault", "op", "tensor"),
     [
         ("rule", "npu_rms_norm_backward", "dgamma"),
-        ("kernel", "npu_rotary_mul", "y"),
+        pytest.param("kernel", "npu_rotary_mul", "y", marks=pytest.mark.cpu_only),
         ("replicas", "npu_add_rms_norm", "gamma"),
         ("non-finite", "npu_rms_norm", "input"),
     ],
@@ -82,8 +82,9 @@ def test_every_op_passes_the_watch_in_bf16(mesh, tmp_path):
 def test_random_op_is_skipped_and_draws_the_same_numbers(mesh, tmp_path):
     spec(my.noisy, "x: b -> y: b", split="b")
     x = place(mesh, torch.zeros(8), S(0))
-    with torch.random.fork_rng(devices=[]), debug.check_accuracy(tmp_path) as watch:
+    with debug.check_accuracy(tmp_path) as watch:
         watched = [my.noisy(x).to_local() for _ in range(2)]
+    torch.manual_seed(0)
     torch.testing.assert_close(watched, [my.noisy(x).to_local() for _ in range(2)])
     assert [(row["status"], row["cause"]) for row in rows_of(watch)] == [("SKIP", "random")] * 2
 

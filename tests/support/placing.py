@@ -22,7 +22,7 @@ def whole(value):
 
 def assert_values(actual, expected, **tolerance):
     actual = whole(actual).detach()
-    expected = torch.as_tensor(expected, dtype=actual.dtype)
+    expected = torch.as_tensor(expected, dtype=actual.dtype, device=actual.device)
     torch.testing.assert_close(
         actual, expected.expand(actual.shape) if expected.ndim == 0 else expected, **tolerance
     )

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import atexit
 import json
+import os
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -23,6 +24,24 @@ from ..._adapter import internals, registry
 _LEFT = "npu_sharding/left"
 
 
+def default_device() -> str:
+    return os.environ.get("NPU_SHARDING_TEST_DEVICE", "").strip().lower() or "cpu"
+
+
+def _backend(*devices: str) -> str:
+    """Gloo for CPU tensors, beside each device's own back end."""
+    known = dist.Backend.default_device_backend_map
+    others = sorted(set(devices) - {"cpu"})
+    for device in others:
+        module = getattr(torch, device, None)
+        if device not in known or module is None or not module.is_available():
+            raise ValueError(
+                f"there is no '{device}' device here. Use cpu, or cuda or npu with one."
+            )
+        module.set_device(int(os.environ.get("LOCAL_RANK", "0")) % module.device_count())
+    return ",".join(["cpu:gloo", *(f"{d}:{known[d]}" for d in others)]) if others else "gloo"
+
+
 class World:
     def __init__(self) -> None:
         self.timeout = timedelta(seconds=60)
@@ -32,27 +51,48 @@ class World:
         self._epoch = 0
 
     def mesh(
-        self, device: str, shape: tuple[int, ...], names: tuple[str, ...] | None
+        self, device: str, shape: tuple[int, ...], names: tuple[str, ...] | None, timeout: timedelta
     ) -> DeviceMesh:
+        before, self.timeout = self.timeout, timeout
         if not dist.is_initialized():
-            self._start(device)
-        if (key := (device, shape, names)) not in self._meshes:
-            self._meshes[key] = init_device_mesh(device, shape, mesh_dim_names=names)
-        for group in (dist.group.WORLD, *self._meshes[key].get_all_groups()):
-            internals.set_group_timeout(self.timeout, group)
+            self._start(_backend(device, default_device()))
+        key: Any = device, shape, names
+        if device == "cpu" and all(
+            b.endswith("gloo") for b in dist.get_backend_config().split(",")
+        ):
+            if key not in self._meshes:
+                self._meshes[key] = init_device_mesh(device, shape, mesh_dim_names=names)
+            for group in (dist.group.WORLD, *self._meshes[key].get_all_groups()):
+                internals.set_group_timeout(timeout, group)
+            return self._meshes[key]
+        if timeout != before:  # DTensor's caches take meshes that differ only in it for one
+            registry.changed(())
+        if (key := (*key, timeout)) not in self._meshes:
+            self._meshes[key] = self._with_new_groups(device, shape, names)
         return self._meshes[key]
 
-    def _start(self, device: str) -> None:
+    def _with_new_groups(
+        self, device: str, shape: tuple[int, ...], names: tuple[str, ...] | None
+    ) -> DeviceMesh:
+        """HCCL takes a timeout only as a group is made, and `init_device_mesh` passes none."""
+        ranks = torch.arange(dist.get_world_size(), device="cpu").view(shape)
+        lines = (ranks.movedim(m, -1).reshape(-1, n).tolist() for m, n in enumerate(shape))
+        backend = _backend(device)
+        groups = [dist.new_subgroups_by_enumeration(r, self.timeout, backend)[0] for r in lines]
+        if len(shape) == 1:
+            return DeviceMesh.from_group(groups[0], device, mesh_dim_names=names)
+        names = names or tuple(f"dim{m}" for m in range(len(shape)))
+        return DeviceMesh.from_group(groups, device, ranks, mesh_dim_names=names)
+
+    def _start(self, backend: str) -> None:
         if self._rendezvous is None:
             self._rendezvous = next(dist.rendezvous("env://"))
             atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
         store, rank, size = self._rendezvous
-        if device != "cpu":
-            module = torch.get_device_module(device)
-            module.set_device(rank % module.device_count())
         store = dist.PrefixStore(f"npu_sharding/{self._epoch}", store)
-        backend = dist.Backend.default_device_backend_map[device]
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+        store.set(f"here/{rank}", "")  # a short timeout must not count the wait for a late rank
+        store.wait([f"here/{other}" for other in range(size)])
+        dist.init_process_group(backend, None, self.timeout, size, rank, store)
 
     def restart(self) -> None:
         """Drop groups that may hold half a collective. The next mesh makes new ones."""

@@ -21,7 +21,7 @@ from .diagnosis import Tolerance
 _PREFIX = "NPU_SHARDING_"
 _NAMES = (
     "CHECK_ACCURACY", "CHECK_OPS", "CHECK_EVERY", "RTOL", "ATOL", "REPORT_DIR", "REPLAY_MIB",
-    "FALLBACK_LIST", "STRICT", "TRAFFIC", "LOG",
+    "FALLBACK_LIST", "STRICT", "TRAFFIC", "LOG", "TEST_DEVICE",
 )  # fmt: skip
 
 
