@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.machinery
 import importlib.util
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -17,7 +18,7 @@ import torch.utils.checkpoint
 
 from ._adapter import ops, registry
 from .op_specs._device.kernels import run_strictly
-from .op_specs._device.limits import CHIPS
+from .op_specs._device.limits import CHIPS, missing_feature
 
 #: Runs an op, given its reference and its arguments by name.
 Wrapper = Callable[[Callable[..., Any], dict[str, Any]], Any]
@@ -75,6 +76,18 @@ def _spare_the_missing_device() -> None:
     for (module, name), answer in answers.items():
         if hasattr(sys.modules.get(module), name):
             setattr(sys.modules[module], name, answer)
+
+
+def reason_to_skip(chip: str | None, device: str, op: ops.Op, call: dict[str, Any]) -> str | None:
+    """Say why a sample cannot run on this chip, or on the NPU and the CANN that are here."""
+    cann = None
+    if device.startswith("npu"):
+        npu = sys.modules["torch_npu"].npu
+        chip = "950" if re.search("950|910_95", npu.get_device_name()) else chip
+        version = getattr(npu.utils, "get_cann_version", str)()
+        if found := re.match(r"(\d+)\.(\d*)", version):  # 8.3.RC1, 8.5.0
+            cann = int(found[1]), int(found[2] or 0)
+    return missing_feature(chip, cann, op.name().removeprefix("npu::"), call)
 
 
 def _built_in() -> dict[str, ops.Op]:

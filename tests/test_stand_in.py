@@ -3,6 +3,7 @@
 import copy
 import importlib.util
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from support.device_kernels import replaced_kernels
 from torch.utils.checkpoint import checkpoint
 
 import npu_sharding
+from npu_sharding._stand_in import reason_to_skip
+from npu_sharding._tools.cli.commands import main
 
 HAS_WHEEL = "torch_npu._C" in sys.modules
 without_wheel = pytest.mark.skipif(HAS_WHEEL, reason="the real torch_npu is installed")
@@ -91,3 +94,33 @@ def test_optimizers_checkpoints_and_compiled_attention_work():
     checkpoint(compiled, q, use_reentrant=False).sum().backward()
     torch.optim.SGD([q], lr=1).step()
     torch.testing.assert_close(q, twin - twin.grad)
+
+
+def test_check_runs_on_the_chips_kernels(capsys):
+    rotary = torch.ops.npu.npu_rotary_mul
+    pattern = "input: t n d, r1: t n d, r2: t n d, rotate?: d d -> y: t n d"
+    sample = *torch.randn(3, 2, 1, 4), "quarter"
+    npu_sharding.spec(rotary, pattern, split="t", samples=lambda: [sample])
+    assert main(["check", "npu_rotary_mul", "--chip", "A2"]) == 1
+    assert "Ascend A2 refuses" in capsys.readouterr().out
+    assert main(["check", "npu_rotary_mul", "--chip", "950"]) == 0
+    assert "as strict as Ascend 950" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("model", "cann", "reason"),
+    [
+        ("Ascend910B3", "8.3.RC1", "attention's 'sink' needs CANN 8.5, and this is 8.3."),
+        ("Ascend910B3", "8.5.0", None),
+        ("Ascend910B3", "", None),
+        ("Ascend950PR", "9.0.0", "attention's 'sink' needs Ascend A2 or A3."),
+    ],
+)
+def test_a_sample_is_skipped_for_the_npu_and_cann_at_hand(monkeypatch, model, cann, reason):
+    utils = SimpleNamespace(get_cann_version=lambda: cann)
+    device = SimpleNamespace(get_device_name=lambda: model, utils=utils)
+    op = torch.ops.npu.npu_fusion_attention.default
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "torch_npu", SimpleNamespace(npu=device))
+        assert reason_to_skip(None, "npu:0", op, {"sink": torch.ones(2)}) == reason
+        assert reason_to_skip(None, "npu:0", op, {"sink": None}) is None

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from .limits import broken_limit
 
@@ -23,7 +22,7 @@ def run_strictly(chip: str, op: str, reference: Reference, call: Call) -> Any:
         got = ", ".join(
             f"{name} {str(t.dtype).removeprefix('torch.')} {list(t.shape)}"
             for name, value in call.items()
-            for t in tree_leaves(value)[:2]
+            for t in (value[:2] if isinstance(value, list) else [value])
             if isinstance(t, Tensor)
         )
         raise RuntimeError(

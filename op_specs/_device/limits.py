@@ -27,6 +27,23 @@ def broken_limit(chip: str, op: str, call: Mapping[str, Any]) -> str | None:
     return next((text for is_kept, text in limits if not is_kept), None)
 
 
+def missing_feature(
+    chip: str | None, cann: tuple[int, ...] | None, op: str, call: Mapping[str, Any]
+) -> str | None:
+    """Say why this chip or this version of CANN cannot run a call that others can."""
+    if op.startswith("npu_fusion_attention") and call.get("sink") is not None:
+        feature, since = "attention's 'sink'", (8, 5)
+    elif op == "npu_moe_token_unpermute_grad_v2" and call["permuted_tokens"] is None:
+        feature, since = "a call without 'permuted_tokens'", (9, 1)
+    else:
+        return None
+    if chip == "950":
+        return f"{feature} needs Ascend A2 or A3."
+    if cann and cann < since:
+        return "{} needs CANN {}.{}, and this is {}.{}.".format(feature, *since, *cann)
+    return None
+
+
 def _limits(*ops: str) -> Callable[[Callable[..., Limits]], Callable[..., Limits]]:
     def attach(function: Callable[..., Limits]) -> Callable[..., Limits]:
         _of_op.update(dict.fromkeys(ops, function))

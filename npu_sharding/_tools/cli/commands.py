@@ -22,6 +22,7 @@ from ..._adapter import registry
 from ..._adapter.record import OpRecord
 from ..._errors import ShardingError, SpecError
 from ..._planning.search import choose
+from ..._stand_in import CHIPS, strict_wrappers, wrapped_kernels
 from ..explain import describe
 from ..names import entries_named, split_names
 from ..prove.samples import check_samples
@@ -115,10 +116,12 @@ def _check(options: argparse.Namespace) -> Outcome:
     reports = []
     for number, entry in enumerate(entries, 1):
         print(f"[{number}/{len(entries)}] {entry.spec.signature.name}", file=sys.stderr, flush=True)
-        reports.append(check_samples(entry, device))
+        with wrapped_kernels(strict_wrappers(options.chip) if options.chip else {}):
+            reports.append(check_samples(entry, device))
     passed = sum(report.ok for report in reports)
     ok = 0 < passed == len(reports)
-    text = "\n".join([*map(str, reports), f"{passed} of {len(reports)} specs hold on {device}."])
+    on = f"{device}, as strict as Ascend {options.chip}" if options.chip else device
+    text = "\n".join([*map(str, reports), f"{passed} of {len(reports)} specs hold on {on}."])
     return (
         int(not ok),
         text,
@@ -178,6 +181,7 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument(
         "--device", default="cpu", help="npu or cuda: also compare its kernels with the references"
     )
+    sub.add_argument("--chip", choices=CHIPS, help="make the references as strict as this chip")
     sub = command("replay", _replay, "run the accuracy watch's failing call again")
     sub.add_argument("file", type=Path)
     sub.add_argument("--device", default="cpu", help="where to run the kernel")
