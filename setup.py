@@ -10,8 +10,13 @@ setup(
     long_description_content_type="text/markdown",
     license="MIT",
     python_requires=">=3.10",
-    # op_specs/ is found through the link npu_sharding/op_specs, and installed under that name only.
-    packages=find_packages(include=["npu_sharding", "npu_sharding.*"]),
+    # op_specs/ is installed as npu_sharding.op_specs only. The link of that name is for mypy and
+    # for running from a clone: archives and some checkouts lose it.
+    packages=[
+        *find_packages(include=["npu_sharding", "npu_sharding.*"], exclude=["*.op_specs*"]),
+        *(f"npu_sharding.{name}" for name in find_packages(include=["op_specs", "op_specs.*"])),
+    ],
+    package_dir={"npu_sharding.op_specs": "op_specs"},
     package_data={"npu_sharding": ["py.typed"]},
     install_requires=["torch>=2.7.1", "numpy"],
     extras_require={"test": ["pytest", "expecttest", "hypothesis"]},

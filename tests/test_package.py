@@ -1,7 +1,9 @@
-"""The package as users install it, and the rules of its layout."""
+"""The package as users install it."""
 
+import functools
 import shutil
 import subprocess
+import zipfile
 
 import pytest
 from support.processes import ROOT, python
@@ -23,36 +25,72 @@ npu_sharding.spec(twice, "x: b -> y: b", split="b")
 """
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installed_beside_a_plugin_and_the_users_own_op_specs(tmp_path, source):
-    copy, site, home = tmp_path / "copy", tmp_path / "site", tmp_path / "home"
-    shutil.copytree(
-        ROOT, copy, symlinks=True, ignore=shutil.ignore_patterns(".*", "build", "__pycache__")
+OFFLINE = "-q", "--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir"
+pytestmark = pytest.mark.slow
+
+
+def git(folder, *words):
+    user = "-c", "user.name=test", "-c", "user.email=test@localhost"
+    subprocess.run(["git", *user, *map(str, words)], cwd=folder, check=True, capture_output=True)
+
+
+def pip(*words, cwd):
+    python("-m", "pip", *words, *OFFLINE, cwd=cwd, env={"PYTHONPATH": ""})
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    copy = tmp_path_factory.mktemp("source") / "copy"
+    ignored = shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "__pycache__")
+    shutil.copytree(ROOT, copy, symlinks=True, ignore=ignored)
+    for command in ("init", "add .", "commit -m all"):
+        git(copy, *command.split())
+    return copy
+
+
+@pytest.fixture(scope="module")
+def wheel_from(repository, tmp_path_factory):
+    @functools.cache
+    def build(source):
+        folder = tmp_path_factory.mktemp(source)
+        target = f"git+{repository.as_uri()}"
+        if source == "zip":
+            git(repository, "archive", "-o", target := folder / "source.zip", "HEAD")
+        if source == "sdist":
+            code = f"from setuptools import build_meta; build_meta.build_sdist({str(folder)!r})"
+            python("-c", code, cwd=repository, env={"PYTHONPATH": ""})
+            (target,) = folder.glob("*.tar.gz")
+        pip("wheel", "-w", folder, target, cwd=folder)
+        return next(folder.glob("*.whl"))
+
+    return build
+
+
+@pytest.mark.parametrize("source", ["git", "zip", "sdist"])
+def test_pip_builds_the_whole_package_from(source, wheel_from, repository):
+    """pip installs any source by way of its wheel, so one that runs stands for all three."""
+    expected = {"npu_sharding/py.typed": b""}
+    for top, prefix in (("npu_sharding", ""), ("op_specs", "npu_sharding/")):
+        for file in (repository / top).rglob("*.py"):
+            expected[prefix + file.relative_to(repository).as_posix()] = file.read_bytes()
+    with zipfile.ZipFile(wheel_from(source)) as wheel:
+        found = {name: wheel.read(name) for name in wheel.namelist() if ".dist-info/" not in name}
+    assert sorted(found) == sorted(expected)
+    assert found == expected
+
+
+def test_runs_from_a_checkout_without_symbolic_links(repository, tmp_path):
+    git(tmp_path, "clone", "-c", "core.symlinks=false", repository, "clone")
+    assert (tmp_path / "clone" / "npu_sharding" / "op_specs").is_file()
+    words = "-m", "npu_sharding", "check", "npu_swiglu"
+    assert (
+        "1 of 1 specs hold" in python(*words, cwd=tmp_path / "clone", env={"PYTHONPATH": ""}).stdout
     )
-    offline = "-q", "--no-deps", "--no-build-isolation", "--no-index"
-    if source == "wheel":
-        python("-m", "pip", "wheel", *offline, "-w", tmp_path, copy)
-        (target,) = tmp_path.glob("*.whl")
-    else:
-        for command in (
-            "init",
-            "add .",
-            "-c user.name=test -c user.email=test@localhost commit -m all",
-        ):
-            subprocess.run(["git", *command.split()], cwd=copy, check=True, capture_output=True)
-        target = f"git+{copy.as_uri()}"
-    python(
-        "-m",
-        "pip",
-        "install",
-        *offline,
-        "--target",
-        site,
-        target,
-        cwd=tmp_path,
-        env={"PYTHONPATH": ""},
-    )
+
+
+def test_installed_beside_a_plugin_and_the_users_own_op_specs(wheel_from, tmp_path):
+    site, home = tmp_path / "site", tmp_path / "home"
+    pip("install", "--no-compile", "--target", site, wheel_from("zip"), cwd=tmp_path)
     assert sorted(p.name for p in site.iterdir() if "." not in p.name) == ["bin", "npu_sharding"]
 
     (site / "plugin_specs.py").write_text(PLUGIN)
@@ -68,7 +106,6 @@ def test_installed_beside_a_plugin_and_the_users_own_op_specs(tmp_path, source):
     assert "skips the specs of no_such_module" in done.stderr
 
 
-@pytest.mark.slow
 def test_unknown_torch_is_named():
     code = "import torch.distributed.tensor as t; del t.DTensor._op_dispatcher; import npu_sharding"
     assert "does not recognise the internals of torch" in python("-c", code, check=False).stderr
