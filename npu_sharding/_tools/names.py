@@ -35,22 +35,22 @@ def split_names(typed: str | Iterable[Any]) -> list[str]:
     """Return names as `op`, `namespace.op` or `namespace.op.overload`."""
     items = [typed] if isinstance(typed, str) else typed
     text = ",".join(i if isinstance(i, str) else ops.overload_of(i).name() for i in items)
-    names = re.findall(r"[^\s,;'\"]+", text.replace("::", "."))
-    return [re.sub(r"^torch\.ops\.|^torch_(?=npu\.)|\.default$", "", name) for name in names]
+    names = re.findall(r"[^\s,;'\"\[\]()]+", text.replace("::", "."))
+    return [re.sub(r"(?i)^torch\.ops\.|^torch_(?=npu\.)|\.default$", "", name) for name in names]
 
 
 def matches(typed: str, name: str) -> bool:
     """A name also stands for its overloads, and for the `_op` that a vendor's `op` calls."""
-    namespace, _, rest = name.partition("::")
+    namespace, _, rest = name.lower().partition("::")
     base = rest.partition(".")[0]
     spellings = {rest, base, base.removeprefix("_")}
-    return typed.lower() == "all" or typed.removeprefix(f"{namespace}.") in spellings
+    return typed.lower() == "all" or typed.lower().removeprefix(f"{namespace}.") in spellings
 
 
 def entries_named(typed: str) -> list[OpRecord]:
     found = [e for e in registry.entries.values() if matches(typed, e.spec.signature.name)]
     if not found:
         known = [e.spec.signature.name.removeprefix("npu::") for e in registry.entries.values()]
-        hint = suggest(typed.removeprefix("npu."), known)
+        hint = suggest(typed.lower().removeprefix("npu."), known)
         raise SpecError(f"no op named '{typed}' has a spec. {hint}")
     return found

@@ -1,10 +1,16 @@
 import json
+import re
 import textwrap
 
 import pytest
+import torch
 from support.processes import python
 
 from npu_sharding._tools.cli import main
+from npu_sharding._tools.cli.typed_call import parse_call
+from npu_sharding._tools.names import entries_named
+
+HUGE = "9" * 5000
 
 
 @pytest.fixture
@@ -70,6 +76,27 @@ def test_explain_says_why(run, words, reason):
         ("explain npu_rms_norm input=4,8 --mesh 2", "'gamma' is missing"),
         ("explain npu_rms_norm input=4,8 gamma=8 --mesh 0", "from 1 up"),
         ("explain npu_swiglu input=4,8 dim=x --mesh 2", "wrong type"),
+        ("explain npu_swiglu input=4,8 dim={1:2} --mesh 2", "It takes int"),
+        ("explain npu_swiglu input=4,8 dim=half --mesh 2", "It takes int"),
+        ("explain npu_rms_norm input=4,8 gamma=8 epsilon={} --mesh 2", "It takes float"),
+        (
+            "explain npu_grouped_matmul x= weight=2,4,4 group_list=2:int64 group_type=0 split_item=2 --mesh 2",
+            "npu_grouped_matmul",
+        ),
+        ("explain npu_moe_token_permute tokens=4,8 indices= --mesh 2", "npu_moe_token_permute"),
+        (
+            "explain npu_moe_token_unpermute permuted_tokens=4,8 sorted_indices= --mesh 2",
+            "unpermute",
+        ),
+        pytest.param(f"explain npu_swiglu input={HUGE} --mesh 2", "past the limit", id="size"),
+        pytest.param(f"explain npu_swiglu input=4:S{HUGE} --mesh 2", "no placement", id="shard"),
+        pytest.param(f"explain npu_swiglu input=4 dim={HUGE} --mesh 2", "It takes int", id="dim"),
+        ("explain npu_swiglu input=1000000000,1000000000 --mesh 2", "2**59 elements"),
+        ("explain npu_swiglu input=4:S0/0 --mesh 2", "from 1 to 65,536"),
+        ("explain npu_swiglu input=4:S0/99999999 --mesh 2", "from 1 to 65,536"),
+        ("explain npu_swiglu input=4 --mesh 2000x2000", "1,048,576 ranks"),
+        ("explain npu_swiglu input=4 --mesh 1x1x1x1x1x1x1x1x2", "limit of 8 dims"),
+        ("check ,", "a target is empty"),
         ("check nowhere.py", "cannot import nowhere.py"),
         ("check npu_swiglo", "Did you mean 'npu_swiglu'"),
         ("check --device npu", "'npu' cannot be used here"),
@@ -79,6 +106,74 @@ def test_bad_input_exits_with_2(run, words, message):
     code, _, err = run(*words.split())
     assert code == 2
     assert message in err
+
+
+@pytest.mark.parametrize(
+    ("op", "tensor", "mesh"),
+    [
+        ("NPU_SWIGLU", "4,6,8:BF16:s0,S-1", "dp=2,tp=4"),
+        ("torch_npu.npu_swiglu", "4X6X8:torch.bfloat16:(Shard(dim=0), Shard(dim=2))", "2*4"),
+        ("npu::npu_swiglu", "torch.Size([4, 6, 8]):[S(0), S(-1),]:bf16", "(dp = 2, tp = 4)"),
+    ],
+)
+def test_call_is_read_as_people_type_it(run, op, tensor, mesh):
+    code, plan, _ = run("explain", op, f"input={tensor}", "--mesh", mesh, "--json")
+    assert (code, plan["mesh"], plan["given"]) == (0, [2, 4], {"input": ["S(0)", "S(2)"]})
+    assert plan == run("explain", "npu_swiglu", "input=4,6,8:bf16:S0,S2", "--mesh=2x4", "--json")[1]
+
+
+@pytest.mark.parametrize("typed", ["S0/2", "_S(0, 2)", "(_StridedShard(dim=0, sf=2),)"])
+def test_strided_shard_is_read_as_torch_prints_it(run, typed):
+    plan = run("explain", "npu_swiglu", f"input=8,8:{typed}", "--mesh", 2, "--json")[1]
+    assert plan["given"] == {"input": ["S(0/2)"]}
+
+
+@pytest.mark.parametrize(
+    ("op", "word", "value"),
+    [
+        ("npu_rotary_mul", "rotary_mode=half", "half"),
+        ("npu_rotary_mul", "rotary_mode='half'", "half"),
+        ("npu_rotary_mul", "rotate=None", None),
+        ("npu_dtype_cast", "dtype=half", torch.float16),
+        ("npu_cross_entropy_loss", "reduction=none", "none"),
+        ("npu_cross_entropy_loss", "return_zloss=true", True),
+        ("npu_cross_entropy_loss", "return_zloss=0", False),
+        ("npu_moe_token_permute", "num_out_tokens=none", None),
+        ("npu_fusion_attention", "actual_seq_qlen=2,5", [2, 5]),
+        ("npu_fusion_attention", "actual_seq_qlen=5", [5]),
+        ("npu_rms_norm", "epsilon=1e-5", 1e-5),
+    ],
+)
+def test_scalar_is_read_by_the_schemas_type(op, word, value):
+    entry, name = entries_named(op)[0], word.partition("=")[0]
+    rest = [
+        f"{p.name}=4"
+        for p in entry.spec.signature.parameters.values()
+        if p.required and p.name != name
+    ]
+    found = parse_call(entry, [*rest, word], (2,))[0][name]
+    assert (found, type(found)) == (value, type(value))
+
+
+SPEC = "npu_sharding.spec(softmax, 'x: b d -> y: b d', split='b', samples=samples)"
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        (f"samples = None\n{SPEC}\nsys.exit(0)", r"calls sys.exit\(0\) as it is imported"),
+        (f"def samples(): sys.exit(0)\n{SPEC}", r"samples at .*mine.py:3 raised SystemExit"),
+        (f"def samples(): return 1 / 0\n{SPEC}", "samples.*ZeroDivisionError"),
+    ],
+    ids=["exit on import", "exit in samples", "error in samples"],
+)
+def test_file_that_cannot_be_checked_exits_with_2(run, tmp_path, monkeypatch, code, message):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    imports = "import sys, npu_sharding\nfrom support.user_ops import softmax\n"
+    (tmp_path / "mine.py").write_text(imports + code)
+    found, data, _ = run("check", "~/mine.py", "--json")
+    assert found == 2
+    assert re.search(message, data["error"])
 
 
 def test_check_shows_progress(run):

@@ -10,6 +10,7 @@ import json
 import math
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -40,7 +41,7 @@ class UsageError(Exception):
 
 def _load(target: str) -> list[OpRecord]:
     """Import a user's file or module, and return the specs that it registers."""
-    before, path = list(registry.entries.values()), Path(target)
+    before, path = list(registry.entries.values()), Path(os.path.expanduser(target))
     is_file = path.suffix == ".py"
     sys.path.insert(0, str(path.absolute().parent if is_file else Path.cwd()))
     try:
@@ -53,6 +54,11 @@ def _load(target: str) -> list[OpRecord]:
             importlib.import_module(target)
     except SpecError:
         raise
+    except SystemExit as error:
+        raise UsageError(
+            f"{target} calls sys.exit({error.code!r}) as it is imported. Put that part of it under "
+            'if __name__ == "__main__".'
+        ) from None
     except Exception as error:
         raise UsageError(f"cannot import {target}: {type(error).__name__}: {error}") from error
     return [entry for entry in registry.entries.values() if entry not in before]
@@ -60,6 +66,8 @@ def _load(target: str) -> list[OpRecord]:
 
 def _targets(target: str) -> list[OpRecord]:
     """A target names ops, or else a file or a module."""
+    if not split_names(target):
+        raise UsageError("a target is empty. Name an op, a .py file or a module.")
     if not target.endswith(".py"):
         try:
             return [entry for name in split_names(target) for entry in entries_named(name)]
@@ -81,6 +89,7 @@ def _targets(target: str) -> list[OpRecord]:
 
 
 def _usable(device: str) -> str:
+    device = device.strip().lower()
     try:
         torch.zeros(1, device=device).cpu()
     except Exception as error:  # each back end raises its own kind
@@ -103,8 +112,14 @@ def _explain(options: argparse.Namespace) -> Outcome:
     try:
         call = entry.call(arguments, mesh, places)
         explanation = describe(entry, mesh, choose(call) if call else None)
-    except (TypeError, AttributeError) as error:
-        raise UsageError(f"an argument of {typed} has the wrong type: {error}") from error
+    except (TypeError, AttributeError, LookupError, ArithmeticError) as error:
+        signature = entry.spec.signature
+        shapes = ", ".join(
+            f"'{n}' is {list(t.shape)}" for n, _, t in signature.each_tensor(arguments)
+        )
+        raise UsageError(
+            f"{signature.name} takes no such call ({error}): {shapes}. See its pattern with `list`."
+        ) from error
     return 0, str(explanation), explanation.to_dict()
 
 
@@ -130,7 +145,7 @@ def _check(options: argparse.Namespace) -> Outcome:
 
 
 def _replay(options: argparse.Namespace) -> Outcome:
-    found = replay(options.file, _usable(options.device), max(options.top, 0))
+    found = replay(options.file.expanduser(), _usable(options.device), max(options.top, 0))
     return int(bool(found.cause)), str(found), found.to_dict()
 
 
@@ -170,7 +185,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="NAME=VALUE",
         help="a tensor is SHAPE[:DTYPE][:PLACEMENTS]; fp32 and replicated unless given",
     )
-    sub.add_argument("--mesh", required=True, help="its sizes, as in 8 or 2x4")
+    sub.add_argument("--mesh", required=True, help="its sizes, as in 8, 2x4 or dp=2,tp=4")
     sub = command("check", _check, "prove specs on their samples")
     sub.add_argument(
         "targets",
@@ -189,6 +204,15 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _cause(error: BaseException) -> str:
+    """What a user's samples or formula raises is given with its line."""
+    if isinstance(error, (UsageError, SpecError, ShardingError, ReplayError)):
+        return str(error)
+    frames = traceback.extract_tb(error.__traceback__)
+    last = [f for f in frames if not f.filename.startswith(torch.__path__[0] + os.sep)][-1]
+    return f"{last.name} at {last.filename}:{last.lineno} raised {type(error).__name__}: {error}"
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     options, rest = parser.parse_known_args(argv)
@@ -202,9 +226,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             for target in options.imports:
                 _load(target)
             code, text, data = options.run(options)
-    except (UsageError, SpecError, ShardingError, ReplayError) as error:
-        print(f"npu-sharding: {error}", file=sys.stderr)
-        code, text, data = 2, "", {"ok": False, "error": str(error)}
+    except (Exception, SystemExit) as error:  # 0 and 1 are verdicts, and this run has none
+        print(f"npu-sharding: {_cause(error)}", file=sys.stderr)
+        code, text, data = 2, "", {"ok": False, "error": _cause(error)}
     if options.json:  # JSON has no NaN or Infinity
         data = tree_map_only(float, lambda x: x if math.isfinite(x) else str(x), data)
         text = json.dumps(data, indent=2, default=str)

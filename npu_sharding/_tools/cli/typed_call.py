@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -14,45 +15,53 @@ from ..._errors import ShardingError, suggest
 from ..._notation.rules import REPLICATE, Place, Places
 from ..._notation.signature import Arguments, TensorInfo
 from ..._planning.chunks import Mesh
+from ..given import SPLIT_FACTOR, TENSOR_DIMS, check_mesh, fits, type_of
 
-_SHORT = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp64": "float64"}
+RANKS = 2**20
 _PLACE = re.compile(
-    r"(?:S|Shard)\(?(?:dim=)?(-?\d+)(?:/([1-9]\d*))?\)?|(R)(?:eplicate)?(?:\(\))?"
-    r"|P(?:artial)?(?:\((sum|avg|max|min)?\))?",
+    r"_?(?:S|(?:Strided)?Shard)\(?(?:dim=)?(-?\d{1,9})(?:(?:/|,sf=|,split_factor=|,)(\d{1,9}))?\)?"
+    r"|(R)(?:eplicated?)?(?:\(\))?|P(?:artial)?(?:\(['\"]?(sum|avg|max|min)?['\"]?\))?",
     re.IGNORECASE,
 )
 
 
 def parse_sizes(text: str, what: str) -> tuple[int, ...]:
-    parts = [part for part in re.split(r"[\s,x]+", text.strip("[]() ")) if part]
-    if not all(part.isdecimal() and len(part) < 19 for part in parts):
-        raise ShardingError(f"{what} is '{text}'. Write sizes as 4,256 or 4x256.")
+    parts = re.findall(r"[^\s,xX*\u00d7]+", text.removeprefix("torch.Size").strip("[]() "))
+    if not all(part.isdecimal() for part in parts):
+        raise ShardingError(f"{what} is '{text[:80]}'. Write sizes as 4,256 or 4x256.")
+    is_long = len(parts) > TENSOR_DIMS or any(len(part) > 18 for part in parts)
+    if is_long or math.prod(max(int(part), 1) for part in parts) >= 2**59:
+        raise ShardingError(f"{what} is past the limit of {TENSOR_DIMS} dims and 2**59 elements.")
     return tuple(map(int, parts))
 
 
 def parse_mesh(text: str) -> Mesh:
-    mesh = parse_sizes(text, "the mesh")
-    if not mesh or 0 in mesh:
-        raise ShardingError(f"the mesh is '{text}'. Write its sizes from 1 up, as in 8 or 2x4.")
+    """The dims may have names, as in dp=2,tp=4."""
+    mesh = parse_sizes(re.sub(r"\b[^\W\d]\w*\s*[=:]", "", text), "the mesh")
+    check_mesh(mesh, RANKS)
     return mesh
 
 
 def _dtype(text: str) -> torch.dtype | None:
-    found = getattr(torch, _SHORT.get(text, text.removeprefix("torch.")), None)
+    name = text.strip().lower().removeprefix("torch.")
+    name = re.sub(r"^(?:fp|(b?)f)(?=\d)", r"\1float", name)
+    found = vars(torch).get(name)
     return found if isinstance(found, torch.dtype) else None
 
 
 def _place(name: str, text: str, ndim: int) -> Place:
-    if not (match := _PLACE.fullmatch(text.strip())):
+    if not (match := _PLACE.fullmatch(text)):
         raise ShardingError(
-            f"'{name}' has '{text}', which is no dtype and no placement. Write fp32, bf16, fp16 "
-            "or int32, and R, S1, S0/2 (strided), P or P(avg)."
+            f"'{name}' has '{text[:80]}', which is no dtype and no placement. Write fp32, bf16, "
+            "fp16 or int32, and R, S1, S0/2 (strided), P or P(avg)."
         )
     dim, blocks, replicate, op = match.groups()
     if dim is None:
         return REPLICATE if replicate else Place("P", op=(op or "sum").lower())
     if not -ndim <= int(dim) < ndim:
         raise ShardingError(f"'{name}' has {ndim} dims, so it cannot be {text}. Count them from 0.")
+    if not 0 < int(blocks or 1) <= SPLIT_FACTOR:
+        raise ShardingError(f"'{name}' is {text}. A split factor goes from 1 to {SPLIT_FACTOR:,}.")
     return Place("S", int(dim) % ndim, int(blocks or 1))
 
 
@@ -63,8 +72,10 @@ def _tensor(name: str, text: str, mesh: Mesh) -> tuple[TensorInfo, Places]:
     for part in rest:
         if dtype := _dtype(part):
             info.dtype = dtype
-        else:
-            places = tuple(_place(name, item, info.ndim) for item in part.strip("[]").split(","))
+            continue
+        listed = re.sub(r"^[\[(](.*)[\])]$", r"\1", part.replace(" ", "")).rstrip(",")
+        items = re.split(r",(?![^()]*\))", listed)  # at the commas outside parentheses
+        places = tuple(_place(name, item, info.ndim) for item in items)
     if len(places) != len(mesh):
         raise ShardingError(
             f"'{name}' has {len(places)} placements. Give {len(mesh)}, one for each mesh dim."
@@ -72,12 +83,18 @@ def _tensor(name: str, text: str, mesh: Mesh) -> tuple[TensorInfo, Places]:
     return info, places
 
 
-def _scalar(text: str) -> Any:
+def _scalar(name: str, text: str, kind: str) -> Any:
+    """Return the first reading of the text that has the schema's type."""
     try:
-        value = ast.literal_eval(text)
-    except (ValueError, SyntaxError):
-        return _dtype(text) or text
-    return list(value) if isinstance(value, tuple) else value
+        word = text.capitalize() if text.lower() in ("true", "false", "none") else text
+        value = float(word) if word.lower().lstrip("+-") == "inf" else ast.literal_eval(word)
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        value = _dtype(text) or text
+    value = list(value) if isinstance(value, tuple) else value
+    for reading in (value, [value], text, {"0": False, "1": True}.get(text, text)):
+        if fits(reading, kind, name):
+            return reading
+    raise ShardingError(f"'{name}' is '{text[:80]}', which has the wrong type. It takes {kind}.")
 
 
 def parse_call(
@@ -88,19 +105,22 @@ def parse_call(
     given: Arguments = {}
     places: dict[int, Places] = {}
     for word in words:
-        name, equals, text = word.partition("=")
+        name, equals, text = map(str.strip, word.partition("="))
         if not equals or name not in signature.parameters:
             hint = suggest(name, signature.parameters) if equals else ""
             raise ShardingError(
-                f"'{word}' is no argument of {signature.name}. Write NAME=VALUE. {hint}"
+                f"'{word[:80]}' is no argument of {signature.name}. Write NAME=VALUE. {hint}"
             )
         kind = signature.parameters[name].kind
         if name in given and kind != "tensors":
             raise ShardingError(f"'{name}' is given twice. Pass it once.")
         if kind not in ("tensor", "tensors"):
-            given[name] = _scalar(text)
+            given[name] = _scalar(name, text, type_of(entry, name))
+            continue
+        if text.lower() == "none" and type_of(entry, name).endswith("?"):
+            given[name] = None
             continue
         info, places[id(info)] = _tensor(name, text, mesh)
-        given[name] = info if kind == "tensor" else [*given.get(name, []), info]
+        given[name] = info if kind == "tensor" else [*(given.get(name) or []), info]
     arguments = signature.bind((), given)
     return arguments, tuple(places[id(info)] for _, _, info in signature.each_tensor(arguments))
