@@ -1,4 +1,4 @@
-"""NPU_SHARDING_TEST_DEVICE puts these tests' meshes, and the tensors that they make, on a device."""
+"""NPU_SHARDING_TEST_DEVICE puts these tests' meshes, and the tensors they make, on a device."""
 
 import os
 

@@ -1,6 +1,8 @@
 import csv
 import inspect
 import logging
+import shutil
+import warnings
 from contextlib import nullcontext
 
 import pytest
@@ -111,6 +113,43 @@ def test_tolerance_size_cap_and_earlier_reports(mesh, tmp_path):
         my.softmax(x)
     assert [rows_of(watch)[0]["status"] for watch in (loose, capped)] == ["PASS", "FAIL"]
     assert list(tmp_path.glob("*.pt")) == []
+
+
+@pytest.mark.parametrize("when", ["from the start", "later"])
+def test_report_that_one_rank_cannot_write_warns_and_all_go_on(mesh, tmp_path, when):
+    spec(my.softmax, "x: b d -> y: b d", split="d")
+    folder, is_hit = tmp_path / "report", mesh.get_local_rank() == 0
+    if is_hit and when == "from the start":
+        folder.touch()
+    with warnings.catch_warnings(record=True) as caught, debug.check_accuracy(folder) as watch:
+        warnings.simplefilter("always")
+        my.softmax(place(mesh, torch.randn(4, 8)))
+        if is_hit and when == "later":
+            shutil.rmtree(folder)
+        for _ in range(2):
+            my.softmax(place(mesh, torch.randn(4, 8), S(1)))
+    assert sum("cannot write the report" in str(w.message) for w in caught) == is_hit
+    assert "1 PASS, 2 FAIL" in str(watch)
+    assert "No replay file" in str(watch) if is_hit else len(rows_of(watch)) == 3
+
+
+@pytest.mark.parametrize("placement", [S(0), S(1)], ids=str)
+def test_masked_logits_pass_the_watch(mesh, tmp_path, placement):
+    logits = torch.randn(4, 12)
+    logits[:, 7:] = -torch.inf
+    args = place(mesh, logits.requires_grad_(), placement), place(mesh, torch.arange(4))
+    with debug.check_accuracy(tmp_path) as watch:
+        npu.npu_cross_entropy_loss(*args)[0].sum().backward()
+    assert watch.counts == {"PASS": 2}, str(watch)
+
+
+def test_minus_inf_that_turns_into_nan_is_named_in_the_input(mesh, tmp_path):
+    x = torch.ones(4, 8)
+    x[2, 5] = -torch.inf
+    with debug.check_accuracy(tmp_path) as watch:
+        npu.npu_rms_norm(place(mesh, x, S(0)), place(mesh, torch.ones(8)))
+    (row,) = rows_of(watch)
+    assert (row["cause"], row["detail"]) == ("non-finite", "an input holds -inf at [2, 5]")
 
 
 def test_file_name_stays_text(mesh, tmp_path):

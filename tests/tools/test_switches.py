@@ -1,13 +1,18 @@
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 import torch
 from support.processes import python, torchrun
+from support.user_ops import softmax
 
-from npu_sharding import SpecError, debug
-from npu_sharding._adapter import handler, record
+from npu_sharding import SpecError, debug, spec
+from npu_sharding._adapter import handler, record, registry
 from npu_sharding._tools.cli import main
 from npu_sharding._tools.watch import environment
+from npu_sharding._tools.watch.sheet import Sheet
 
 #: A file of format version 1, which every later release must replay.
 VERSION_1 = {
@@ -43,6 +48,32 @@ def test_version_1_replays(tmp_path, capsys):
         (VERSION_1 | {"version": 2}, None, "Upgrade npu_sharding"),
         (VERSION_1 | {"arguments": None}, None, "lacks 'arguments'"),
         (VERSION_1 | {"placements": {"input": [["S", 7]]}}, None, "damaged"),
+        (
+            VERSION_1 | {"placements": {"input": [["S", 7, 1, ""]]}},
+            None,
+            "a dim that its tensor lacks",
+        ),
+        (VERSION_1 | {"placements": {"x": [["S", 0, 1, ""]]}}, None, "no tensor of the call"),
+        (VERSION_1 | {"placements": {"input": [["P", -1, 1, "zap"]]}}, None, "are not valid"),
+        (VERSION_1 | {"arguments": {1: 2}}, None, "an argument 1"),
+        (VERSION_1 | {"arguments": {"input": None}}, None, "cannot be planned"),
+        (VERSION_1 | {"actual": torch.ones(1).expand(10**12)}, None, "lacks its values"),
+        (VERSION_1 | {"actual": torch.ones(1, device="meta")}, None, "lacks its values"),
+        (VERSION_1 | {"placements": {"input": [["S", 0, 0, ""]]}}, None, "'input' are not valid"),
+        (VERSION_1 | {"placements": {"input": [["Q", -1, 1, ""]]}}, None, "'input' are not valid"),
+        (VERSION_1 | {"placements": {"input": []}}, None, "'input' are not valid"),
+        (VERSION_1 | {"mesh": [0]}, None, "from 1 up"),
+        (VERSION_1 | {"mesh": [-1]}, None, "from 1 up"),
+        (VERSION_1 | {"mesh": ["2"]}, None, "from 1 up"),
+        (VERSION_1 | {"mesh": [100_000]}, None, "16,384 ranks"),
+        (VERSION_1 | {"tolerance": ["a", None]}, None, "its tolerance"),
+        (VERSION_1 | {"arguments": {"input": [1, 2]}}, None, "'input' is no Tensor"),
+        (
+            VERSION_1 | {"arguments": {"input": torch.ones(2, 2), "dim": "x"}},
+            None,
+            "'dim' is no int",
+        ),
+        (VERSION_1 | {"arguments": {"input": torch.ones(2, 3)}}, None, "npu_swiglu"),
         (VERSION_1 | {"op": "my::op"}, None, "--import"),
     ],
 )
@@ -63,7 +94,6 @@ def test_foreign_or_truncated_file(tmp_path, capsys, content, cut, message):
         ({"FALLBACK_LIST": "all", "STRICT": "maybe"}, "set it to 1 or 0"),
         ({"CHECK_ACCURACY": "1", "CHECK_EVERY": "0"}, "from 1 up"),
         ({"CHECK_ACCURACY": "1", "RTOL": "nan"}, "finite number"),
-        ({"CHECK_ACCURACY": "1", "REPORT_DIR": __file__}, "cannot write the report"),
     ],
 )
 def test_bad_variable_turns_nothing_on(monkeypatch, variables, message):
@@ -72,6 +102,44 @@ def test_bad_variable_turns_nothing_on(monkeypatch, variables, message):
     with pytest.raises(ValueError, match=message):
         environment.apply()
     assert handler.hooks == record.fallbacks == []
+
+
+def test_variables_are_read_as_people_type_them(monkeypatch, tmp_path):
+    typed = {
+        "FALLBACK_LIST": "[NPU_RMS_NORM, softmax]",
+        "CHECK_ACCURACY": "On",
+        "REPORT_DIR": "~/x",
+    }
+    for name, value in typed.items():
+        monkeypatch.setenv(f"NPU_SHARDING_{name}", value)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr(handler, "hooks", [])
+    with ExitStack() as stack:
+        environment._enter(stack)
+        spec(softmax, "x: b d -> y: b d", split="b")
+        replicated = {e.spec.signature.name for e in registry.entries.values() if e.is_replicated}
+        assert replicated == {"npu::npu_rms_norm", "tests::softmax"}
+        assert handler.hooks[-1].__self__._folder == tmp_path / "x"
+
+
+def test_misspelt_own_op_is_named_at_the_first_call(monkeypatch):
+    monkeypatch.setattr(handler, "hooks", [])
+    environment._ops("sofmax")
+    with pytest.raises(SpecError, match="no op named 'sofmax'"):
+        handler.hooks[0](None, None, None)
+
+
+def test_jobs_that_start_together_take_a_report_each(tmp_path):
+    start = threading.Barrier(8)
+
+    def job(_):
+        start.wait()
+        return [Sheet(tmp_path, 0).path for _ in range(8)]
+
+    with ThreadPoolExecutor(8) as pool:
+        paths = [path for own in pool.map(job, range(8)) for path in own]
+    assert len(set(paths)) == 64
+    assert {path.read_text().count("order,op") for path in paths} == {1}
 
 
 def test_misspelt_variable_warns(monkeypatch):

@@ -35,9 +35,7 @@ def _backend(*devices: str) -> str:
     for device in others:
         module = getattr(torch, device, None)
         if device not in known or module is None or not module.is_available():
-            raise ValueError(
-                f"there is no '{device}' device here. Use cpu, or cuda or npu with one."
-            )
+            raise ValueError(f"there is no '{device}' device here. Name cpu, cuda or npu.")
         module.set_device(int(os.environ.get("LOCAL_RANK", "0")) % module.device_count())
     return ",".join(["cpu:gloo", *(f"{d}:{known[d]}" for d in others)]) if others else "gloo"
 

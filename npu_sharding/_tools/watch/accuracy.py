@@ -25,7 +25,7 @@ _ADVICE = {
     "rule": "Run npu-sharding check on its spec. To go on, set NPU_SHARDING_FALLBACK_LIST={op}",
     "kernel": "The sharding is not at fault. Report the replay file to the kernel's author.",
     "replicas": "The fault is before this call: look for a missing reduction or an unshared seed.",
-    "non-finite": "No checked call before this one had a NaN or an Inf.",
+    "non-finite": "No checked call before this one had a NaN or a +inf.",
 }
 
 
@@ -107,20 +107,22 @@ class Watch:
 
     def _save(self, diagnosis: Diagnosis, verdict: Verdict, rank: int) -> str:
         """Only the rank that saw the fault has its tensors."""
-        if rank != dist.get_rank() or self.report is None:
+        if rank != dist.get_rank():
             return f"  Rank {rank} has the inputs for a replay."
-        self._speaks, path = True, self.report.with_suffix(".pt")
+        self._speaks = True
+        if self.report is None:
+            return "  No replay file: its folder cannot be written to."
+        path = self.report.with_suffix(".pt")
         if problem := replay_file.save(path, diagnosis, verdict, self._replay_bytes):
             return f"  No replay file: {problem}"
         return f"  Replay it: npu-sharding replay {shlex.quote(str(path))}"
 
     def __str__(self) -> str:
-        if self.report is None:
+        if not self.counts:
             return "npu_sharding accuracy watch: no call was checked."
         counts = ", ".join(f"{self.counts[status]} {status}" for status in ("PASS", "FAIL", "SKIP"))
-        return "\n".join(
-            [f"npu_sharding accuracy watch: {counts}. Report: {self.report}", *self._first]
-        )
+        report = self.report or "not written"
+        return "\n".join([f"npu_sharding accuracy watch: {counts}. Report: {report}", *self._first])
 
 
 def _gravity(verdict: Verdict) -> tuple[int, bool]:

@@ -83,6 +83,7 @@ class Diagnosis:
         drifts = [
             self._drift(item_name(name, index), tensor, m)
             for name, index, tensor in signature.each_tensor(arguments)
+            if name not in unwritten(prepared.plan)
             for m, placement in enumerate(getattr(tensor, "placements", ()))
             if placement.is_replicate() and prepared.mesh.size(m) > 1
         ]
@@ -104,28 +105,25 @@ class Diagnosis:
         return Verdict("FAIL", "replicas", name, detail, difference)
 
     def verdict(self, result: Any, is_random: bool) -> Verdict:
-        sharded = results_of(self.signature, self.arguments, result)
+        plan, whole = self.prepared.plan, self.evidence.arguments
+        sharded = judged(plan, results_of(self.signature, self.arguments, result))
         actual = {key: gather(value) for key, value in sharded.items()}
         terms = {key: _magnitudes(value) for key, value in sharded.items()}
-        plan, whole = self.prepared.plan, self.evidence.arguments
-        actual = {key: value for key, value in actual.items() if key not in _unwanted(plan)}
         inputs = {item_name(n, i): t for n, i, t in self.signature.each_tensor(whole)}
-        if found := self.drift or non_finite(inputs, "an input"):
+        if found := self.drift or non_finite(judged(plan, inputs), "an input"):
             return found
         outputs = {name_of(plan, key): value for key, value in actual.items()}
         if is_random:
-            return non_finite(outputs, "an output") or Verdict(
+            return bad_output(outputs, inputs) or Verdict(
                 "SKIP", "random", detail="the op draws random numbers"
             )
         try:
             expected = run_reference(self.prepared.entry, whole)
         except NotImplementedError as error:
-            return non_finite(outputs, "an output") or Verdict(
-                "SKIP", "no reference", detail=str(error)
-            )
+            return bad_output(outputs, inputs) or Verdict("SKIP", "no reference", detail=str(error))
         key, difference = worst_of(actual, expected, whole, self.tolerance, terms)
         if difference.ok:
-            return non_finite(outputs, "an output") or Verdict(
+            return bad_output(outputs, inputs) or Verdict(
                 "PASS", tensor=name_of(plan, key), difference=difference
             )
         if isinstance(actual[key], Tensor) and not difference.mismatch:
@@ -162,30 +160,40 @@ def worst_of(
     return next((key for key, d in found.items() if d is largest), ""), largest
 
 
-def _unwanted(plan: Plan | None) -> list[Key]:
-    """Return the gradients that nobody asked for. A device may leave those unwritten."""
+def unwritten(plan: Plan | None) -> list[Key | str]:
+    """Return what a device may never write: placeholders, and gradients that nobody asked for."""
     if plan is None:
         return []
-    slots = [
-        s for s in plan.call.expanded.outputs if s.operand.role == "grad" and s.source is not None
-    ]
-    unwanted = [s for s in slots if not plan.call.inputs[s.source or 0].requires_grad]
-    return [(s.key, s.index) for s in unwanted] if len(unwanted) < len(slots) else []
+    inputs, outputs = plan.call.expanded.inputs, plan.call.expanded.outputs
+    grads = [s for s in outputs if s.operand.role == "grad" and s.source is not None]
+    unwanted = [s for s in grads if not plan.call.inputs[s.source or 0].requires_grad]
+    slots = [s for s in outputs if s.operand.role == "unused"]
+    slots += unwanted if len(unwanted) < len(grads) else []
+    names = [s.name for s in inputs if s.operand.role == "unused"]
+    return [*names, *((s.key, s.index) for s in slots)]
 
 
-def non_finite(tensors: dict[str, Any], what: str) -> Verdict | None:
+def judged(plan: Plan | None, tensors: dict[Any, Any]) -> dict[Any, Any]:
+    left_out = unwritten(plan)
+    return {key: value for key, value in tensors.items() if key not in left_out}
+
+
+def bad_output(outputs: dict[str, Any], inputs: dict[str, Any]) -> Verdict | None:
+    """An input's -inf is a fault only once it leads to a NaN or a +inf."""
+    found = non_finite(outputs, "an output")
+    return found and (non_finite(inputs, "an input", may_mask=False) or found)
+
+
+def non_finite(tensors: dict[str, Any], what: str, may_mask: bool = True) -> Verdict | None:
+    """-inf is how logits and scores are masked, so it passes if they `may_mask`."""
     for name, tensor in tensors.items():
-        if (
-            isinstance(tensor, Tensor)
-            and is_inexact(tensor)
-            and not (
-                finite := (tensor.float() if tensor.itemsize == 1 else tensor).isfinite()
-            ).all()
-        ):
-            at = index_of(int(finite.int().argmin()), tensor.shape)
-            detail = f"{what} holds {tensor[at].item()} at {list(at)}"
-            difference = Difference(
-                int((~finite).sum()), tensor.numel(), torch.inf, at, torch.inf, at
-            )
+        if not (isinstance(tensor, Tensor) and is_inexact(tensor)):
+            continue
+        values = tensor.float() if tensor.itemsize == 1 else tensor
+        bad = ~values.isfinite() & ~((values == -torch.inf) & may_mask)
+        if bad.any():
+            at = index_of(int(bad.int().argmax()), tensor.shape)
+            detail = f"{what} holds {values[at].item()} at {list(at)}"
+            difference = Difference(int(bad.sum()), tensor.numel(), torch.inf, at, torch.inf, at)
             return Verdict("FAIL", "non-finite", name, detail, difference)
     return None

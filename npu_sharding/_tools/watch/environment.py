@@ -43,7 +43,8 @@ def _flag(text: str) -> bool:
 def _ops(text: str) -> list[str]:
     """A user's ops are registered after this import, so their names wait for the first call."""
     names = split_names(text)
-    later = [name for name in names if "." in name and not name.startswith("npu")]
+    later = [name for name in names if not name.lower().startswith(("npu_", "npu."))]
+    later = [name for name in later if name.lower() != "all"]
     for name in (name for name in names if name not in later):
         try:
             entries_named(name)
@@ -53,7 +54,8 @@ def _ops(text: str) -> list[str]:
     def check_names(prepared: Any, arguments: Any, proceed: Callable[[], Any]) -> Any:
         for name in later:
             entries_named(name)
-        handler.hooks.remove(check_names)
+        if check_names in handler.hooks:  # another thread may have been here
+            handler.hooks.remove(check_names)
         return proceed()
 
     if later:

@@ -16,11 +16,12 @@ from ..._notation.rules import REPLICATE, Place, format_table
 from ..._notation.signature import Arguments, TensorInfo
 from ..._planning.plan import Plan
 from ..._planning.search import choose
+from ..given import fits, type_of
 from ..prove.compare import gaps, index_of
 from ..prove.samples import to_device
 from ..prove.simulate import Simulation, name_of, run_whole
 from . import replay_file
-from .diagnosis import Tolerance, non_finite, run_reference, worst_of
+from .diagnosis import Tolerance, bad_output, judged, non_finite, run_reference, worst_of
 from .replay_file import ReplayError
 
 
@@ -59,6 +60,13 @@ def replay(path: Path, device: str = "cpu", top: int = 10) -> Replay:
             f"{record['op']} has no spec here. Name the file that defines it with --import."
         )
     signature = entry.spec.signature
+    for name, value in record["arguments"].items():
+        if name not in signature.parameters:
+            raise ReplayError(
+                f"{path} has an argument {name!r}, which {signature.name} lacks here."
+            )
+        if not fits(value, kind := type_of(entry, name), name):
+            raise ReplayError(f"{path} is damaged: its argument '{name}' is no {kind}.")
     arguments = to_device(entry, signature.bind((), record["arguments"]), device)
     found = Replay(record["op"], f"{record['cause']} ('{record['tensor']}': {record['detail']})")
     pair = record["actual"], record["expected"]
@@ -67,9 +75,11 @@ def replay(path: Path, device: str = "cpu", top: int = 10) -> Replay:
     else:
         try:
             plan = _plan(entry, arguments, record)
-        except (TypeError, IndexError, ValueError) as error:
-            raise ReplayError(f"{path} is damaged: its placements do not fit its call.") from error
-        pair = _rerun(found, entry, arguments, plan, Tolerance(*record["tolerance"][:2])) or pair
+        except (TypeError, LookupError, AttributeError, ValueError) as error:
+            raise ReplayError(
+                f"{path} is damaged: its call cannot be planned ({error})."
+            ) from error
+        pair = _rerun(found, entry, arguments, plan, Tolerance(*record["tolerance"])) or pair
     if (
         isinstance(pair[0], Tensor)
         and isinstance(pair[1], Tensor)
@@ -86,7 +96,9 @@ def _plan(entry: OpRecord, arguments: Arguments, record: dict[str, Any]) -> Plan
     places = tuple(tuple(Place(*place) for place in places) for places in saved)
     tensors = [tensor for _, _, tensor in signature.each_tensor(arguments)]
     if any(p.dim >= t.ndim for t, each in zip(tensors, places, strict=True) for p in each):
-        raise IndexError
+        raise IndexError("a placement names a dim that its tensor lacks")
+    if unknown := set(record["placements"]) - set(names):
+        raise LookupError(f"it places {unknown.pop()!r}, which is no tensor of the call")
     call = entry.call(signature.map_tensors(TensorInfo.of, arguments), mesh, places)
     return choose(call) if call else None
 
@@ -97,17 +109,17 @@ def _rerun(
     """Fill in what goes wrong now, and return the two tensors that differ."""
     signature = entry.spec.signature
     inputs = {item_name(name, index): t for name, index, t in signature.each_tensor(arguments)}
-    if bad := non_finite(inputs, "an input"):
+    if bad := non_finite(judged(plan, inputs), "an input"):
         found.cause, found.finding = bad.cause, f"The fault is in '{bad.tensor}': {bad.detail}."
         return None
-    expected = run_reference(entry, arguments)
+    expected = judged(plan, run_reference(entry, arguments))
     runs = {"kernel": run_whole(entry.op, signature, arguments)}
     if plan:
         with torch.no_grad():
             simulation = Simulation(entry.op, plan, arguments)
         runs["rule"] = {key: simulation.whole(key) for key in simulation.results}
     for cause, actual in runs.items():
-        key, difference = worst_of(actual, expected, arguments, tolerance)
+        key, difference = worst_of(judged(plan, actual), expected, arguments, tolerance)
         if cause == "rule" and difference.ok and tolerance == Tolerance():
             key, difference = next(
                 simulation.differences(expected), (key, difference)
@@ -118,7 +130,7 @@ def _rerun(
                 f"Reproduced: the {cause} is wrong in '{name_of(plan, key)}': {difference}."
             )
             return actual[key], expected[key]
-    if bad := non_finite({name_of(plan, k): v for k, v in expected.items()}, "an output"):
+    if bad := bad_output({name_of(plan, k): v for k, v in expected.items()}, inputs):
         found.cause, found.finding = bad.cause, f"Reproduced in '{bad.tensor}': {bad.detail}."
     return None
 

@@ -5,6 +5,7 @@ docs/troubleshooting.md describes the format.
 
 from __future__ import annotations
 
+import re
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,13 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..._adapter import dtensors
+from ..._errors import ShardingError
+from ..given import SPLIT_FACTOR, check_mesh
 from .diagnosis import Diagnosis, Verdict
 
 FORMAT, VERSION = "npu_sharding.replay", 1
+RANKS = 2**14  # a replay runs them all in one process
+_REDUCTION = re.compile(r"R|P(sum|avg|max|min|product|norm \S+)")
 _FIELDS: dict[str, Any] = {
     "op": str, "mesh": list, "placements": dict, "arguments": dict, "cause": str, "tensor": str,
     "detail": str, "tolerance": list, "actual": (Tensor, type(None)),
@@ -92,4 +97,36 @@ def load(path: Path) -> dict[str, Any]:
     for name, kind in _FIELDS.items():
         if name not in record or not isinstance(record[name], kind):
             raise ReplayError(f"{path} is damaged: it lacks '{name}'. {fix}")
+    try:
+        check_mesh(record["mesh"], RANKS)
+    except ShardingError as error:
+        raise ReplayError(f"{path} cannot be replayed: {error}") from None
+    for name, places in record["placements"].items():
+        if not _is_list(places, len(record["mesh"])) or not all(map(_is_place, places)):
+            raise ReplayError(f"{path} is damaged: the placements of '{name}' are not valid.")
+    if not _is_list(record["tolerance"], 2) or not all(
+        t is None or (isinstance(t, (int, float)) and 0 <= t < torch.inf)
+        for t in record["tolerance"]
+    ):
+        raise ReplayError(f"{path} is damaged: its tolerance is not [rtol, atol].")
+    if not all(_holds_its_values(t) for t in tree_leaves(record) if isinstance(t, Tensor)):
+        raise ReplayError(f"{path} is damaged: a tensor in it lacks its values.")
     return record
+
+
+def _holds_its_values(tensor: Tensor) -> bool:
+    is_dense = tensor.is_cpu and tensor.layout == torch.strided
+    return is_dense and tensor.nbytes <= tensor.untyped_storage().nbytes()
+
+
+def _is_list(value: Any, length: int) -> bool:
+    return isinstance(value, (list, tuple)) and len(value) == length
+
+
+def _is_place(place: Any) -> bool:
+    if not _is_list(place, 4) or list(map(type, place)) != [str, int, int, str]:
+        return False
+    kind, dim, blocks, op = place
+    if kind == "S":
+        return dim >= 0 and 0 < blocks <= SPLIT_FACTOR and not op
+    return (dim, blocks) == (-1, 1) and bool(_REDUCTION.fullmatch(f"{kind}{op}"))

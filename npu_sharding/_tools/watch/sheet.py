@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import csv
 import itertools
+import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -65,14 +67,47 @@ def row_for(
 
 
 class Sheet:
-    """An earlier run's file is never overwritten: a restart after a crash would lose the cause."""
+    """An earlier run's file is never overwritten: a restart after a crash would lose the cause.
+
+    A failure to write only warns. If this rank raised, the others would wait for it.
+    """
 
     def __init__(self, folder: Path, rank: int) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        names = (f"rank{rank}{f'_run{n}' if n > 1 else ''}.csv" for n in itertools.count(1))
-        self.path = next(folder / name for name in names if not (folder / name).exists())
+        self.path: Path | None = None
+        self._has_warned = False
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self.path = _claim(folder, rank)
+        except OSError as error:
+            self._warn(error)
         self.write(list(COLUMNS))
 
     def write(self, row: list[Any]) -> None:
-        with self.path.open("a", newline="", encoding="utf-8", errors="backslashreplace") as file:
-            csv.writer(file).writerow(map(as_text, row))
+        if self.path is None:
+            return
+        try:
+            with self.path.open(
+                "a", newline="", encoding="utf-8", errors="backslashreplace"
+            ) as file:
+                csv.writer(file).writerow(map(as_text, row))
+        except OSError as error:
+            self._warn(error)
+
+    def _warn(self, error: OSError) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"npu_sharding cannot write the report ({error}), and goes on checking. Set "
+                "NPU_SHARDING_REPORT_DIR to a folder that you can write to.",
+                stacklevel=2,
+            )
+
+
+def _claim(folder: Path, rank: int) -> Path:
+    """Create the file in the step that finds its name free, so no other job can take it too."""
+    for run in itertools.count(1):
+        path = folder / f"rank{rank}{f'_run{run}' if run > 1 else ''}.csv"
+        with suppress(FileExistsError):
+            path.touch(exist_ok=False)
+            break
+    return path

@@ -49,17 +49,12 @@ def watching(
     for name, value in (*tolerance._asdict().items(), ("replay_mib", replay_mib)):
         if value is not None and not 0 <= value < float("inf"):
             raise ValueError(f"{name} is {value}. Give a finite number from 0 up.")
-    existing = next(
-        path for path in (folder.absolute(), *folder.absolute().parents) if path.exists()
+    watch = Watch(
+        Path(os.path.expanduser(folder)), names, every, tolerance, int(replay_mib * 2**20)
     )
-    if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise ValueError(
-            f"cannot write the report to {folder}. Name a folder that you can write to."
-        )
-    watch = Watch(folder, names, every, tolerance, int(replay_mib * 2**20))
     try:
         with hooked(watch._hook):
             yield watch
     finally:
-        if watch._speaks and (watch.report or os.environ.get("RANK", "0") == "0"):
+        if watch._speaks and (watch.counts or os.environ.get("RANK", "0") == "0"):
             print(watch, file=sys.stderr, flush=True)
