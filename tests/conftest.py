@@ -4,22 +4,17 @@ import sys
 
 import pytest
 import torch
-import torch.utils.checkpoint
 from hypothesis import settings
 from support.processes import launcher, started
 
-import npu_sharding  # noqa: F401
+import npu_sharding
 from npu_sharding._adapter import registry
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 if "torch_npu" in sys.modules:
-    # It makes its device the default of checkpointing, and asks for the device's model in
-    # optimizers and in attention's Meta kernel.
-    torch.utils.checkpoint.DefaultDeviceType.set_device_type("cpu")
-    sys.modules["torch.optim.optimizer"]._get_foreach_kernels_supported_devices = lambda: []
-    sys.modules["torch_npu.op_plugin.meta._meta_registrations"].get_soc_version = lambda: 0
+    npu_sharding.stand_in()
 torch.set_num_threads(1)
 
 # Outside torchrun, test_torchrun.py launches these.
