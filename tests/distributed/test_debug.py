@@ -152,6 +152,22 @@ def test_minus_inf_that_turns_into_nan_is_named_in_the_input(mesh, tmp_path):
     assert (row["cause"], row["detail"]) == ("non-finite", "an input holds -inf at [2, 5]")
 
 
+@torch.library.custom_op("tests::watched_step", mutates_args=("weight",))
+def small_step(weight: torch.Tensor, grad: torch.Tensor) -> None:
+    weight -= 1e-4 * grad / grad.norm()
+
+
+@pytest.mark.parametrize(("split", "status"), [("", "PASS"), ("b", "FAIL")])
+def test_small_update_in_place_is_judged_by_its_change(mesh, tmp_path, split, status):
+    spec(small_step, "weight: b, grad: b ->", split=split)
+    args = [place(mesh, torch.ones(16), S(0) if split else R) for _ in range(2)]
+    with pytest.raises(AssertionError, match="after the call") if split else nullcontext():
+        assert_matches_whole(small_step, *args)
+    with debug.check_accuracy(tmp_path) as watch:
+        small_step(*args)
+    assert watch.counts == {status: 1}
+
+
 def test_file_name_stays_text(mesh, tmp_path):
     scope = {"npu": npu, "x": place(mesh, torch.ones(4, 2), S(0))}
     with debug.check_accuracy(tmp_path) as watch:

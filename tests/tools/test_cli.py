@@ -80,7 +80,8 @@ def test_explain_says_why(run, words, reason):
         ("explain npu_swiglu input=4,8 dim=half --mesh 2", "It takes int"),
         ("explain npu_rms_norm input=4,8 gamma=8 epsilon={} --mesh 2", "It takes float"),
         (
-            "explain npu_grouped_matmul x= weight=2,4,4 group_list=2:int64 group_type=0 split_item=2 --mesh 2",
+            "explain npu_grouped_matmul x= weight=2,4,4 group_list=2:int64 group_type=0 "
+            "split_item=2 --mesh 2",
             "npu_grouped_matmul",
         ),
         ("explain npu_moe_token_permute tokens=4,8 indices= --mesh 2", "npu_moe_token_permute"),

@@ -67,7 +67,7 @@ def assert_matches_whole(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -
     given, found = _collect((call, found), mesh)
     wholes = tree_map(partial(_whole, mesh), call, given)
     expected = _run(op, wholes)[1]
-    if problems := list(_problems(found, expected, mesh, tree_leaves(wholes))):
+    if problems := list(_problems(found, expected, mesh, _inputs(wholes))):
         placed = [str(t.placements) for t in tree_leaves(call) if isinstance(t, DTensor)]
         raise AssertionError("\n".join([f"{op} on {', '.join(placed)}:", *problems]))
     return result
@@ -84,16 +84,17 @@ def _named(prefix: str, tree: Any) -> dict[str, Any]:
     return {prefix + keystr(path): value for path, value in tree_flatten_with_path(tree)[0]}
 
 
+def _inputs(call: Any) -> dict[str, Tensor]:
+    named = _named("args", call[0]) | _named("kwargs", call[1])
+    return {name: value for name, value in named.items() if isinstance(value, Tensor)}
+
+
 def _run(op: Callable[..., Any], call: Any) -> tuple[Any, dict[str, Any]]:
     leaves = tree_map_only(Tensor, _copy, call)
     args, kwargs = leaves
     result = op(*args, **kwargs)
     found = _named("output", result)
-    inputs = {
-        k: v
-        for k, v in (_named("args", args) | _named("kwargs", kwargs)).items()
-        if isinstance(v, Tensor)
-    }
+    inputs = _inputs(leaves)
     outputs = {
         n: v for n, v in enumerate(found.values()) if isinstance(v, Tensor) and v.requires_grad
     }
@@ -160,14 +161,15 @@ def _whole(mesh: DeviceMesh, original: Any, given: Any) -> Any:
 
 
 def _problems(
-    found: dict[str, Any], expected: dict[str, Any], mesh: DeviceMesh, inputs: list[Any]
+    found: dict[str, Any], expected: dict[str, Any], mesh: DeviceMesh, inputs: dict[str, Tensor]
 ) -> Iterator[str]:
     for name in dict.fromkeys([*expected, *found]):
         value, wanted = found.get(name), expected.get(name)
-        rtol = tolerance_for([*inputs, wanted])
+        rtol = tolerance_for([*inputs.values(), wanted])
         if "gradient" in name:  # it has passed through the outputs' dtypes too
             rtol = 2 * tolerance_for(expected.values())
-        judge = partial(compare, expected=wanted, rtol=rtol)
+        before = inputs.get(name.removesuffix(" after the call"))
+        judge = partial(compare, expected=wanted, rtol=rtol, before=before)
         if isinstance(value, _Box):
             difference = compare_shards(value.sharded, tuple(mesh.shape), _sparing(judge, wanted))
             value = next(iter(value.sharded.parts.values()))

@@ -150,12 +150,18 @@ def worst_of(
     tolerance: Tolerance,
     terms: Results | None = None,
 ) -> tuple[Key | str, Difference]:
-    inputs = [t for v in arguments.values() for t in (v if isinstance(v, list) else [v])]
+    inputs: dict[Key | str, Any] = {
+        item_name(name, index): item
+        for name, value in arguments.items()
+        for index, item in (enumerate(value) if isinstance(value, list) else [(None, value)])
+    }
     found = {}
     for key, value in actual.items():
         if not is_left_out(value, expected[key]):
-            rtol = tolerance_for([*inputs, value]) if tolerance.rtol is None else tolerance.rtol
-            found[key] = compare(value, expected[key], rtol, tolerance.atol, (terms or {}).get(key))
+            rtol = tolerance_for([*inputs.values(), value])
+            rtol = rtol if tolerance.rtol is None else tolerance.rtol
+            sizes = (terms or {}).get(key), inputs.get(key)  # a written input has its name as key
+            found[key] = compare(value, expected[key], rtol, tolerance.atol, *sizes)
     largest = worst([*found.values(), Difference(0, 0)])
     return next((key for key, d in found.items() if d is largest), ""), largest
 

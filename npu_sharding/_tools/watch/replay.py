@@ -62,9 +62,7 @@ def replay(path: Path, device: str = "cpu", top: int = 10) -> Replay:
     signature = entry.spec.signature
     for name, value in record["arguments"].items():
         if name not in signature.parameters:
-            raise ReplayError(
-                f"{path} has an argument {name!r}, which {signature.name} lacks here."
-            )
+            raise ReplayError(f"{path} has an argument {name!r}, which its op lacks here.")
         if not fits(value, kind := type_of(entry, name), name):
             raise ReplayError(f"{path} is damaged: its argument '{name}' is no {kind}.")
     arguments = to_device(entry, signature.bind((), record["arguments"]), device)
