@@ -8,18 +8,18 @@ from importlib import metadata
 from typing import Any
 
 from ._adapter import ops, registry
-from ._errors import SpecError
-from ._notation.checked import check_form
+from ._errors import SpecError, suggest
+from ._notation.backward import backward_spec
 from ._notation.form import Body, Form
-from ._notation.signature import by_name
-from ._notation.spec import Spec, backward_form
+from ._notation.signature import Signature, by_name
+from ._notation.spec import Spec
 
 ENTRY_POINTS = "npu_sharding.specs"
 
 
 def spec(
     op: Any,
-    pattern: str | Callable[..., str | Form | None],
+    pattern: str | Sequence[Form] | Callable[..., str | Form | None],
     *,
     split: str = "",
     linear: str | Sequence[str] = (),
@@ -30,13 +30,21 @@ def spec(
     samples: Callable[[], Iterable[Any]] | None = None,
     backward: Any = None,
     reference: Callable[..., Any] | None = None,
+    when: Mapping[str, Any] | Callable[..., Any] | None = None,
+    requires: Callable[..., Any] | None = None,
+    unless: Callable[..., Any] | None = None,
+    layouts: Mapping[str, Mapping[str, str]] | None = None,
+    plain: str | Mapping[str, Callable[..., Sequence[int]]] = "",
 ) -> None:
     """Declare how an op shards, and register that with DTensor. See docs/notation.md.
 
+    Each function among the options gets, by name, the op's arguments that it asks for.
+
     Args:
         op: an overload, a packet, or what `custom_op` or `triton_op` returns.
-        pattern: the tensors' dims, as in `"x: *b d, w: d -> y: *b d"`; or a function of the
-            call's arguments that returns such a string, a `Form`, or None.
+        pattern: the tensors' dims, as in `"x: *b d, w: d -> y: *b d"`. Or a list of cases, each
+            a `Form`, of which the first that fits a call counts. Or a function of the call's
+            arguments that returns a string, a `Form`, or None.
         split: the dims that may be sharded. All others stay whole.
         linear: groups of inputs that may stay `Partial` together.
         sizes: the int arguments that hold global sizes, with their dims.
@@ -46,33 +54,50 @@ def spec(
         samples: a function that returns calls for `npu-sharding check`.
         backward: the op's backward op, whose spec is then derived from this one.
         reference: the op's formula in plain PyTorch, for `check` and the accuracy watch.
+        when: the calls that the pattern covers, by the values of arguments or by a function.
+        requires: a function that raises `ValueError` for a call that the op refuses.
+        unless: a function that is true for a call that the spec does not cover.
+        layouts: for one argument, the order that each of its values gives to dims in `<...>`.
+        plain: the inputs that may be plain tensors among DTensors.
 
     Raises:
         SpecError: for a mistake in the spec. Nothing is registered then.
     """
     overload = ops.overload_of(op)
-    signature = ops.signature_of(overload)
-    function = pattern if callable(pattern) else None
-    text = "" if callable(pattern) else pattern
-    sizes = dict(sizes) if isinstance(sizes, Mapping) else sizes or {}
-    linear = tuple(linear) if isinstance(linear, list) else linear
-    form = Form(
-        text, split=split, linear=linear, sizes=sizes, where=where, body=body, kernel=kernel
-    )
-    specs = [(overload, Spec(signature, form, function, samples))]
-    if backward is not None:
-        if function is not None:
-            raise SpecError(f"{signature.name}: backward= needs a string pattern. Give the "
-                            "backward op a spec of its own.")  # fmt: skip
-        specs[0][1].validate()
-        overload = ops.overload_of(backward)
-        derived = backward_form(check_form(signature, form), form, ops.signature_of(overload))
-        specs.append((overload, Spec(ops.signature_of(overload), derived)))
+    made = make_spec(
+        ops.signature_of(overload), pattern, split=split, linear=linear, sizes=sizes, where=where,
+        body=body, kernel=kernel, samples=samples, when=when, requires=requires, unless=unless,
+        layouts=layouts, plain=plain,
+    )  # fmt: skip
     if reference is not None and not callable(reference):
-        raise SpecError(f"{signature.name}: reference= takes the op's formula, as a function.")
+        raise SpecError(f"{made.signature.name}: reference= takes the op's formula, as a function.")
+    specs = [(overload, made)]
+    if backward is not None:
+        made.validate()
+        second = ops.overload_of(backward)
+        specs.append((second, backward_spec(made, ops.signature_of(second))))
     registry.register(specs)
     if reference is not None:
-        registry.entries[specs[0][0]].reference = by_name(signature, reference)
+        registry.entries[overload].reference = by_name(made.signature, reference)
+
+
+def make_spec(signature: Signature, pattern: Any, **options: Any) -> Spec:
+    """Sort the options of `spec`, but for `backward` and `reference`, into a `Spec`."""
+    own = {name: options.pop(name, None) for name in ("samples", "requires", "unless")}
+    for name in options.keys() - vars(Form("")).keys():
+        hint = suggest(name, [*vars(Form("")), *own])
+        raise SpecError(f"{signature.name}: {name}= is no option here. {hint}")
+    sizes, linear = options.get("sizes"), options.get("linear", ())
+    options["sizes"] = dict(sizes) if isinstance(sizes, Mapping) else sizes or {}
+    options["linear"] = tuple(linear) if isinstance(linear, list) else linear
+    if callable(pattern):
+        return Spec(signature, Form("", **options), pattern, **own)
+    cases = [pattern] if isinstance(pattern, Form) else pattern
+    if not isinstance(cases, (list, tuple)):
+        return Spec(signature, Form(pattern, **options), **own)
+    if not cases or not all(isinstance(case, Form) for case in cases):
+        raise SpecError(f"{signature.name}: the cases must be a list of one Form or more.")
+    return Spec(signature, Form("", **options), cases=tuple(cases), **own)
 
 
 def load_entry_points() -> None:

@@ -5,8 +5,28 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .._notation.signature import Arguments
+import torch
+from torch import Tensor
+
+from .._notation.signature import Arguments, TensorInfo
+from .._planning.call import Rehearsal
+from .._planning.plan import Plan
+from .._runtime.rank import RankRun
 from . import ops
+
+
+class _Counting:
+    """`Collectives` that send nothing, and note what a body would."""
+
+    def __init__(self) -> None:
+        self.reduced: list[tuple[int, int]] = []
+
+    def all_reduce(self, tensor: Tensor, op: str, m: int) -> Tensor:
+        self.reduced.append((m, tensor.numel() * tensor.element_size()))
+        return tensor.clone()
+
+    def all_gather(self, tensor: Tensor, m: int) -> Tensor:
+        raise NotImplementedError("the first rank borrows nothing")
 
 
 class DryRun(NamedTuple):
@@ -14,3 +34,25 @@ class DryRun(NamedTuple):
 
     def returns(self, arguments: Arguments) -> Sequence[Any] | None:
         return ops.infer(self.op, arguments)
+
+    def rehearse(self, plan: Plan) -> Rehearsal | None:
+        call, peers = plan.call, _Counting()
+        run = RankRun(plan, [0] * len(call.mesh), peers, empties={})
+
+        def described(value: Any) -> Any:
+            if isinstance(value, (list, tuple)):
+                return [described(item) for item in value]
+            return TensorInfo.of(value) if isinstance(value, Tensor) else value
+
+        try:
+            with ops.unobserved(), torch.no_grad():
+                metas = call.signature.map_tensors(
+                    lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta").requires_grad_(
+                        x.requires_grad
+                    ),
+                    call.shard_arguments(run.sizes),
+                )
+                returns = described(call.signature.as_tuple(run.run(self.op, metas)))
+        except Exception:  # it has no fake kernel, or it reads values
+            return None
+        return Rehearsal(returns, peers.reduced)

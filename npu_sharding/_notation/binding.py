@@ -1,20 +1,23 @@
 """Bind a checked to the shapes of one call.
 
-A run `*b` of two dims becomes the dims `b[0]` and `b[1]`. That step depends on ranks alone and
-is cached; the sizes are solved for each call, and may be symbolic.
+A run `*b` of two dims becomes the dims `b[0]` and `b[1]`, each `?` gets a name of its own, and
+item 3 of a list marked `each` gets `d#3` for `d`. That step depends on ranks alone and is cached;
+the sizes are solved for each call, and may be symbolic.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from .._errors import ShardingError
 from .checked import CheckedForm
-from .pattern import Axis, Operand, item_name
+from .pattern import ANY, Axis, Operand, item_name
 from .signature import Arguments
 
 Factors = tuple[str | int, ...]
@@ -38,11 +41,6 @@ class Slot:
     open: bool = False  # the kernel decides how many more dims follow
     optional: bool = False
 
-    @cached_property
-    def leads(self) -> tuple[str | None, ...]:
-        """The name that leads each dim; None for a number."""
-        return tuple(dim[0] if isinstance(dim[0], str) else None for dim in self.dims)
-
 
 @dataclass(frozen=True, eq=False)
 class ExpandedPattern:
@@ -53,23 +51,58 @@ class ExpandedPattern:
     sizes: tuple[Slot, ...]
     outputs: tuple[Slot, ...]
     runs: dict[str, int]
+    items: int  # the length of the lists that are marked `each`
 
     @cached_property
-    def packed(self) -> frozenset[str | int]:
-        """The dims that lead a packed dim."""
-        slots = self.inputs + self.sizes + self.outputs
-        return frozenset(dim[0] for slot in slots for dim in slot.dims if len(dim) > 1)
+    def partners(self) -> dict[str | int, set[str | int]]:
+        """For each factor of a packed dim, the factors that it is packed with."""
+        found: dict[str | int, set[str | int]] = {}
+        for slot in self.inputs + self.sizes + self.outputs:
+            for dim in (dim for dim in slot.dims if len(dim) > 1):
+                for i, factor in enumerate(dim):
+                    found.setdefault(factor, set()).update(dim[:i], dim[i + 1 :])
+        return found
+
+    @cached_property
+    def leaders(self) -> tuple[str, ...]:
+        """The dims whose sizes shape a rule: those packed with a split dim that is not first."""
+        split, slots = self.checked.split, self.inputs + self.outputs
+        packed = [dim for slot in slots for dim in slot.dims if any(f in split for f in dim[1:])]
+        names = (
+            f
+            for dim in packed
+            for i, f in enumerate(dim)
+            if any(later in split for later in dim[i:])
+        )
+        return tuple(dict.fromkeys(name for name in names if isinstance(name, str)))
 
     def dims_of(self, name: str) -> list[str]:
+        names = [name]
+        if name in self.checked.item_dims:
+            names = [f"{name}#{i}" for i in range(self.items)]
         if name not in self.checked.runs:
-            return [name]
-        return [item_name(name, i) for i in range(self.runs.get(name, 0))]
+            return names
+        return [item_name(own, i) for own in names for i in range(self.runs.get(own, 0))]
 
 
 class ShapeBinding(NamedTuple):
     expanded: ExpandedPattern
     sizes: dict[str, int]
-    axes: tuple[tuple[str | None, ...], ...]  # for each input, the dim that leads each of its dims
+    factors: tuple[tuple[Factors, ...], ...]  # of each dim of each input; none where it broadcasts
+
+    @property
+    def axes(self) -> list[list[str | None]]:
+        """For each input, the name that leads each of its dims."""
+        return [
+            [d[0] if d and isinstance(d[0], str) else None for d in dims] for dims in self.factors
+        ]
+
+    def must_divide(self, dim: str) -> bool:
+        """A packed dim splits evenly only. A split factor of size 1 does not make it packed."""
+        split = self.expanded.checked.split
+        return any(
+            f not in split or self.sizes[str(f)] != 1 for f in self.expanded.partners.get(dim, ())
+        )
 
 
 def surely(condition: Any) -> bool:
@@ -96,22 +129,26 @@ def bind(checked: CheckedForm, arguments: Arguments) -> ShapeBinding:
     shapes = [tensor.shape for _, _, tensor in tensors]
     shapes += [tuple(n) if isinstance(n, (list, tuple)) else (n,) for _, n in numbers]
     keys = [(name, index) for name, index, _ in tensors] + [(name, None) for name, _ in numbers]
-    expanded = expand(checked, tuple(keys), tuple(map(len, shapes)))
+    at = tuple([(name, arguments[name]) for name in checked.placing])
+    expanded = expand(checked, tuple(keys), tuple(map(len, shapes)), at)
     slots = expanded.inputs + expanded.sizes
-    axes = tuple(map(_axes, expanded.inputs, shapes))
-    return ShapeBinding(expanded, _solve_sizes(slots, shapes), axes)
+    factors = tuple(map(_factors, expanded.inputs, shapes))
+    return ShapeBinding(expanded, _solve_sizes(slots, shapes), factors)
 
 
-def _axes(slot: Slot, shape: Sequence[int]) -> tuple[str | None, ...]:
+def _factors(slot: Slot, shape: Sequence[int]) -> tuple[Factors, ...]:
     if True not in slot.may_broadcast:
-        return slot.leads
-    dims = zip(slot.leads, slot.may_broadcast, shape, strict=True)
-    return tuple([None if maybe and surely(size == 1) else lead for lead, maybe, size in dims])
+        return slot.dims
+    dims = zip(slot.dims, slot.may_broadcast, shape, strict=True)
+    return tuple([() if maybe and surely(size == 1) else dim for dim, maybe, size in dims])
 
 
 @lru_cache(maxsize=512)
 def expand(
-    checked: CheckedForm, keys: tuple[tuple[str, int | None], ...], ranks: tuple[int, ...]
+    checked: CheckedForm,
+    keys: tuple[tuple[str, int | None], ...],
+    ranks: tuple[int, ...],
+    at: tuple[tuple[str, int], ...],
 ) -> ExpandedPattern:
     operands = [_operand_for(checked, name, index) for name, index in keys]
     for operand in checked.inputs.values():
@@ -121,25 +158,47 @@ def expand(
                 f"'{operand.label}' is missing. Pass a tensor, or write '{operand.label}?:' in "
                 "the spec if it may be absent."
             )
-    runs = _solve_runs(checked, operands, ranks)
+    counts = Counter(operand.name for operand in operands if operand.each)
+    if len(set(counts.values())) > 1:
+        raise ShardingError(f"the lists have {dict(counts)} items. Pass lists of one length.")
+    owns = [_own(checked, operand, *key) for operand, key in zip(operands, keys, strict=True)]
+    runs = _solve_runs(checked, owns, ranks, dict(at))
     slots = []
-    for (name, index), operand, rank in zip(keys, operands, ranks, strict=True):
-        dims, broadcast = expand_axes(operand.axes, checked, runs)
-        absent = len(dims) - rank
+    for (name, index), operand, own, rank in zip(keys, operands, owns, ranks, strict=True):
+        dims, broadcast = expand_axes(own.axes, checked, runs)
+        absent, label = len(dims) - rank, item_name(name, index)
         if absent < 0 or not all(broadcast[:absent]):
             raise ShardingError(
-                f"'{item_name(name, index)}' has {rank} dims, which does not fit '{operand}'. "
+                f"'{label}' has {rank} dims, which does not fit '{operand}'. "
                 f"Pass one with {len(dims)}."
             )
-        label = item_name(name, index)
         slots.append(Slot(label, name, index, operand, dims[absent:], broadcast[absent:]))
     inputs = tuple(slot for slot in slots if slot.key not in checked.sizes)
+    items = max(counts.values(), default=0)
     outputs = [
         slot
         for position, output in checked.outputs
-        for slot in _output_slots(checked, position, output, inputs, runs)
+        for index in (range(items) if output.each and not output.source else [output.index])
+        for slot in _output_slots(checked, position, index, output, inputs, runs)
     ]
-    return ExpandedPattern(checked, inputs, tuple(slots[len(inputs) :]), tuple(outputs), runs)
+    return ExpandedPattern(
+        checked, inputs, tuple(slots[len(inputs) :]), tuple(outputs), runs, items
+    )
+
+
+def _own(checked: CheckedForm, operand: Operand, name: str, index: int | None) -> Operand:
+    """Name the dims that this one tensor, or this one item of its lists, has for itself."""
+    fresh = (f"?{name}.{index}.{n}" for n in itertools.count())
+
+    def rename(factor: str | int) -> str | int:
+        if factor == ANY:
+            return next(fresh)
+        return f"{factor}#{index}" if operand.each and factor in checked.item_dims else factor
+
+    if not (operand.each or any(ANY in axis.factors for axis in operand.axes)):
+        return operand
+    axes = (replace(axis, factors=tuple(map(rename, axis.factors))) for axis in operand.axes)
+    return replace(operand, axes=tuple(axes))
 
 
 def _operand_for(checked: CheckedForm, name: str, index: int | None) -> Operand:
@@ -153,14 +212,36 @@ def _operand_for(checked: CheckedForm, name: str, index: int | None) -> Operand:
 
 
 def _length(axis: Axis, checked: CheckedForm, runs: Mapping[str, int]) -> int | None:
-    is_run = axis.kind != "dim" and axis.factors[0] in checked.runs
-    return runs.get(axis.names[0]) if is_run else 1
+    name = str(axis.factors[0])
+    is_run = axis.kind == "run" or (axis.kind == "ones" and name.partition("#")[0] in checked.runs)
+    return runs.get(name) if is_run else 1
+
+
+def _placed_runs(
+    checked: CheckedForm, operands: Sequence[Operand], ranks: Sequence[int], at: Mapping[str, int]
+) -> dict[str, int]:
+    """Find the runs that stand before an axis whose place an argument gives."""
+    runs: dict[str, int] = {}
+    for operand, rank in zip(operands, ranks, strict=True):
+        for n, axis in ((n, axis) for n, axis in enumerate(operand.axes) if axis.at):
+            lengths = [_length(before, checked, runs) for before in operand.axes[:n]]
+            place = at[axis.at]
+            fits = isinstance(place, int) and -rank <= place < rank
+            rest = place % rank - sum(length or 0 for length in lengths) if fits else -1
+            if rest < 0 or (rest and None not in lengths):
+                raise ShardingError(
+                    f"'{axis.at}' is {place!r}, and '{operand.label}' has {rank} dims, which does "
+                    f"not fit '{operand}'. Name the dim that '{axis}' stands for."
+                )
+            if lengths.count(None) == 1:
+                runs[operand.axes[lengths.index(None)].names[0]] = rest
+    return runs
 
 
 def _solve_runs(
-    checked: CheckedForm, operands: Sequence[Operand], ranks: Sequence[int]
+    checked: CheckedForm, operands: Sequence[Operand], ranks: Sequence[int], at: Mapping[str, int]
 ) -> dict[str, int]:
-    runs: dict[str, int] = {}
+    runs = _placed_runs(checked, operands, ranks, at)
     while True:
         exact: dict[str, int] = {}
         longest: dict[str, int] = {}  # of the runs that only broadcast
@@ -196,7 +277,7 @@ def expand_axes(
     for axis in axes:
         for i in range(_length(axis, checked, runs) or 0):
             if axis.kind == "run":
-                dims.append((item_name(axis.names[0], i),))
+                dims.append((item_name(str(axis.factors[0]), i),))
             else:
                 dims.append((1,) if axis.kind == "ones" else axis.factors)
             broadcast.append(axis.broadcast)
@@ -206,6 +287,7 @@ def expand_axes(
 def _output_slots(
     checked: CheckedForm,
     position: int,
+    index: int | None,
     output: Operand,
     inputs: Sequence[Slot],
     runs: dict[str, int],
@@ -227,7 +309,7 @@ def _output_slots(
     ]
     if slots:
         return slots
-    axes = origin.axes
+    axes = _own(checked, origin, f"->{position}", index).axes
     known = next((i for i, a in enumerate(axes) if _length(a, checked, runs) is None), len(axes))
     if known < len(axes) - 1 and not optional:
         raise Ambiguous(
@@ -236,7 +318,19 @@ def _output_slots(
         )
     dims, _ = expand_axes(axes[:known], checked, runs)
     is_open = known < len(axes)
-    return [Slot(output.label, position, output.index, output, dims, (), None, is_open, optional)]
+    return [
+        Slot(
+            item_name(output.name, index),
+            position,
+            index,
+            output,
+            dims,
+            (),
+            None,
+            is_open,
+            optional,
+        )
+    ]
 
 
 def _solve_sizes(slots: Sequence[Slot], shapes: Sequence[Sequence[int]]) -> dict[str, int]:
@@ -294,7 +388,7 @@ def _mismatch(
             f"in '{slot.operand}', nothing tells the factors of '{written}' apart. Let another "
             "input, or an entry of sizes=, hold one of them."
         )
-    found = ", ".join(f"{name} = {sizes[name]}" for name in written.names)
+    found = ", ".join(f"{name} = {sizes[name]}" for name in written.names if name[0] != ANY)
     return ShardingError(
         f"'{slot.name}' is {list(shape)}, which does not fit '{slot.operand}': '{written}' is "
         f"{size} here, but must be {expected}{f' ({found})' if found else ''}. "

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from .._errors import SpecError, point_at, suggest
+from .cases import arranged
 from .form import Form
 from .parser import parse, parse_names, parse_shape
-from .pattern import Axis, Operand, Pattern, Span
+from .pattern import ANY, Axis, Operand, Pattern, Span
 from .signature import Signature
 
 
@@ -32,6 +33,12 @@ class CheckedForm:
     linear: tuple[Group, ...]
     all_reduces: tuple[tuple[str, tuple[Axis, ...]], ...]
     runs: frozenset[str]
+    item_dims: frozenset[str]  # those that each item of a list has for itself
+
+    @cached_property
+    def placing(self) -> tuple[str, ...]:
+        """The arguments that say where an axis lies."""
+        return tuple({axis.at: 0 for x in self.inputs.values() for axis in x.axes if axis.at})
 
     @property
     def pattern(self) -> Pattern:
@@ -39,6 +46,7 @@ class CheckedForm:
 
 
 def check_form(signature: Signature, form: Form) -> CheckedForm:
+    form = arranged(form)
     body = form.body
     reduces = [
         (name, shape)
@@ -98,15 +106,17 @@ def _check_form(
     if both := set(split) & set(body_split):
         raise SpecError(f"'{min(both)}' is in split= and in the body's split. Keep it in one.")
     split += body_split
+    dims = [dim for name in split for dim in name.split("+")]
     known = [name for _, operand in written for name in operand.held]
     for source, operand in written:
-        _check_dims(source, operand, split, known)
+        _check_dims(source, operand, dims, known)
+        _check_axes(source, operand, signature)
     for position, output in outputs:
         if position not in signature.returned_inputs and output.role == "tensor":
-            _check_says_how(text, output, "output", split)
+            _check_says_how(text, output, "output", dims)
     for operand in inputs.values():
         if signature.parameters[operand.name].mutated:
-            _check_says_how(text, operand, "the mutated input", split)
+            _check_says_how(text, operand, "the mutated input", dims)
 
     all_reduces = tuple((name, parse_shape(shape)) for name, shape in reduces)
     for name, axes in all_reduces:
@@ -114,9 +124,12 @@ def _check_form(
             raise SpecError(f"the body does not split '{name}'. {suggest(name, body_split)}")
         for dim in (dim for axis in axes for dim in axis.names if dim not in bound):
             raise SpecError(f"all_reduces names an unknown dim '{dim}'. {suggest(dim, bound)}")
+    items = _item_dims(text, pattern, [*sizes.values()], bool(linear or body_split))
+    if items and not items.issuperset(dims):
+        raise SpecError(f"beside 'each', only the items' own dims split. {suggest('', items)}")
     groups = tuple(_group(group, pattern, outputs) for group in linear)
     return CheckedForm(
-        signature, inputs, outputs, sizes, split, body_split, groups, all_reduces, runs
+        signature, inputs, outputs, sizes, split, body_split, groups, all_reduces, runs, items
     )
 
 
@@ -124,7 +137,7 @@ def _fit_inputs(signature: Signature, text: str, pattern: Pattern) -> dict[str, 
     inputs: dict[str, Operand] = {}
     for operand in pattern.inputs:
         name, parameter = operand.name, signature.parameters.get(operand.name)
-        if operand.role != "tensor":
+        if operand.role not in ("tensor", "unused"):
             problem = f"the input '{name}' has no dims."
             fix = "Write an input as 'x: b d', or as 'x:' if it is 0-dim. Leave non-tensors out."
         elif parameter is None and operand.optional:
@@ -133,9 +146,9 @@ def _fit_inputs(signature: Signature, text: str, pattern: Pattern) -> dict[str, 
             problem, fix = f"the op has no tensor input '{name}'.", suggest(name, signature.tensors)
         elif operand.label in inputs:
             problem, fix = f"the input '{operand.label}' is described twice.", "Keep one."
-        elif operand.index is not None and parameter.kind != "tensors":
+        elif (operand.index is not None or operand.each) and parameter.kind != "tensors":
             problem, fix = f"'{name}' is one tensor, not a list.", f"Write '{name}: ...'."
-        elif operand.sums or (operand.sames and not parameter.mutated):
+        elif any(word != "same" or not parameter.mutated for _, word in operand.hows):
             problem = f"'{name}' is an input, and cannot say that after '|'."
             fix = "Drop it: an input is replicated along the split dims that it lacks."
         else:
@@ -175,14 +188,14 @@ def _check_output(text: str, output: Operand, kind: str, inputs: dict[str, Opera
     name = output.name
     sources = [*inputs, *(operand.name for operand in inputs.values())]
     if kind not in ("tensor", "tensors"):
-        if not (output.axes or output.sums or output.source):
+        if not (output.axes or output.sums or output.maxes or output.mins or output.source):
             return
         problem = f"the output '{name}' is not a tensor."
         fix = f"Write just '{name}'. It must be the same on all shards."
     elif output.role == "bare":
         problem = f"the output '{name}' has no dims."
         fix = f"Write '{name}: b d', or '{name}:' if it is 0-dim."
-    elif output.index is not None and kind != "tensors":
+    elif (output.index is not None or output.each) and kind != "tensors":
         problem, fix = f"'{name}' is one tensor, not a list.", f"Write '{name}: ...'."
     elif output.source and output.source not in sources:
         problem, fix = f"there is no input '{output.source}'.", suggest(output.source, inputs)
@@ -220,8 +233,8 @@ def _split_dims(text: str, bound: list[str]) -> tuple[str, ...]:
     names, after = parse_names(text)
     if after is not None:
         raise SpecError("split= takes the names of dims, as in 'b n', and no '->'.")
-    for name, span in names.items():
-        if name not in bound:
+    for together, span in names.items():
+        for name in (name for name in together.split("+") if name not in bound):
             problem = f"'{name}' cannot be split: no input has such a dim."
             raise point_at(text, span, problem, suggest(name, bound))
     return tuple(names)
@@ -235,26 +248,51 @@ def _check_dims(text: str, operand: Operand, split: Sequence[str], known: list[s
         for name in axis.names:
             if name not in known:
                 fail(axis.span, f"no tensor has a dim '{name}'.", suggest(name, known))
-            if name in split and name in axis.factors[1:]:
-                problem = f"'{name}' cannot be split: only the first factor of a packed dim can."
-                fail(axis.span, problem, "Take it out of split=.")
+            if name in split and ANY in axis.factors[: axis.factors.index(name)]:
+                fail(axis.span, f"the split dim '{name}' is packed behind '?'.", "Name that dim.")
             if name in split and operand.held.count(name) > 1:
                 problem = f"the split dim '{name}' repeats in '{operand.label}'."
                 fail(axis.span, problem, "Rename one of them, or take it out of split=.")
-    for name in (*operand.sums, *operand.sames):
+    for name, word in operand.hows:
         if name not in known:
             fail(operand.span, f"no tensor has a dim '{name}'.", suggest(name, known))
         if name in operand.held:
             problem = f"'{operand.label}' has the dim '{name}', so it is sharded along it."
             fail(operand.span, problem, f"Take '{name}' out of the part after '|'.")
-        if name in operand.sums and name in operand.sames:
-            fail(operand.span, f"'{name}' stands after both 'sum' and 'same'.", "Keep one.")
+        if (other := dict(operand.hows)[name]) != word:
+            fail(operand.span, f"'{name}' stands after both '{word}' and '{other}'.", "Keep one.")
+
+
+def _check_axes(text: str, operand: Operand, signature: Signature) -> None:
+    integers = [p.name for p in signature.parameters.values() if p.kind == "int"]
+    for axis in operand.axes:
+        if axis.arranged:
+            raise point_at(text, axis.span, "nothing arranges '<...>'.", "Pass layouts=.")
+        if axis.at and axis.at not in integers:
+            problem = f"'{axis.at}' is no int argument, so it cannot place a dim."
+            raise point_at(text, axis.span, problem, suggest(axis.at, integers))
+
+
+def _item_dims(text: str, pattern: Pattern, sizes: list[Operand], has_more: bool) -> frozenset[str]:
+    """Return the dims that only the lists marked 'each' have."""
+    operands = [*pattern.inputs, *pattern.outputs, *sizes]
+    marked = [operand for operand in operands if operand.each]
+    if marked and (has_more or any(operand.index is not None for operand in operands)):
+        problem = "'each' does not go with linear=, a body, or the item of a list."
+        raise point_at(text, marked[0].span, problem, "Drop one of them.")
+    own = {name for operand in marked for name in operand.held}
+    own -= {name for operand in operands if not operand.each for name in operand.held}
+    for output in (output for output in pattern.outputs if not output.each):
+        if any(name in own and word != "same" for name, word in output.hows):
+            problem = "items that lie in different ways give no one Partial result."
+            raise point_at(text, output.span, problem, "Return a list, with a result for each.")
+    return frozenset(own)
 
 
 def _check_says_how(text: str, operand: Operand, what: str, split: Sequence[str]) -> None:
     held = replace(operand, axes=tuple(axis for axis in operand.axes if not axis.broadcast)).held
     for name in split:
-        if name not in (*held, *operand.sums, *operand.sames):
+        if name not in (*held, *dict(operand.hows)):
             fix = f"Write '{operand} | same {name}' if each shard gives all of it."
             if what == "output":
                 fix = (
@@ -281,6 +319,6 @@ def _group(text: str, pattern: Pattern, outputs: Sequence[tuple[int, Operand]]) 
     before, after = parse_names(text)
     if not before:
         raise point_at(text, (0, 1), "a linear group has no input.", "Write 'x' or 'x -> y'.")
-    tensors = [output for _, output in outputs]
+    tensors = [output for _, output in outputs if output.role != "unused"]
     partial = tuple(o.label for o in tensors) if after is None else labels(after, tensors, "output")
     return Group(labels(before, pattern.inputs, "input"), partial)

@@ -11,22 +11,27 @@ from typing import Any
 class Body:
     """Per-rank code that takes the kernel's place when one of the dims in `split` is sharded.
 
-    `run(part, ...)` gets a `Part` and the local arguments that it names. `all_reduces` declares
-    its bytes: for each dim, the shape of each fp32 tensor that it all-reduces over that dim.
+    Attributes:
+        run: gets a `Part`, and the local arguments that it names.
+        all_reduces: for each dim, the shape of each fp32 tensor that it all-reduces over that
+            dim. Without it, the bytes are measured by running the body on meta tensors.
+        backward: the body of the op that `backward=` names.
+        strided: whether it takes strided shards, which `Part.runs` describes.
+        empty: whether it takes empty shards.
     """
 
     run: Callable[..., Any]
     _: KW_ONLY
     split: str
     all_reduces: Mapping[str, str | Sequence[str]] = field(default_factory=dict)
+    backward: Callable[..., Any] | None = None
+    strided: bool = False
+    empty: bool = False
 
 
 @dataclass(frozen=True)
 class Form:
-    """A pattern with its options, which mean what they mean in `spec`.
-
-    A pattern function returns one when the options too depend on the call.
-    """
+    """One case of a spec: a pattern with its options, which mean what they mean in `spec`."""
 
     pattern: str
     _: KW_ONLY
@@ -36,3 +41,6 @@ class Form:
     where: Callable[..., Any] | None = None
     body: Body | None = None
     kernel: Callable[..., Any] | None = None
+    when: Mapping[str, Any] | Callable[..., Any] | None = None
+    layouts: Mapping[str, Mapping[str, str]] | None = None
+    plain: str | Mapping[str, Callable[..., Sequence[int]]] = ""

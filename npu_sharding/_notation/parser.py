@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from .._errors import SpecError, point_at
-from .pattern import Axis, Operand, Pattern, Span, item_name
+from .pattern import ANY, Axis, Operand, Pattern, Span, item_name
 
 MAX_LENGTH = 16_384
 _TOKEN = re.compile(r"->|\.\.\.|(?:grad|alias|ones)\s*\(|[A-Za-z0-9_]+|\S")
@@ -75,9 +75,11 @@ class _Parser:
     def factor(self) -> str | int:
         if self.at_number():
             return self.number()
+        if self.take(ANY):
+            return ANY
         if self.next == "...":
             raise self.fail("a dim", "Name the run of dims: write '*b' for '...'.")
-        return self.name("a dim", "Write a dim as d, 8, *b, #b, *#b, (n d) or ones(n).")
+        return self.name("a dim", "Write a dim as d, 8, ?, *b, #b, *#b, (n d) or ones(n).")
 
     def axis(self) -> Axis:
         first = self.at
@@ -89,15 +91,30 @@ class _Parser:
         broadcast = self.take("#")
         if self.take("*"):
             broadcast = self.take("#") or broadcast
-            name = self.name("the run's name", "Write '*b'.")
+            name = ANY if self.take(ANY) else self.name("the run's name", "Write '*b' or '*?'.")
             return Axis("run", (name,), broadcast, self.since(first))
-        if not self.take("("):
-            return Axis("dim", (self.factor(),), broadcast, self.since(first))
+        packed = self.take("(")
         factors = [self.factor()]
-        while self.at_name() or self.at_number():
+        while packed and (self.at_name() or self.at_number() or self.next == ANY):
             factors.append(self.factor())
-        self.expect(")", "A packed dim holds names and numbers between spaces: '(n 2 d)'.")
-        return Axis("dim", tuple(factors), broadcast, self.since(first))
+        if packed:
+            self.expect(")", "A packed dim holds names and numbers between spaces: '(n 2 d)'.")
+        at = self.name("an argument's name", "Write 'h@dim'.") if self.take("@") else ""
+        return Axis("dim", tuple(factors), broadcast, self.since(first), at)
+
+    def axes(self) -> tuple[Axis, ...]:
+        axes: list[Axis] = []
+        arranged = False
+        while self.next not in (",", "->", "|", ""):
+            if not any(axis.arranged for axis in axes) and not arranged and self.take("<"):
+                arranged = True
+            elif self.next in (":", "grad("):
+                raise self.fail("a dim", "Put a comma between two tensors.")
+            axes.append(replace(self.axis(), arranged=True) if arranged else self.axis())
+            arranged = arranged and not self.take(">")
+        if arranged:
+            raise self.fail("'>'", "Close the dims that layouts= arranges: '<b s n d>'.")
+        return tuple(axes)
 
     def reference(self) -> tuple[str, int | None]:
         name = self.name("a tensor's name", f"A pattern reads like {_EXAMPLE}.")
@@ -125,30 +142,33 @@ class _Parser:
             return Operand(name, index, optional, role="grad", source=self.source())
         if self.take("alias("):
             return Operand(name, index, optional, role="alias", source=self.source())
-        axes = []
-        while self.next not in (",", "->", "|", ""):
-            if self.next in (":", "?", "grad("):
-                raise self.fail("a dim", "Put a comma between two tensors.")
-            axes.append(self.axis())
-        return Operand(name, index, optional, tuple(axes))
+        if self.take("-"):
+            return Operand(name, index, optional, (Axis("run", (ANY,)),), "unused")
+        return Operand(name, index, optional, self.axes())
 
     def operand(self) -> Operand:
         first = self.at
+        after = self.tokens[min(self.at + 1, len(self.tokens) - 1)].text
+        each = (after.isidentifier() or after == "grad(") and self.take("each")
         operand = self.head()
-        said: dict[str, list[str]] = {"sum": [], "same": []}
+        said: dict[str, list[str]] = {"sum": [], "same": [], "max": [], "min": []}
+        fix = "Write '| sum b', '| max b', '| min b' or '| same b'."
         more = self.take("|")
         while more:
             if self.next not in said:
-                raise self.fail("'sum' or 'same'", "Write '| sum b' or '| same b'.")
+                raise self.fail("'sum', 'max', 'min' or 'same'", fix)
             names = said[self.name("", "")]
-            while True:
+            while True:  # 'max' and 'min' are legal names of dims, so those need their own '|'
                 self.take("*")
-                names.append(self.name("a split dim", "Write '| sum b' or '| same b'."))
-                if self.next in said or not (self.at_name() or self.next == "*"):
+                names.append(self.name("a split dim", fix))
+                if self.next in ("sum", "same") or not (self.at_name() or self.next == "*"):
                     break
-            more = self.take("|") or self.next in said
-        sums, sames = tuple(said["sum"]), tuple(said["same"])
-        return replace(operand, sums=sums, sames=sames, span=self.since(first))
+            more = self.take("|") or self.next in ("sum", "same")
+        sums, sames, maxes, mins = map(tuple, said.values())
+        span = self.since(first)
+        return replace(
+            operand, sums=sums, sames=sames, maxes=maxes, mins=mins, span=span, each=each
+        )
 
     def operands(self, end: str) -> tuple[Operand, ...]:
         found = []
@@ -192,6 +212,8 @@ def parse_names(text: str) -> tuple[dict[str, Span], dict[str, Span] | None]:
             parser.take("*")
             is_grad = parser.take("grad(")
             name = f"grad({parser.source()})" if is_grad else item_name(*parser.reference())
+            while parser.take("+"):
+                name += "+" + parser.name("a dim", "Write 's+t' for two dims that split together.")
             found[name] = parser.since(first)
             parser.take(",")
         return found

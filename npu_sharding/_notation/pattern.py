@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Literal
 
 Span = tuple[int, int]
+ANY = "?"  # a dim or a run that is like no other
 
 
 @dataclass(frozen=True)
@@ -16,17 +18,20 @@ class Axis:
     factors: tuple[str | int, ...]
     broadcast: bool = False
     span: Span = field(default=(0, 0), compare=False)
+    at: str = ""  # the argument that says where this axis lies
+    arranged: bool = False  # whether it stands between '<' and '>'
 
     @property
     def names(self) -> tuple[str, ...]:
-        return tuple(factor for factor in self.factors if isinstance(factor, str))
+        return tuple(f for f in self.factors if isinstance(f, str) and f != ANY)
 
     def __str__(self) -> str:
         inner = " ".join(map(str, self.factors))
         if self.kind == "ones":
             return f"ones({inner})"
         prefix = "*" * (self.kind == "run") + "#" * self.broadcast
-        return prefix + (f"({inner})" if len(self.factors) > 1 else inner)
+        text = prefix + (f"({inner})" if len(self.factors) > 1 else inner)
+        return f"{text}@{self.at}" if self.at else text
 
 
 @dataclass(frozen=True)
@@ -37,11 +42,20 @@ class Operand:
     index: int | None = None
     optional: bool = False
     axes: tuple[Axis, ...] = ()
-    role: Literal["tensor", "bare", "grad", "alias"] = "tensor"
+    role: Literal["tensor", "bare", "grad", "alias", "unused"] = "tensor"
     source: str = ""
     sums: tuple[str, ...] = ()
     sames: tuple[str, ...] = ()
     span: Span = field(default=(0, 0), compare=False)
+    maxes: tuple[str, ...] = ()
+    mins: tuple[str, ...] = ()
+    each: bool = False  # whether each item of the list has dims of its own
+
+    @property
+    def hows(self) -> list[tuple[str, str]]:
+        """What stands after '|': each dim that the tensor lacks, with its word."""
+        words = {"sum": self.sums, "max": self.maxes, "min": self.mins, "same": self.sames}
+        return [(name, word) for word, names in words.items() for name in names]
 
     @property
     def label(self) -> str:
@@ -53,13 +67,18 @@ class Operand:
         return [name for axis in self.axes if axis.kind != "ones" for name in axis.names]
 
     def __str__(self) -> str:
-        shape = f"{self.role}({self.source})" if self.source else " ".join(map(str, self.axes))
-        text = self.label
+        groups = [
+            (inside, " ".join(map(str, axes)))
+            for inside, axes in groupby(self.axes, lambda axis: axis.arranged)
+        ]
+        shape = " ".join(f"<{words}>" if inside else words for inside, words in groups)
+        if self.source or self.role == "unused":
+            shape = f"{self.role}({self.source})" if self.source else "-"
+        text = "each " * self.each + self.label
         if self.role != "bare" and not self.name.startswith("grad("):
             text = f"{text}{'?' * self.optional}: {shape}".rstrip()
-        for word, names in (("sum", self.sums), ("same", self.sames)):
-            if names:
-                text += f" | {word} {' '.join(names)}"
+        for word, hows in groupby(self.hows, lambda how: how[1]):
+            text += f" | {word} {' '.join(name for name, _ in hows)}"
         return text
 
 

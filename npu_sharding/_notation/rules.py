@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from .binding import ExpandedPattern, ShapeBinding, Slot
+from .binding import ExpandedPattern, Factors, ShapeBinding, Slot, size_of
 from .checked import Group
 
 
@@ -35,9 +35,20 @@ class Rule:
     name: str
     inputs: Places
     outputs: Places
-    dim: str | None = None  # the dim that it splits
-    blocks: int = 1
+    cuts: tuple[tuple[str, int], ...] = ()  # the dims that it splits, each in so many blocks
     body: bool = False
+
+    @property
+    def dims(self) -> tuple[str, ...]:
+        return tuple(dim for dim, _ in self.cuts)
+
+    @property
+    def dim(self) -> str | None:
+        return self.cuts[0][0] if self.cuts else None
+
+    @property
+    def blocks(self) -> int:
+        return self.cuts[0][1] if self.cuts else 1
 
     @property
     def is_linear(self) -> bool:
@@ -45,10 +56,12 @@ class Rule:
 
     def strided(self, blocks: int) -> Rule:
         def change(places: Places) -> Places:
-            return tuple(p._replace(blocks=blocks) if p.kind == "S" else p for p in places)
+            return tuple(
+                p._replace(blocks=p.blocks * blocks) if p.kind == "S" else p for p in places
+            )
 
-        name = f"{self.name} in {blocks} blocks"
-        return Rule(name, change(self.inputs), change(self.outputs), self.dim, blocks, self.body)
+        name, cuts = f"{self.name} in {blocks} blocks", tuple((d, blocks) for d in self.dims)
+        return Rule(name, change(self.inputs), change(self.outputs), cuts, self.body)
 
     def averaged(self) -> Rule:
         def change(places: Places) -> Places:
@@ -59,39 +72,56 @@ class Rule:
 
 def rules_of(binding: ShapeBinding) -> tuple[Rule, ...]:
     """Return the rules of a call. The first is always all-replicate."""
-    return _rules(binding.expanded, binding.axes, tuple(binding.sizes))
+    leaders = tuple(
+        [(n, int(binding.sizes[n])) for n in binding.expanded.leaders if n in binding.sizes]
+    )
+    return _rules(binding.expanded, binding.factors, tuple(binding.sizes), leaders)
 
 
 @lru_cache(maxsize=512)
 def _rules(
-    expanded: ExpandedPattern, axes: tuple[tuple[str | None, ...], ...], bound: tuple[str, ...]
+    expanded: ExpandedPattern,
+    factors: tuple[tuple[Factors, ...], ...],
+    bound: tuple[str, ...],
+    leaders: tuple[tuple[str, int], ...],
 ) -> tuple[Rule, ...]:
     whole = (REPLICATE,) * len(expanded.inputs), (REPLICATE,) * len(expanded.outputs)
-    rules = [Rule("replicate", *whole)]
+    rules, sizes = [Rule("replicate", *whole)], dict(leaders)
     for name in expanded.checked.split:
-        for dim in expanded.dims_of(name):
-            if dim in bound:
-                rules.append(_split_rule(expanded, axes, name, dim))
+        for dims in zip(*map(expanded.dims_of, name.split("+")), strict=False):
+            if all(dim in bound and sizes.get(dim) != 1 for dim in dims):
+                rules.append(_split_rule(expanded, factors, sizes, name, dims))
     linear = [_linear_rule(expanded, group) for group in expanded.checked.linear]
     return (*rules, *(rule for rule in linear if rule.is_linear))
 
 
 def _split_rule(
-    expanded: ExpandedPattern, axes: Sequence[Sequence[str | None]], name: str, dim: str
+    expanded: ExpandedPattern,
+    factors: Sequence[Sequence[Factors]],
+    sizes: dict[str, int],
+    name: str,
+    dims: tuple[str, ...],
 ) -> Rule:
-    def place(leads: Sequence[object]) -> Place:
-        return Place("S", leads.index(dim)) if dim in leads else REPLICATE
+    def place(shape: Sequence[Factors]) -> Place:
+        """Behind other factors, a shard has a piece in each of their blocks: it is strided."""
+        for d, packed in enumerate(shape):
+            for dim in (dim for dim in dims if dim in packed):
+                return Place("S", d, size_of(packed[: packed.index(dim)], sizes) or 1)
+        return REPLICATE
 
     def output_place(slot: Slot) -> Place:
         operand = slot.operand
-        found = place([d[0] for d in slot.dims]) if slot.source is None else inputs[slot.source]
-        is_sum = name in operand.sums or (operand.role == "grad" and name not in operand.sames)
-        return PARTIAL if found == REPLICATE and is_sum else found
+        found = place(slot.dims) if slot.source is None else inputs[slot.source]
+        word = dict(operand.hows).get(
+            name.split("+")[0], "sum" if operand.role == "grad" else "same"
+        )
+        is_others = operand.each and not dims[0].partition("[")[0].endswith(f"#{slot.index}")
+        return found if found != REPLICATE or word == "same" or is_others else Place("P", op=word)
 
-    inputs = tuple(map(place, axes))
+    inputs = tuple(map(place, factors))
     outputs = tuple(map(output_place, expanded.outputs))
-    body = name in expanded.checked.body_split
-    return Rule(f"split {dim}" + " (body)" * body, inputs, outputs, dim, body=body)
+    body, cuts = name in expanded.checked.body_split, tuple((dim, 1) for dim in dims)
+    return Rule(f"split {'+'.join(dims)}" + " (body)" * body, inputs, outputs, cuts, body)
 
 
 def _linear_rule(expanded: ExpandedPattern, group: Group) -> Rule:

@@ -2,69 +2,134 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Iterable
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from .._errors import ShardingError, SpecError, suggest
 from .binding import Ambiguous, ShapeBinding, bind, expand_axes
+from .cases import arranged, check_case, holds, layout_for
 from .checked import CheckedForm, check_form
 from .form import Body, Form
-from .pattern import Operand, Pattern, item_name
+from .pattern import ANY, Operand, item_name
 from .signature import Arguments, Signature, TensorInfo, call_by_name, parameters_of
+
+#: By this name a kernel or a body may ask for the global call, with `TensorInfo` for tensors.
+WHOLE = "whole"
+Condition = Callable[..., Any]
 
 
 @dataclass(frozen=True, eq=False)
 class Spec:
     signature: Signature
-    form: Form  # with a pattern function, just the options that go with the strings it returns
+    form: Form  # the only case; or the options that go with `cases` or with `function`
     function: Callable[..., str | Form | None] | None = None
     samples: Callable[[], Iterable[Any]] | None = None
+    cases: tuple[Form, ...] = ()
+    requires: Condition | None = None
+    unless: Condition | None = None
+    #: Options that replace a case's own in the calls for which a `when` holds.
+    amendments: tuple[tuple[Any, Mapping[str, Any]], ...] = ()
 
-    @property
+    @cached_property
     def forms(self) -> tuple[Form, ...]:
         """The cases that are known without a call: none, if the pattern is a function."""
-        return () if self.function else (self.form,)
+        return () if self.function else tuple(map(self._completed, self.cases)) or (self.form,)
+
+    def _completed(self, form: Form) -> Form:
+        """Give a case each of the spec's options that it does not set. Both conditions hold."""
+        shared = {k: v for k, v in vars(self.form).items() if v and not getattr(form, k)}
+        for name in ("when", "where"):
+            if all(both := (getattr(form, name), getattr(self.form, name))):
+                shared[name] = lambda both=both, **call: all(
+                    holds(c, self.signature, call) for c in both
+                )
+        return replace(form, **shared) if shared else form
 
     def validate(self) -> None:
         """Raise `SpecError` for every mistake that shows without a call."""
         try:
-            _check_callables(self.signature, self.form, self.function)
+            own = {
+                "the pattern function": self.function,
+                "requires=": self.requires,
+                "unless=": self.unless,
+            }
             if self.samples is not None and not callable(self.samples):
                 raise SpecError("samples= takes a function that returns the sample calls.")
-            if self.function is None:
-                _check_binds(check_form(self.signature, self.form))
+            forms = self.forms or (self.form,)
+            for form in (*forms, *(replace(forms[0], **more) for _, more in self.amendments)):
+                check_case(self.signature, form)
+                _check_callables(self.signature, form, own)
+                if self.function is None:
+                    _check_binds(check_form(self.signature, form))
         except (SpecError, Ambiguous) as error:
             raise SpecError(f"{self.signature.name}: {error}") from None
 
-    def form_for(self, arguments: Arguments) -> Form | None:
-        """Return the form of a call whose tensors are `TensorInfo`; None if it is not covered."""
-        if self.function is None:
-            return self.form
+    def _ask(self, function: Callable[..., Any], arguments: Arguments) -> Any:
         try:
-            form = call_by_name(self.function, arguments)
+            return call_by_name(function, arguments)
         except ValueError as error:
             problem = str(error).removeprefix(f"{self.signature.name}: ")
             raise ShardingError(f"{self.signature.name}: {problem}") from error
-        if isinstance(form, str):
-            return replace(self.form, pattern=form)
-        if form is not None and not isinstance(form, Form):
+
+    def form_for(self, arguments: Arguments) -> Form | None:
+        """Return the form of a call whose tensors are `TensorInfo`; None if it is not covered."""
+        if self.unless and self._ask(self.unless, arguments):
+            return None
+        return self.case_for(arguments)
+
+    def case_for(self, arguments: Arguments) -> Form | None:
+        """As `form_for`, whatever `unless=` says."""
+        if self.requires and self._ask(self.requires, arguments) is False:
+            raise ShardingError(f"{self.signature.name}: the spec's requires= refuses this call.")
+        if self.function is not None:
+            form = self._returned(self._ask(self.function, arguments))
+            layout = self._layout(form, arguments) if form else None
+            return None if form is None or layout is None else arranged(form, layout)
+        for n, form in enumerate(self.forms):
+            if (layout := self._layout(form, arguments)) is not None:
+                applied = [holds(when, self.signature, arguments) for when, _ in self.amendments]
+                if (key := (n, layout, *applied)) not in self._made:
+                    for _, options in itertools.compress(self.amendments, applied):
+                        form = replace(form, **options)
+                    self._made[key] = form = arranged(form, layout)
+                    self._checked[id(form)] = form, check_form(self.signature, form)
+                return self._made[key]
+        return None
+
+    def _layout(self, form: Form, arguments: Arguments) -> str | None:
+        return layout_for(form, arguments) if holds(form.when, self.signature, arguments) else None
+
+    def _returned(self, form: Any) -> Form | None:
+        if form is None or isinstance(form, str):
+            return None if form is None else replace(self.form, pattern=form)
+        if not isinstance(form, Form):
             raise SpecError(
                 f"{self.signature.name}: the pattern function returned {type(form).__name__}. "
                 "Return a string, a Form, or None for a call that the spec does not cover."
             )
-        return form
+        # A Form that splits nothing may stand for the calls that must not be split.
+        if (self.form.split or self.form.body) and not (form.split or form.body):
+            message = "the Form that its function returns has no split=, so nothing is split."
+            warnings.warn(f"{self.signature.name}: {message} Give it its own.", stacklevel=2)
+        return replace(self._completed(form), split=form.split, body=form.body)
 
     @cached_property
-    def _checked(self) -> CheckedForm:
-        return check_form(self.signature, self.form)
+    def _made(self) -> dict[tuple[Any, ...], Form]:
+        return {}
+
+    @cached_property
+    def _checked(self) -> dict[int, tuple[Form, CheckedForm]]:
+        return {}
 
     def bind(self, form: Form, arguments: Arguments) -> ShapeBinding:
         try:
-            checked = self._checked if form is self.form else check_form(self.signature, form)
-            return bind(checked, arguments)
+            known = self._checked.get(id(form))
+            return bind(known[1] if known else check_form(self.signature, form), arguments)
         except (SpecError, ShardingError) as error:
             kind = SpecError if isinstance(error, SpecError) else ShardingError
             raise kind(f"{self.signature.name}: {error}") from None
@@ -78,10 +143,11 @@ class Spec:
         return Form(f"{', '.join(inputs)} -> {', '.join(outputs)}", kernel=kernel)
 
 
-def _check_callables(signature: Signature, form: Form, function: Callable[..., Any] | None) -> None:
+def _check_callables(signature: Signature, form: Form, own: dict[str, Any]) -> None:
     if form.body is not None and not isinstance(form.body, Body):
         raise SpecError("body= takes a Body(function, split=...).")
-    callables = {"the pattern function": function, "where=": form.where, "kernel=": form.kernel}
+    callables = own | {"where=": form.where, "kernel=": form.kernel}
+    callables["when="] = form.when if callable(form.when) else None
     callables["the body"] = form.body.run if form.body else None
     for what, given in callables.items():
         if given is None:
@@ -90,9 +156,23 @@ def _check_callables(signature: Signature, form: Form, function: Callable[..., A
             raise SpecError(f"{what} must be a function, not {type(given).__name__}.")
         for p in list(parameters_of(given).values())[what == "the body" :]:
             needed = p.default is p.empty and p.kind is not p.VAR_KEYWORD
-            if needed and p.name not in signature.parameters:
+            is_whole = p.name == WHOLE and what in ("kernel=", "the body")
+            if needed and p.name not in signature.parameters and not is_whole:
                 hint = suggest(p.name, signature.parameters)
                 raise SpecError(f"{what} asks for '{p.name}', which the op does not take. {hint}")
+    for name in plain_inputs(form):
+        if name not in signature.tensors:
+            hint = suggest(name, signature.tensors)
+            raise SpecError(f"plain= names '{name}', which is no tensor input. {hint}")
+
+
+def plain_inputs(form: Form) -> Mapping[str, Callable[..., Any]]:
+    """For each input that may be plain, what names the axes along which it never varies."""
+    if isinstance(form.plain, str):
+        return dict.fromkeys(form.plain.replace(",", " ").split(), lambda: ())
+    if not isinstance(form.plain, Mapping) or not all(map(callable, form.plain.values())):
+        raise SpecError("plain= takes names, as in 'cos sin', or a dict from names to functions.")
+    return form.plain
 
 
 def _check_binds(checked: CheckedForm) -> None:
@@ -110,14 +190,18 @@ def example_arguments(
 ) -> Arguments:
     """Make up the tensors and sizes of a call in which every run has two dims."""
 
+    runs = dict.fromkeys([*checked.runs, ANY], 2)
+
     def shape(operand: Operand) -> tuple[int, ...]:
-        dims, _ = expand_axes(operand.axes, checked, dict.fromkeys(checked.runs, 2))
+        dims, _ = expand_axes(operand.axes, checked, runs)
         return tuple(math.prod(f if isinstance(f, int) else size(f) for f in dim) for dim in dims)
 
     parameters = checked.signature.parameters
     arguments = dict(checked.signature.defaults)
     lists: dict[str, dict[int, Any]] = {}
     for operand in checked.inputs.values():
+        for n, axis in ((n, axis) for n, axis in enumerate(operand.axes) if axis.at):
+            arguments[axis.at] = len(expand_axes(operand.axes[:n], checked, runs)[0])
         if parameters[operand.name].kind == "tensor":
             arguments[operand.name] = tensor(shape(operand))
             continue
@@ -132,32 +216,3 @@ def example_arguments(
     for name, operand in checked.sizes.items():
         arguments[name] = shape(operand)[0] if parameters[name].kind == "int" else shape(operand)
     return arguments
-
-
-def backward_form(forward: CheckedForm, form: Form, backward: Signature) -> Form:
-    """Derive the form of a backward op from its forward's.
-
-    Its tensors that are named like the forward's have their dims. The others are the gradients
-    of the outputs, in order. It returns the gradients of the inputs, in order.
-    """
-    outputs = [output for _, output in forward.outputs]
-    named = {operand.name: operand for operand in (*outputs, *forward.inputs.values())}
-    gradients = [name for name in backward.tensors if name not in named]
-    sources = [forward.inputs[name] for name in forward.signature.tensors if name in forward.inputs]
-    if not 0 < len(gradients) <= len(outputs) or len(backward.returns) > len(sources):
-        raise SpecError(
-            f"{backward.name}: backward= cannot tell which of its tensors are gradients. Name the "
-            "others as the forward's pattern does, or give this op a spec of its own."
-        )
-    named.update(zip(gradients, outputs, strict=False))
-    inputs = [Operand(n, None, named[n].optional, named[n].axes) for n in backward.tensors]
-    returns = []
-    for x in sources[: len(backward.returns)]:
-        if x.name in backward.tensors:
-            returns.append(Operand(f"grad({x.name})", role="grad", source=x.name))
-        else:
-            lacks = tuple(name for name in forward.split if name not in x.held)
-            returns.append(Operand(f"grad_{x.name}", None, x.optional, x.axes, sums=lacks))
-    sizes = {name: dims for name, dims in form.sizes.items() if name in backward.parameters}
-    pattern = str(Pattern(tuple(inputs), tuple(returns)))
-    return Form(pattern, split=form.split, linear=" ".join(gradients), sizes=sizes)

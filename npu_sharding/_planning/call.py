@@ -5,13 +5,28 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from .._notation.binding import ExpandedPattern, ShapeBinding, Slot, size_of
 from .._notation.form import Form
 from .._notation.rules import Places
 from .._notation.signature import Arguments, Signature, TensorInfo, get, put
 from .chunks import Mesh
+
+
+class Rehearsal(NamedTuple):
+    """What the first rank's part of a plan gave on meta tensors."""
+
+    returns: Sequence[Any]  # with a `TensorInfo` for each tensor
+    reduced: Sequence[tuple[int, int]]  # the mesh dim and the bytes of each all-reduce
+
+
+class Oracle(Protocol):
+    """Runs the op without values, for the planner. Each answer is None if it cannot tell."""
+
+    def returns(self, arguments: Arguments) -> Sequence[Any] | None: ...
+
+    def rehearse(self, plan: Any) -> Rehearsal | None: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,7 +36,7 @@ class GlobalCall:
     arguments: Arguments  # with a `TensorInfo` for each tensor
     mesh: Mesh
     places: tuple[Places, ...]  # of each input
-    dry: Any
+    dry: Oracle
 
     @property
     def expanded(self) -> ExpandedPattern:
@@ -61,12 +76,21 @@ class GlobalCall:
         return [size_of(dim, sizes) for dim in slot.dims]
 
     def input_shape(self, i: int, sizes: dict[str, int]) -> list[Any]:
-        dims = zip(self.expanded.inputs[i].dims, self.binding.axes[i], strict=True)
-        whole = self.inputs[i].shape
-        return [size_of(dim, sizes) if lead else whole[d] for d, (dim, lead) in enumerate(dims)]
+        dims = zip(self.binding.factors[i], self.inputs[i].shape, strict=True)
+        return [size_of(dim, sizes) if dim else whole for dim, whole in dims]
 
     def size_arguments(self, sizes: dict[str, int]) -> Arguments:
-        shapes = {slot.key: self.shape(slot, sizes) for slot in self.expanded.sizes}
+        """Return the local value of each size argument that a shard changes."""
+        shapes = {
+            slot.key: self.shape(slot, sizes)
+            for slot in self.expanded.sizes
+            if any(
+                sizes.get(f) is not self.binding.sizes.get(f)
+                for dim in slot.dims
+                for f in dim
+                if isinstance(f, str)
+            )
+        }
         parameters = self.signature.parameters
         return {k: s[0] if parameters[k].kind == "int" else s for k, s in shapes.items()}
 

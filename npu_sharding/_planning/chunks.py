@@ -6,7 +6,7 @@ symbolic size adds no guard.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -73,3 +73,35 @@ def _edges(size: int, blocks: int, parts: int) -> list[int]:
     length, _, rest = block_sizes(size, blocks)
     short = [n // ceil_div(n, parts) for n in (length, rest) if n]
     return [0, *(rank + after for rank in short for after in (0, 1) if rank + after < parts)]
+
+
+def runs_of(size: int, cuts: Sequence[tuple[int, int, int]]) -> list[tuple[int, int]]:
+    """Return the start and length of each stretch of a dim that a rank holds, in its own order.
+
+    The cuts are (blocks, parts, rank).
+    """
+    runs = [(0, size)]
+    for blocks, parts, rank in cuts:
+        size = sum(length for _, length in runs)
+        if blocks == 1 and len(runs) == 1:
+            start, length = chunk(size, parts, rank)
+            runs = [(runs[0][0] + start, length)]
+        else:
+            runs = [
+                run for own in own_runs(size, blocks, parts, rank) for run in _within(runs, *own)
+            ]
+    return runs
+
+
+def own_runs(size: int, blocks: int, parts: int, rank: int) -> list[tuple[int, int]]:
+    length, full, rest = block_sizes(size, blocks)
+    chunks = [chunk(n, parts, rank) for n in [length] * full + [rest]]
+    return [(block * length + start, n) for block, (start, n) in enumerate(chunks) if n]
+
+
+def _within(runs: Sequence[tuple[int, int]], first: int, count: int) -> Iterator[tuple[int, int]]:
+    """Yield where `count` items from the `first` lie, when the runs stand in a row."""
+    for start, length in runs:
+        if (n := min(first + count, length) - max(first, 0)) > 0:
+            yield start + max(first, 0), n
+        first -= length

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -12,9 +13,11 @@ import torch
 from .._notation.binding import expand_axes, size_of, surely
 from .._notation.rules import REPLICATE, Places, Rule
 from .._notation.signature import TensorInfo, call_by_name
-from .call import GlobalCall
-from .chunks import distinct_sizes, local_shape, shard_size
-from .routes import all_reduce_bytes, effective, route, step_bytes
+from .call import GlobalCall, Rehearsal
+from .chunks import distinct_sizes, local_shape, runs_of, shard_size
+from .routes import LINEAR_OPS, all_reduce_bytes, effective, route, step_bytes
+
+BORROWED = "a slice of "
 
 
 class Transfer(NamedTuple):
@@ -35,23 +38,76 @@ class Plan:
         pairs = zip(call.places, self.inputs, strict=True)
         self.routes = [route(source, target, call.mesh) for source, target in pairs]
         self.cuts: dict[str, list[int]] = {}  # the mesh dims that split each dim
+        self.blocks: dict[tuple[str, int], int] = {}  # the split factor of each such cut
+        self.runs_body = False
         for m, rule in enumerate(rules):
-            if rule.dim is not None and call.mesh[m] > 1:
-                self.cuts.setdefault(rule.dim, []).append(m)
-        self.runs_body = any(rules[cuts[0]].body for cuts in self.cuts.values())
+            for dim, blocks in rule.cuts if call.mesh[m] > 1 else ():
+                self.cuts.setdefault(dim, []).append(m)
+                self.blocks[dim, m] = blocks
+                self.runs_body |= rule.body
+
+    def _cuts_of(self, dim: str, rank: Sequence[int] | None) -> list[tuple[int, int, int]]:
+        return [
+            (self.blocks[dim, m], self.call.mesh[m], rank[m] if rank else 0)
+            for m in self.cuts.get(dim, ())
+        ]
 
     def local_sizes(self, rank: Sequence[int] | None = None) -> dict[str, int]:
         """Return the size of each dim on a rank; by default on the first, which holds the most."""
         sizes = dict(self.call.binding.sizes)
-        for dim, cuts in self.cuts.items():
-            for m in cuts:
-                blocks, parts = self.rules[m].blocks, self.call.mesh[m]
-                sizes[dim] = shard_size(sizes[dim], blocks, parts, rank[m] if rank else 0)
+        for dim in self.cuts:
+            for cut in self._cuts_of(dim, rank):
+                sizes[dim] = shard_size(sizes[dim], *cut)
         return sizes
 
     def shard_sizes(self, dim: str) -> list[int]:
-        cuts = [(self.rules[m].blocks, self.call.mesh[m]) for m in self.cuts[dim]]
-        return distinct_sizes(self.call.binding.sizes[dim], cuts)
+        return distinct_sizes(
+            self.call.binding.sizes[dim], [c[:2] for c in self._cuts_of(dim, None)]
+        )
+
+    def runs(self, dim: str, rank: Sequence[int]) -> list[tuple[int, int]]:
+        return runs_of(self.call.binding.sizes[dim], self._cuts_of(dim, rank))
+
+    @cached_property
+    def rehearsal(self) -> Rehearsal | None:
+        return self.call.dry.rehearse(self)
+
+    @cached_property
+    def empties(self) -> dict[str, str]:
+        """For each dim that leaves a rank an empty shard, what that rank does.
+
+        Many kernels refuse an empty tensor, and made-up values may be no valid input. So it will
+        `skip` the kernel where its results are known, and else `borrow` a slice from the first
+        rank. Only code that is written for it must `run` on the empty shard.
+        """
+        last = self.local_sizes([n - 1 for n in self.call.mesh])
+        return {dim: self._when_empty(dim) for dim in self.cuts if surely(last[dim] == 0)}
+
+    def _when_empty(self, dim: str) -> str:
+        call, m = self.call, self.cuts[dim][0]
+        if call.expanded.items or (self.runs_body and call.form.body and call.form.body.empty):
+            return "run"
+        slots = [*call.expanded.outputs, *call.expanded.inputs]
+        is_needed = any(
+            places[m].kind == "R" and slot.operand.role not in ("unused", "alias")
+            and (n < len(self.outputs) or call.signature.parameters[slot.key].mutated)
+            for n, (slot, places) in enumerate(zip(slots, self.outputs + self.inputs, strict=True))
+        )  # fmt: skip
+        known = None if is_needed else self.rehearsal
+        if known and not any(over in self.cuts[dim] for over, _ in known.reduced):
+            return "skip"
+        return "run" if surely(call.binding.sizes[dim] == 0) else "borrow"
+
+    @property
+    def borrows(self) -> list[str]:
+        return [dim for dim, way in self.empties.items() if way == "borrow"]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether every rank just calls the op on its shards."""
+        call = self.call
+        resizes = call.expanded.sizes and call.size_arguments(self.local_sizes())
+        return not (self.runs_body or call.form.kernel or resizes or self.empties)
 
     def mesh_dims(self, name: str) -> list[int]:
         """Return the mesh dims that split a dim, or any dim of a run."""
@@ -59,8 +115,13 @@ class Plan:
 
     @property
     def transfers(self) -> list[Transfer]:
+        return self.moves + self.body_transfers()
+
+    @cached_property
+    def moves(self) -> list[Transfer]:
+        """The redistributions of the inputs."""
         call = self.call
-        found = [
+        return [
             Transfer(slot.name, step.kind, step.mesh_dim, size)
             for slot, info, steps in zip(
                 call.expanded.inputs, call.inputs, self.routes, strict=True
@@ -69,19 +130,33 @@ class Plan:
             if step.communicates
             for size in [step_bytes(step, info.shape, info.dtype.itemsize, call.mesh)]
         ]
-        return found + self.body_transfers()
 
     def body_transfers(self) -> list[Transfer]:
-        if not self.runs_body:
-            return []
-        expanded, mesh, found = self.call.expanded, self.call.mesh, []
-        sizes = self.local_sizes()
+        """What the ranks send after the redistributions: borrowed slices, then a body's sums."""
+        call, mesh, found = self.call, self.call.mesh, []
+        for dim in self.borrows:
+            sizes = self.local_sizes() | {dim: 1}
+            for i, slot in enumerate(call.expanded.inputs):
+                if any(dim in factors for factors in call.binding.factors[i]):
+                    size = math.prod(call.input_shape(i, sizes)) * call.inputs[i].dtype.itemsize
+                    name = BORROWED + slot.name
+                    found += [
+                        Transfer(name, "all-gather", m, (mesh[m] - 1) * size)
+                        for m in self.cuts[dim]
+                    ]
+        reduced = self._reduced() if self.runs_body else ()
+        return found + [
+            Transfer("(body)", "all-reduce", m, all_reduce_bytes(n, mesh[m])) for m, n in reduced
+        ]
+
+    def _reduced(self) -> Iterator[tuple[int, int]]:
+        expanded, sizes = self.call.expanded, self.local_sizes()
+        if not expanded.checked.all_reduces and self.rehearsal:
+            yield from self.rehearsal.reduced
         for name, axes in expanded.checked.all_reduces:
             dims, _ = expand_axes(axes, expanded.checked, expanded.runs)
             size = torch.float32.itemsize * math.prod(size_of(dim, sizes) or 0 for dim in dims)
-            for m in self.mesh_dims(name):
-                found.append(Transfer("(body)", "all-reduce", m, all_reduce_bytes(size, mesh[m])))
-        return found
+            yield from ((m, size) for m in self.mesh_dims(name))
 
     @property
     def bytes(self) -> int:
@@ -125,38 +200,49 @@ class Plan:
         for slot, steps in zip(call.expanded.inputs, self.routes, strict=True):
             if steps and call.signature.parameters[slot.key].mutated:
                 return f"the op writes to '{slot.name}', so that tensor is never redistributed"
+        for slot, places in zip(call.expanded.outputs, self.outputs, strict=True):
+            ops = {place.op for place in effective(places, call.mesh) if place.op}
+            if len(ops) > 1 and not ops <= set(LINEAR_OPS):
+                return f"'{slot.name}' would be partial by {' and '.join(sorted(ops))} at once"
         for dim, cuts in self.cuts.items():
             if not self._splits_evenly_if_packed(dim):
                 return (
                     f"'{dim}' leads a packed dim, and its size {call.binding.sizes[dim]} does not "
                     f"divide among {math.prod(call.mesh[m] for m in cuts)} ranks"
                 )
-            if any(self.rules[m].blocks > 1 for m in cuts) and not self._is_an_inputs_order(dim):
+            if not self.cuts.keys().isdisjoint(call.expanded.partners.get(dim, ())):
+                return f"'{dim}' is packed with another dim that is split"
+            if not self._is_an_inputs_order(dim):
                 return f"no input has its strided shards of '{dim}' in that order"
         return self._refusal_by_condition()
 
     def _splits_evenly_if_packed(self, dim: str) -> bool:
-        if dim not in self.call.expanded.packed:
+        if not self.call.binding.must_divide(dim):
             return True
         size = self.call.binding.sizes[dim]
-        for m in self.cuts[dim]:
-            if not surely(size % (self.call.mesh[m] * self.rules[m].blocks) == 0):
+        for blocks, parts, _ in self._cuts_of(dim, None):
+            if not surely(size % (parts * blocks) == 0):
                 return False
-            size = size // self.call.mesh[m]
+            size = size // parts
         return True
 
     def _is_an_inputs_order(self, dim: str) -> bool:
         """A split factor means something only beside the cuts that it came with."""
-
-        def cuts_of(places: Places, d: int) -> list[object]:
-            return [p if p.dim == d else None for p in effective(places, self.call.mesh)]
-
-        return any(
-            dim in axes and cuts_of(source, axes.index(dim)) == cuts_of(target, axes.index(dim))
-            for axes, source, target in zip(
-                self.call.binding.axes, self.call.places, self.inputs, strict=True
-            )
-        )
+        call = self.call
+        if dim not in call.expanded.leaders and all(
+            self.blocks[dim, m] == 1 for m in self.cuts[dim]
+        ):
+            return True
+        pairs = [
+            [[p if p.dim == d else REPLICATE for p in effective(side, call.mesh)] for side in sides]
+            for dims, *sides in zip(call.binding.factors, call.places, self.inputs, strict=True)
+            for d, factors in enumerate(dims)
+            if dim in factors
+        ]
+        strided = [
+            source == target for source, target in pairs if any(p.blocks > 1 for p in target)
+        ]
+        return not strided or any(strided)
 
     def _refusal_by_condition(self) -> str | None:
         call = self.call

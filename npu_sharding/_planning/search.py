@@ -5,12 +5,14 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache
 
 from .._errors import ShardingError
+from .._notation.binding import bind
 from .._notation.rules import REPLICATE, Places, Rule, rules_of
 from .call import GlobalCall
-from .plan import Plan
+from .plan import BORROWED, Plan
 from .routes import LINEAR_OPS, effective
 
 Options = Sequence[Sequence[Rule]]
@@ -22,20 +24,25 @@ TRY_ALL = 128
 
 def choose(call: GlobalCall, allowed: Callable[[Plan], bool] = lambda plan: True) -> Plan:
     _check_partials(call)
+    if call.expanded.items > 1:
+        return _item_by_item(call)
     options = options_for(call)
     nearest = Plan(call, [rules[0] for rules in options])
     if _is_free(nearest) and nearest.refusal() is None and allowed(nearest):
         return nearest
 
     def best_of(start: Plan | None, candidates: Iterator[Sequence[Rule]]) -> Plan | None:
-        best, least = start, score(start) if start else None
+        best, least = start, score(start, _cost_now(start)) if start else None
         for rules in candidates:
             plan = Plan(call, rules)
-            if least is not None and plan.bytes > least[0]:
+            # A body's bytes take a rehearsal, so first see whether the plan could win without.
+            now = sum(move.bytes for move in plan.moves)
+            if least is not None and (now > least[0] or score(plan, now) >= least):
                 continue
-            cost = score(plan)
-            if (least is None or cost < least) and plan.refusal() is None and allowed(plan):
-                best, least = plan, cost
+            if plan.refusal() is None and allowed(plan):
+                cost = score(plan, _cost_now(plan))
+                if least is None or cost < least:
+                    best, least = plan, cost
         return best
 
     if sum(len(rules) > 1 for rules in options) <= 2 or math.prod(map(len, options)) <= TRY_ALL:
@@ -58,24 +65,61 @@ def choose(call: GlobalCall, allowed: Callable[[Plan], bool] = lambda plan: True
     return best
 
 
+def _item_by_item(call: GlobalCall) -> Plan:
+    """Plan each item of the lists as a call of its own, and join the rules."""
+    expanded, plans = call.expanded, []
+    lists = {slot.key for slot in expanded.inputs if slot.operand.each}
+    for i in range(expanded.items):
+        arguments = call.arguments | {name: call.arguments[name][i : i + 1] for name in lists}
+        pairs = zip(expanded.inputs, call.places, strict=True)
+        places = tuple(p for slot, p in pairs if not slot.operand.each or slot.index == i)
+        binding = bind(expanded.checked, arguments)
+        plans.append(choose(replace(call, binding=binding, arguments=arguments, places=places)))
+
+    def joined(side: str, m: int) -> Places:
+        at = {slot.key: n for n, slot in enumerate(getattr(plans[0].call.expanded, side))}
+        return tuple(
+            getattr(plans[slot.index], side)[at[slot.key]][m] if slot.operand.each else REPLICATE
+            for slot in getattr(expanded, side)
+        )
+
+    rules = []
+    for m in range(len(call.mesh)):
+        cuts = [
+            (dim.replace("#0", f"#{i}"), n)
+            for i, plan in enumerate(plans)
+            for dim, n in plan.rules[m].cuts
+        ]
+        name = "split item by item" if cuts else "replicate"
+        rules.append(Rule(name, joined("inputs", m), joined("outputs", m), tuple(cuts)))
+    return Plan(call, rules)
+
+
 def options_for(call: GlobalCall) -> Options:
     """Return the rules worth trying on each mesh dim, those nearest to the inputs first."""
-    rules = rules_of(call.binding)
+    rules, body = rules_of(call.binding), call.form.body
     pinned = tuple(call.signature.parameters[s.key].mutated for s in call.expanded.inputs)
     columns = zip(call.mesh, zip(*call.places, strict=True), strict=True)
-    return [_options(rules, column, pinned)[: 1 if size == 1 else None] for size, column in columns]
+    return [
+        _options(rules, column, pinned, bool(body and body.strided))[: 1 if size == 1 else None]
+        for size, column in columns
+    ]
 
 
 @lru_cache(maxsize=1024)
-def _options(rules: tuple[Rule, ...], column: Places, pinned: tuple[bool, ...]) -> Sequence[Rule]:
+def _options(
+    rules: tuple[Rule, ...], column: Places, pinned: tuple[bool, ...], strided_body: bool
+) -> Sequence[Rule]:
     # To shard what arrives replicated would hand the caller a gather that they never asked for.
     if all(place == REPLICATE for place in column):
         return rules[:1]
     found = list(rules)
     for rule in rules:
         pairs = list(zip(column, rule.inputs, strict=True))
-        blocks = {a.blocks for a, b in pairs if a.blocks > 1 and a.dim == b.dim and not rule.body}
-        found += [rule.strided(n) for n in sorted(blocks)]
+        blocks = {
+            a.blocks // b.blocks for a, b in pairs if a.dim == b.dim and a.blocks % b.blocks == 0
+        }
+        found += [rule.strided(n) for n in sorted(blocks - {1}) if strided_body or not rule.body]
         if any(a.op == "avg" and b.kind == "P" for a, b in pairs):
             found.append(rule.averaged())
 
@@ -111,8 +155,14 @@ def _starts(call: GlobalCall, options: Options) -> Iterator[Sequence[Rule]]:
         yield [rule if rule in rules else rules[0] for rules in options]
 
 
-def score(plan: Plan) -> Score:
-    call, now = plan.call, plan.bytes
+def _cost_now(plan: Plan) -> int:
+    """Borrowed slices are left out, so that an empty shard does not change the choice."""
+    sent = plan.transfers if plan.runs_body else plan.moves
+    return sum(t.bytes for t in sent if not t.tensor.startswith(BORROWED))
+
+
+def score(plan: Plan, now: int) -> Score:
+    call = plan.call
     outputs = zip(call.outputs, plan.outputs, strict=True)
     return (
         now + plan.debt,

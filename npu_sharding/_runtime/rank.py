@@ -1,61 +1,117 @@
 """One rank's part in a plan: run the kernel or the body on local tensors.
 
-Real ranks and the simulated ranks of `check` both go through here.
-
-A kernel never sees an empty shard, since many refuse one. It gets one slice of zeros instead.
-What it makes of that is cut away, or zeroed if it is a term of a sum; an output that is the same
-on all shards stays.
+Real ranks, the simulated ranks of `check` and the planner's rehearsals all go through here.
+`Plan.empties` says what a rank with an empty shard does.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from .._errors import SpecError, suggest
 from .._notation.binding import surely
 from .._notation.rules import REPLICATE, Places
-from .._notation.signature import Arguments, call_by_name, get, put
-from .._planning.chunks import chunk
+from .._notation.signature import Arguments, TensorInfo, call_by_name, get, parameters_of, put
+from .._notation.spec import WHOLE
 from .._planning.plan import Plan
 from .collectives import Collectives
 
-_NEUTRAL = {"sum": 0.0, "max": -torch.inf, "min": torch.inf}
+_REDUCTIONS = ("sum", "max", "min")
 
 
 class Output(NamedTuple):
-    local: torch.Tensor
+    local: Tensor
     places: Places
     shape: tuple[int, ...]
 
 
 class RankRun:
-    def __init__(self, plan: Plan, rank: Sequence[int], peers: Collectives) -> None:
+    """`empty` lists the dims of which this rank's shard is empty, and `borrowed` those of them
+    for which it runs on the first rank's first slice. What it makes of that is dropped, but for an
+    output that is the same on all shards."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        rank: Sequence[int],
+        peers: Collectives,
+        empties: dict[str, str] | None = None,
+    ) -> None:
         self.plan, self.rank, self.peers = plan, rank, peers
         self.sizes = plan.local_sizes(rank)
-        self.empty = [dim for dim in plan.cuts if surely(self.sizes[dim] == 0)]
-        self.sizes.update(dict.fromkeys(self.empty, 1))
+        self._empties = ways = plan.empties if empties is None else empties
+        self.empty = [dim for dim in ways if surely(self.sizes[dim] == 0)]
+        self._skips = any(ways[dim] == "skip" for dim in self.empty)
+        self.borrowed = [dim for dim in self.empty if ways[dim] == "borrow" and not self._skips]
+        self.sizes.update(dict.fromkeys(self.borrowed, 1))
         self.size_arguments = plan.call.size_arguments(self.sizes)
 
     def run(self, op: Callable[..., Any], arguments: Arguments) -> Any:
         """Call the op on local tensors. `arguments` is used up."""
         call = self.plan.call
         arguments.update(self.size_arguments)
-        for i, slot in enumerate(call.expanded.inputs if self.empty else ()):
-            if any(dim in call.binding.axes[i] for dim in self.empty):
-                zeros = get(arguments, slot.key, slot.index).new_zeros(
-                    call.input_shape(i, self.sizes)
-                )
-                put(arguments, slot.key, slot.index, zeros)
-        if self.plan.runs_body and call.form.body:
-            return call_by_name(call.form.body.run, call.signature.defaults | arguments, Part(self))
-        if call.form.kernel:
-            return call_by_name(call.form.kernel, call.signature.defaults | arguments)
-        return op(**arguments)
+        for dim in (dim for dim, way in self._empties.items() if way == "borrow"):
+            self._borrow(dim, arguments)
+        if self._skips:
+            return self._without_kernel(arguments)
+        body = call.form.body if self.plan.runs_body else None
+        if (function := body.run if body else call.form.kernel) is None:
+            return op(**arguments)
+        known = {WHOLE: call.arguments} if WHOLE in parameters_of(function) else {}
+        known |= call.signature.defaults | arguments
+        return call_by_name(function, known, Part(self)) if body else call_by_name(function, known)
 
-    def settle(self, position: int, index: int | None, tensor: torch.Tensor) -> Output:
+    def _borrow(self, dim: str, arguments: Arguments) -> None:
+        call = self.plan.call
+        for i, slot in enumerate(call.expanded.inputs):
+            for d in (d for d, factors in enumerate(call.binding.factors[i]) if dim in factors):
+                own = get(arguments, slot.key, slot.index)
+                first = own.detach().narrow(d, 0, 0 if dim in self.empty else 1)
+                if dim in self.empty:
+                    first = first.new_zeros((*own.shape[:d], 1, *own.shape[d + 1 :]))
+                for m in () if surely(first.numel() == 0) else self.plan.cuts[dim]:
+                    first = self.peers.all_gather(first, m)[0]
+                if dim in self.borrowed:  # joined to its own shard, so that gradients reach that
+                    put(arguments, slot.key, slot.index, torch.cat((own, first), d))
+
+    def _without_kernel(self, arguments: Arguments) -> Any:
+        """Make the results of an empty shard: empty too, or terms that change nothing."""
+        plan, call = self.plan, self.plan.call
+        tensors = [get(arguments, slot.key, slot.index) for slot in call.expanded.inputs]
+
+        def make(position: int, index: int | None, info: Any) -> Any:
+            if not isinstance(info, TensorInfo):
+                return info
+            n = slot_number(plan, position, index)
+            slot, shape = call.expanded.outputs[n], list(info.shape)
+            if slot.operand.role == "alias" and slot.source is not None:
+                return tensors[slot.source].clone()
+            for d, size in enumerate(call.shape(slot, self.sizes)[: len(shape)]):
+                shape[d] = size if any(place.dim == d for place in plan.outputs[n]) else shape[d]
+            is_left_out = slot.optional and info.shape in ((), (0,)) and len(slot.dims) != info.ndim
+            blank = tensors[0].new_empty(
+                info.shape if is_left_out or info.shape == (0,) else shape, dtype=info.dtype
+            )
+            return _neutral(blank, next((p.op for p in plan.outputs[n] if p.op), "sum"))
+
+        assert plan.rehearsal is not None  # or the plan would borrow
+        return call.signature.as_result(
+            [
+                [make(n, i, item) for i, item in enumerate(value)]
+                if kind == "tensors"
+                else make(n, None, value)
+                for n, (kind, value) in enumerate(
+                    zip(call.signature.returns, plan.rehearsal.returns, strict=True)
+                )
+            ]
+        )
+
+    def settle(self, position: int, index: int | None, tensor: Tensor) -> Output:
         """Hold a tensor that `run` returned against the pattern, and find its place and shape."""
         call = self.plan.call
         n = slot_number(self.plan, position, index)
@@ -73,13 +129,28 @@ class RankRun:
             )
         known = call.shape(slot, call.binding.sizes) + [None] * (len(local) - len(expected))
         shape = tuple([a if b is None else b for a, b in zip(local, known, strict=True)])
-        for dim in self.empty:
+        for dim in self.borrowed:
             place = places[self.plan.cuts[dim][0]]
             if place.kind == "S":
                 tensor = tensor.narrow(place.dim, 0, 0).clone()
             elif place.kind == "P":
-                tensor = torch.zeros_like(tensor)
+                tensor = _neutral(tensor, place.op)
         return Output(tensor.contiguous(), places, shape)
+
+
+def _neutral(tensor: Tensor, op: str) -> Tensor:
+    """Return the term that leaves a reduction as it is. It stays in the tensor's autograd graph."""
+    value: float = 0
+    if op in ("max", "min") and tensor.dtype == torch.bool:
+        value = op == "min"
+    elif op in ("max", "min"):
+        limits = None if tensor.is_floating_point() else torch.iinfo(tensor.dtype)
+        value = (
+            (-math.inf, math.inf)[op == "min"]
+            if limits is None
+            else (limits.min, limits.max)[op == "min"]
+        )
+    return tensor.clone().fill_(value)
 
 
 def slot_number(plan: Plan, position: int, index: int | None) -> int:
@@ -120,29 +191,38 @@ class Part:
 
     def size(self, dim: str) -> int:
         """Return a dim's global size; for a run, the product of its sizes."""
-        total = 1
-        for name in self._dims(dim):
-            total = total * self._plan.call.binding.sizes[name]
-        return total
+        return math.prod(self._plan.call.binding.sizes[name] for name in self._dims(dim))
 
     def splits(self, dim: str) -> bool:
         return any(name in self._plan.cuts for name in self._dims(dim))
 
+    def runs(self, dim: str) -> list[tuple[int, int]]:
+        """Return the global start and the length of each stretch of a dim that this rank holds.
+
+        There is just one, unless the shard is strided.
+        """
+        names = self._dims(dim)
+        if len(names) != 1:
+            raise SpecError(
+                f"{self._plan.call.signature.name}: '*{dim}' is {len(names)} dims here, so it has "
+                f"no one offset. Ask for one of them, as in '{dim}[0]'."
+            )
+        return (
+            [(0, 1)]
+            if names[0] in self._run.borrowed
+            else self._plan.runs(names[0], self._run.rank)
+        )
+
     def offset(self, dim: str) -> int:
         """Return the global index at which this rank's shard of one dim starts."""
-        (name,) = self._dims(dim)
-        offset, size = 0, self._plan.call.binding.sizes[name]
-        for m in self._plan.cuts.get(name, ()) if name not in self._run.empty else ():
-            start, size = chunk(size, self._plan.call.mesh[m], self._run.rank[m])
-            offset = offset + start
-        return offset
+        return next((start for start, _ in self.runs(dim)), self.size(dim))
 
-    def all_reduce(self, tensor: torch.Tensor, dim: str, op: str = "sum") -> torch.Tensor:
-        """Reduce a floating tensor by 'sum', 'max' or 'min' over the ranks that split `dim`."""
-        if op not in _NEUTRAL:
-            raise SpecError(f"a body cannot all-reduce by '{op}'. {suggest(op, _NEUTRAL)}")
-        if any(name in self._run.empty for name in self._dims(dim)):
-            tensor = torch.full_like(tensor, _NEUTRAL[op])
+    def all_reduce(self, tensor: Tensor, dim: str, op: str = "sum") -> Tensor:
+        """Reduce a tensor by 'sum', 'max' or 'min' over the ranks that split `dim`."""
+        if op not in _REDUCTIONS:
+            raise SpecError(f"a body cannot all-reduce by '{op}'. {suggest(op, _REDUCTIONS)}")
+        if any(name in self._run.borrowed for name in self._dims(dim)):
+            tensor = _neutral(tensor, op)
         for m in self._plan.mesh_dims(dim):
             tensor = self._run.peers.all_reduce(tensor, op, m)
         return tensor
