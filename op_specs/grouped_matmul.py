@@ -14,9 +14,8 @@ import torch
 from torch import Tensor
 
 from npu_sharding import Body, Form, Part
-from npu_sharding.library import declare
+from npu_sharding.library import declare, transposable
 
-from ._add import transposable
 from ._common import DTYPES, leaf, like, require_float, wide
 
 _SCHEMA = (

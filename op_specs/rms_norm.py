@@ -14,9 +14,8 @@ import torch
 from torch import Tensor
 
 from npu_sharding import Body, Part
-from npu_sharding.library import declare
+from npu_sharding.library import add, declare
 
-from ._add import add
 from ._common import blank, leaf, like, require_float, wide, wide_dtype
 
 rms_norm = declare(

@@ -17,7 +17,7 @@ from .checked import check_form
 from .form import Body, Form
 from .parser import parse
 from .pattern import Operand, Pattern
-from .signature import Signature, parameters_of
+from .signature import WHOLE, Signature, parameters_of
 from .spec import Spec, plain_inputs
 
 _GRADIENT = re.compile(r".*grad.*|[dg](_?(out\w*|[a-z]?\d*))")
@@ -67,7 +67,7 @@ def _can_ask(signature: Signature, asker: Callable[..., Any] | Any) -> bool:
     if not callable(asker):
         return set(asker or ()) <= set(signature.parameters)
     return all(
-        p.name in signature.parameters or p.kind is p.VAR_KEYWORD
+        p.name in (*signature.parameters, WHOLE) or p.kind is p.VAR_KEYWORD
         for p in parameters_of(asker).values()
     )
 

@@ -16,6 +16,8 @@ from .._errors import ShardingError, suggest
 Kind = Literal["tensor", "tensors", "int", "ints", "other"]
 Arguments = dict[str, Any]
 T = TypeVar("T")
+#: By this name local code may ask for the global call, with `TensorInfo` for its tensors.
+WHOLE = "whole"
 
 
 @dataclass(slots=True)

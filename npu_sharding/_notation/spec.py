@@ -16,17 +16,15 @@ from .cases import arranged, check_case, holds, layout_for
 from .checked import CheckedForm, check_form
 from .form import Body, Form
 from .pattern import ANY, Operand, item_name
-from .signature import Arguments, Signature, TensorInfo, call_by_name, parameters_of
+from .signature import WHOLE, Arguments, Signature, TensorInfo, call_by_name, parameters_of
 
-#: By this name a kernel or a body may ask for the global call, with `TensorInfo` for tensors.
-WHOLE = "whole"
 Condition = Callable[..., Any]
 
 
 @dataclass(frozen=True, eq=False)
 class Spec:
     signature: Signature
-    form: Form  # the only case; or the options that go with `cases` or with `function`
+    options: Form  # the only case; or what `cases`, or the forms of `function`, have in common
     function: Callable[..., str | Form | None] | None = None
     samples: Callable[[], Iterable[Any]] | None = None
     cases: tuple[Form, ...] = ()
@@ -38,13 +36,17 @@ class Spec:
     @cached_property
     def forms(self) -> tuple[Form, ...]:
         """The cases that are known without a call: none, if the pattern is a function."""
-        return () if self.function else tuple(map(self._completed, self.cases)) or (self.form,)
+        return () if self.function else tuple(map(self._completed, self.cases)) or (self.options,)
+
+    @property
+    def form(self) -> Form:
+        return self.forms[0] if self.forms else self.options
 
     def _completed(self, form: Form) -> Form:
         """Give a case each of the spec's options that it does not set. Both conditions hold."""
-        shared = {k: v for k, v in vars(self.form).items() if v and not getattr(form, k)}
+        shared = {k: v for k, v in vars(self.options).items() if v and not getattr(form, k)}
         for name in ("when", "where"):
-            if all(both := (getattr(form, name), getattr(self.form, name))):
+            if all(both := (getattr(form, name), getattr(self.options, name))):
                 shared[name] = lambda both=both, **call: all(
                     holds(c, self.signature, call) for c in both
                 )
@@ -60,12 +62,12 @@ class Spec:
             }
             if self.samples is not None and not callable(self.samples):
                 raise SpecError("samples= takes a function that returns the sample calls.")
-            forms = self.forms or (self.form,)
-            for form in (*forms, *(replace(forms[0], **more) for _, more in self.amendments)):
+            amended = (replace(self.form, **options) for _, options in self.amendments)
+            for form in (self.form, *self.forms[1:], *amended):
                 check_case(self.signature, form)
                 _check_callables(self.signature, form, own)
                 if self.function is None:
-                    _check_binds(check_form(self.signature, form))
+                    _check_binds(check_form(self.signature, form), not (form.when or self.unless))
         except (SpecError, Ambiguous) as error:
             raise SpecError(f"{self.signature.name}: {error}") from None
 
@@ -106,14 +108,14 @@ class Spec:
 
     def _returned(self, form: Any) -> Form | None:
         if form is None or isinstance(form, str):
-            return None if form is None else replace(self.form, pattern=form)
+            return None if form is None else replace(self.options, pattern=form)
         if not isinstance(form, Form):
             raise SpecError(
                 f"{self.signature.name}: the pattern function returned {type(form).__name__}. "
                 "Return a string, a Form, or None for a call that the spec does not cover."
             )
         # A Form that splits nothing may stand for the calls that must not be split.
-        if (self.form.split or self.form.body) and not (form.split or form.body):
+        if (self.options.split or self.options.body) and not (form.split or form.body):
             message = "the Form that its function returns has no split=, so nothing is split."
             warnings.warn(f"{self.signature.name}: {message} Give it its own.", stacklevel=2)
         return replace(self._completed(form), split=form.split, body=form.body)
@@ -156,7 +158,7 @@ def _check_callables(signature: Signature, form: Form, own: dict[str, Any]) -> N
             raise SpecError(f"{what} must be a function, not {type(given).__name__}.")
         for p in list(parameters_of(given).values())[what == "the body" :]:
             needed = p.default is p.empty and p.kind is not p.VAR_KEYWORD
-            is_whole = p.name == WHOLE and what in ("kernel=", "the body")
+            is_whole = p.name == WHOLE and what in ("kernel=", "where=", "the body")
             if needed and p.name not in signature.parameters and not is_whole:
                 hint = suggest(p.name, signature.parameters)
                 raise SpecError(f"{what} asks for '{p.name}', which the op does not take. {hint}")
@@ -175,10 +177,13 @@ def plain_inputs(form: Form) -> Mapping[str, Callable[..., Any]]:
     return form.plain
 
 
-def _check_binds(checked: CheckedForm) -> None:
-    """Bind a made-up call with every tensor present, to find what no call could settle."""
+def _check_binds(checked: CheckedForm, is_complete: bool) -> None:
+    """Bind a made-up call, to find what no call could settle.
+
+    Only a case that covers some calls may leave a tensor out.
+    """
     signature = checked.signature
-    for name in signature.tensors:
+    for name in signature.tensors if is_complete else ():
         if not any(operand.name == name for operand in checked.inputs.values()):
             raise SpecError(f"the pattern leaves out the tensor '{name}'. Add '{name}: ...' to it.")
     arguments = example_arguments(checked, lambda dim: 1, lambda shape: TensorInfo(shape, None))  # type: ignore[arg-type]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 from .._notation.binding import ExpandedPattern, ShapeBinding, Slot, size_of
 from .._notation.form import Form
 from .._notation.rules import Places
-from .._notation.signature import Arguments, Signature, TensorInfo, get, put
+from .._notation.signature import WHOLE, Arguments, Signature, TensorInfo, get, parameters_of, put
 from .chunks import Mesh
 
 
@@ -93,6 +93,9 @@ class GlobalCall:
         }
         parameters = self.signature.parameters
         return {k: s[0] if parameters[k].kind == "int" else s for k, s in shapes.items()}
+
+    def whole_for(self, function: Callable[..., Any]) -> Arguments:
+        return {WHOLE: self.arguments} if WHOLE in parameters_of(function) else {}
 
     def shard_arguments(self, sizes: dict[str, int]) -> Arguments:
         """Describe the call that a kernel sees when the dims have these sizes."""

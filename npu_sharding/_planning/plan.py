@@ -252,7 +252,8 @@ class Plan:
         lengths = [[torch.sym_max(n, 1) for n in self.shard_sizes(dim)] for dim in self.cuts]
         for shard in itertools.product(*lengths):
             local = dict(zip(self.cuts, shard, strict=True))
-            if not call_by_name(call.form.where, call.shard_arguments(call.binding.sizes | local)):
+            arguments = call.shard_arguments(call.binding.sizes | local)
+            if not call_by_name(call.form.where, call.whole_for(call.form.where) | arguments):
                 sizes = ", ".join(f"{dim} = {size}" for dim, size in local.items())
                 return f"the spec's condition refuses a shard with {sizes}"
         return None

@@ -16,8 +16,7 @@ from torch import Tensor
 from .._errors import SpecError, suggest
 from .._notation.binding import surely
 from .._notation.rules import REPLICATE, Places
-from .._notation.signature import Arguments, TensorInfo, call_by_name, get, parameters_of, put
-from .._notation.spec import WHOLE
+from .._notation.signature import Arguments, TensorInfo, call_by_name, get, put
 from .._planning.plan import Plan
 from .collectives import Collectives
 
@@ -62,8 +61,7 @@ class RankRun:
         body = call.form.body if self.plan.runs_body else None
         if (function := body.run if body else call.form.kernel) is None:
             return op(**arguments)
-        known = {WHOLE: call.arguments} if WHOLE in parameters_of(function) else {}
-        known |= call.signature.defaults | arguments
+        known = call.whole_for(function) | call.signature.defaults | arguments
         return call_by_name(function, known, Part(self)) if body else call_by_name(function, known)
 
     def _borrow(self, dim: str, arguments: Arguments) -> None:

@@ -11,16 +11,20 @@ axes = st.one_of(
     st.integers(0, 99).map(str),
     st.lists(names, min_size=2, max_size=3).map(lambda factors: f"({' '.join(factors)})"),
     names.map("ones({})".format),
+    st.sampled_from(["?", "*?", "#?", "(? d)", "d@dim", "(2 d)@dim"]),
 )
 tensors = st.builds(
     lambda name, dims: " ".join([f"{name}:", *dims]),
-    st.sampled_from(["x", "w?", "xs[1]"]),
-    st.lists(axes, max_size=4),
+    st.sampled_from(["x", "w?", "xs[1]", "each xs"]),
+    st.lists(axes, max_size=4) | st.sampled_from([["-"], ["<b (n d)>"], ["*r", "<b d>", "8"]]),
 )
 outputs = st.one_of(
-    st.tuples(tensors, st.sampled_from(["", " | sum b", " | same n d", " | sum b | same n"])).map(
-        "".join
-    ),
+    st.tuples(
+        tensors,
+        st.sampled_from(
+            ["", " | sum b", " | same n d", " | sum b | same n", " | max b | min n", " | sum b max"]
+        ),
+    ).map("".join),
     st.sampled_from(["grad(x)", "y: alias(x)", "count"]),
 )
 patterns = st.builds(
@@ -29,7 +33,19 @@ patterns = st.builds(
     st.lists(outputs, min_size=1, max_size=3),
 )
 fragments = st.sampled_from(
-    [*"xb:,*#()?|[]8 \n", "->", "grad(", "ones(", "sum", "same", "...", "é", "²"]
+    [
+        *"xb:,*#()?|[]8 \n<>@+-",
+        "each ",
+        "max",
+        "->",
+        "grad(",
+        "ones(",
+        "sum",
+        "same",
+        "...",
+        "é",
+        "²",
+    ]
 )
 
 

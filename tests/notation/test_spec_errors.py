@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import user_ops as my
 
-from npu_sharding import Body, SpecError, spec
+from npu_sharding import Body, Form, SpecError, spec
 from npu_sharding._adapter import registry
 
 GOOD = "x: b d, w: d -> y: b d"
@@ -27,7 +27,29 @@ GOOD = "x: b d, w: d -> y: b d"
         ("x: (a b), w: d -> y: d", {}, "nothing tells the factors"),
         ("x: *b d, w: b -> y: d", {}, "a run of dims in one place"),
         ("x: d d, w: d -> y: d", {"split": "d"}, "repeats in 'x'"),
-        ("x: (b d), w: d -> y: (b d)", {"split": "d"}, "only the first factor"),
+        ("x: (? d), w: d -> y: d", {"split": "d"}, "packed behind '.'"),
+        ("x: b d@dim, w: d -> y: b d", {}, "'dim' is no int argument"),
+        ("x: <b d>, w: d -> y: b d", {}, "Pass layouts="),
+        ("x: <b d, w: d -> y: b d", {}, "expected '>'"),
+        (
+            "x: <b d>, w: d -> y: b d",
+            {"layouts": {"order": {"BD": "B D"}}},
+            "layouts= names 'order'",
+        ),
+        ("x: <b d>, w: d -> y: b d", {"layouts": {"w": {"BD": "B D", "D": "D"}}}, "must name B D"),
+        ("x: <b> d, w: d -> y: b d", {"layouts": {"w": {"BD": "B D"}}}, "for each of B D"),
+        ("each x: b d, w: d -> y: b d", {}, "'x' is one tensor, not a list"),
+        ("x: b d, w: d -> y: d | max b | sum b", {"split": "b"}, "both 'sum' and 'max'"),
+        ("x: b d | max k, w: k -> y: b d", {}, "is an input, and cannot say that"),
+        (GOOD, {"split": "b+z"}, "'z' cannot be split"),
+        (GOOD, {"when": {"xx": True}}, "when= names 'xx'.*Did you mean 'x'"),
+        (GOOD, {"when": "mean"}, "when= takes a dict"),
+        (GOOD, {"requires": 3}, "requires= must be a function"),
+        (GOOD, {"unless": lambda ww: True}, "unless= asks for 'ww'"),
+        (GOOD, {"plain": "ww"}, "plain= names 'ww'"),
+        (GOOD, {"reference": 3}, "reference= takes the op's formula"),
+        ([], {}, "one Form or more"),
+        ([Form(GOOD), Form("x: b d, w: d -> y: d", split="b")], {}, "lacks the split dim"),
         ("x: b d, w: d -> y: p d", {"split": "p"}, "no input has such a dim"),
         ("x: b d, w: d -> grad(z)", {}, "there is no input 'z'"),
         ("x: b d, w: d -> y: b d | sum b", {"split": "b"}, "is sharded along it"),

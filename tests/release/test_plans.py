@@ -26,8 +26,19 @@ def record(text):
     return {"call": text, "rules": sorted(rules), "plans": plans}
 
 
+#: The ops that have gained rules, with what tells those: a strided shard of a packed dim.
+GAINED = {
+    "npu_swiglu": "/",
+    "npu_swiglu_backward": "/",
+    "npu_fusion_attention": "/",
+    "npu_fusion_attention_grad": "/",
+}
+
+
 @pytest.mark.parametrize("op", dict.fromkeys(call.split()[0] for call in CALLS))
 def test_rules_and_bytes_are_the_released_ones(op):
     frozen = {line["call"]: line for line in map(json.loads, FROZEN.read_text().splitlines())}
     for call in (call for call in CALLS if call.split()[0] == op):
-        assert record(call) == frozen[call]
+        found = record(call)
+        found["rules"] = [rule for rule in found["rules"] if GAINED.get(op, "none") not in rule]
+        assert found == frozen[call]

@@ -73,7 +73,10 @@ def test_signature_takes_every_released_call(name):
     released = [word for word in before.split() if not word.startswith("**")]
     assert positional[: len(released)] == released
     assert {*before.split(), *after.split()} <= {*positional, *by_name}
-    assert all("=" in word for word in {*positional, *by_name} - {*SIGNATURES[name].split()})
+    assert all(
+        "=" in word or "**" in word
+        for word in {*positional, *by_name} - {*SIGNATURES[name].split()}
+    )
 
 
 def test_names_and_exceptions():
