@@ -1,7 +1,9 @@
-"""The built-in ops, one family to a file. Import this as `npu_sharding.op_specs` only."""
+"""The built-in ops, one family to a page. Import this as `npu_sharding.op_specs` only."""
 
 import importlib
 import pkgutil
+
+from ._device import workarounds  # noqa: F401  (they amend the specs, so they come first)
 
 for _module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_module.name}")

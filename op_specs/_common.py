@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -30,6 +31,22 @@ def like(value: Tensor, model: Tensor) -> Tensor:
     return value.to(model.dtype).contiguous()
 
 
+def floats(*names: str) -> Callable[..., None]:
+    """Return a `requires=` for an op that takes floats for these tensors."""
+
+    def require(**call: Any) -> None:
+        for name in names:
+            if call.get(name) is not None and not call[name].dtype.is_floating_point:
+                raise ValueError(f"'{name}' is {call[name].dtype}. Cast it to fp32, bf16 or fp16.")
+
+    return require
+
+
+def leaf(*shape: int) -> Tensor:
+    """A sample input that asks for its gradient to be checked too."""
+    return torch.randn(shape, requires_grad=True)
+
+
 def blank(model: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return model.new_empty(model.shape, dtype=dtype)
 
@@ -38,8 +55,3 @@ def require_float(**tensors: Any) -> None:
     for name, tensor in tensors.items():
         if tensor is not None and not tensor.dtype.is_floating_point:
             raise ValueError(f"'{name}' is {tensor.dtype}. Cast it to fp32, bf16 or fp16.")
-
-
-def leaf(*shape: int) -> Tensor:
-    """A sample input that asks for its gradient to be checked too."""
-    return torch.randn(shape, requires_grad=True)
