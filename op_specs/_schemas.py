@@ -9,6 +9,20 @@ from npu_sharding.library import declare
 _TWO, _THREE = "(Tensor, Tensor)", "(Tensor, Tensor, Tensor)"
 _FP32 = torch.float32
 
+_NORM = "Tensor gamma, float epsilon=1e-06)"
+rms_norm = declare(f"npu_rms_norm(Tensor input, {_NORM} -> {_TWO}", "y rstd", rstd=_FP32)
+gemma_rms_norm = declare(
+    f"npu_gemma_rms_norm(Tensor input, {_NORM} -> {_TWO}", "y rstd", rstd=_FP32
+)
+add_rms_norm = declare(
+    f"npu_add_rms_norm(Tensor x1, Tensor x2, {_NORM} -> {_THREE}", "y rstd x", rstd=_FP32
+)
+rms_norm_backward = declare(
+    f"npu_rms_norm_backward(Tensor dy, Tensor input, Tensor gamma, Tensor rstd) -> {_TWO}",
+    "dx dgamma",
+    dgamma=_FP32,
+)
+
 swiglu = declare("npu_swiglu(Tensor input, int dim=-1) -> Tensor", "y")
 swiglu_backward = declare(
     "npu_swiglu_backward(Tensor grad_output, Tensor input, int dim=-1) -> Tensor", "dx"
