@@ -23,6 +23,15 @@ rms_norm_backward = declare(
     dgamma=_FP32,
 )
 
+_ROTARY = "Tensor input, Tensor r1, Tensor r2, str rotary_mode='half'"
+rotary_mul = declare(f"npu_rotary_mul({_ROTARY}, Tensor? rotate=None) -> Tensor", "y")
+rotary_mul_backward = declare(
+    f"npu_rotary_mul_backward(Tensor grad, {_ROTARY}) -> {_THREE}",
+    "dx dr1 dr2",
+    dr1="input",
+    dr2="input",
+)
+
 swiglu = declare("npu_swiglu(Tensor input, int dim=-1) -> Tensor", "y")
 swiglu_backward = declare(
     "npu_swiglu_backward(Tensor grad_output, Tensor input, int dim=-1) -> Tensor", "dx"
