@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from npu_sharding.library import declare
+
+from ._common import DTYPES
 
 _TWO, _THREE = "(Tensor, Tensor)", "(Tensor, Tensor, Tensor)"
 _FP32 = torch.float32
@@ -36,3 +40,27 @@ swiglu = declare("npu_swiglu(Tensor input, int dim=-1) -> Tensor", "y")
 swiglu_backward = declare(
     "npu_swiglu_backward(Tensor grad_output, Tensor input, int dim=-1) -> Tensor", "dx"
 )
+
+
+def cast_target(dtype: Any) -> torch.dtype:
+    if not isinstance(dtype, torch.dtype) and dtype not in DTYPES:
+        raise NotImplementedError("the reference of the casts covers torch's own dtypes only.")
+    return DTYPES.get(dtype, dtype)
+
+
+cast = declare(
+    "npu_dtype_cast(Tensor input, int dtype, int? input_dtype=None) -> Tensor", "y", y=cast_target
+)
+inner_cast = declare(
+    "_npu_dtype_cast(Tensor input, ScalarType dtype) -> Tensor", "y", y=cast_target
+)
+cast_backward = declare(
+    "npu_dtype_cast_backward(Tensor grad, ScalarType dtype, int? grad_dtype=None,"
+    " int? input_dtype=None) -> Tensor",
+    "dx",
+    dx=cast_target,
+)
+inner_cast_backward = declare(
+    "_npu_dtype_cast_backward(Tensor grad, ScalarType dtype) -> Tensor", "dx", dx=cast_target
+)
+cast_into = declare("npu_dtype_cast_(Tensor(a!) input, Tensor src) -> Tensor(a!)", "y")
