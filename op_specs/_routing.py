@@ -6,41 +6,58 @@ is past the last one was dropped.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ._common import wide
+from ._schemas import unpermute_grad
 
 
-def refuse_padded_mode(padded_mode: bool) -> None:
+def requires(padded_mode: bool, **call: Any) -> None:
+    """What the patterns of these ops cannot say."""
     if padded_mode:
         raise ValueError("the device's kernel rejects 'padded_mode'=True. Pass False.")
-
-
-def check_routing(
-    rows: Any, sorted_indices: Any, slots: Sequence[int] | None, padded_mode: bool
-) -> None:
-    """`slots` is (T, K), where the call has one."""
-    refuse_padded_mode(padded_mode)
-    if rows.ndim != 2:
-        raise ValueError(f"the rows are {list(rows.shape)}. Flatten them to [rows, hidden].")
-    if sorted_indices.ndim != 1 or sorted_indices.dtype != torch.int32:
+    ids, slots = call.get("indices"), call.get("sorted_indices")
+    if ids is not None and (ids.dtype not in (torch.int32, torch.int64) or ids.ndim > 2):
         raise ValueError(
-            "'sorted_indices' must be 1-D and int32. Pass the one that permute returned."
+            f"'indices' is {ids.dtype} {list(ids.shape)}. Pass int32 or int64 [T, K] or [T]."
         )
-    if slots is not None and (len(slots) != 2 or slots[0] * slots[1] != sorted_indices.shape[0]):
+    if slots is not None and slots.dtype != torch.int32:
+        raise ValueError("'sorted_indices' must be int32. Pass the one that permute returned.")
+    sizes = (call["tokens_size_0"], call["num_topK"]) if "num_topK" in call else None
+    for given in (ids, call.get("probs")):
+        sizes = sizes if given is None else given.shape
+    if slots is not None and sizes is not None and math.prod(sizes) != slots.numel():
         raise ValueError(
-            f"'sorted_indices' has {sorted_indices.shape[0]} slots, but 'probs' or the sizes say "
-            f"{list(slots)}. Pass [tokens, top-k] with as many."
+            f"'sorted_indices' has {slots.numel()} slots, but the other arguments say "
+            f"{list(sizes)}. Pass [tokens, top-k] with as many."
         )
+    if call.get("probs") is not None and call["permuted_tokens"] is None:
+        raise ValueError("the gradient of 'probs' needs 'permuted_tokens'. Pass it.")
 
 
 def inverse(permutation: Tensor) -> Tensor:
-    positions = torch.arange(permutation.shape[0], device=permutation.device)
+    """In int32: the device scatters int64 values on its slow AI CPU."""
+    positions = torch.arange(permutation.shape[0], dtype=torch.int32, device=permutation.device)
     return torch.empty_like(positions).scatter_(0, permutation.long(), positions)
+
+
+def kept_rows_grad(rows: Tensor, grad: Tensor, sorted_indices: Tensor, probs: Tensor) -> Any:
+    """Unpermute's gradients, by a call that has no dropped slot: Ascend 950 refuses those.
+
+    Each kept row becomes a token of its own, with one expert.
+    """
+    slot = inverse(sorted_indices)[: rows.shape[0]]
+    identity = torch.arange(rows.shape[0], dtype=torch.int32, device=rows.device)
+    weights = probs.flatten().index_select(0, slot).unsqueeze(1)
+    grad_rows, grad_weights = unpermute_grad(
+        rows, grad.index_select(0, slot // probs.shape[1]), identity, weights
+    )
+    grad_probs = probs.new_zeros(probs.numel()).index_copy(0, slot.long(), grad_weights.flatten())
+    return grad_rows, grad_probs.view(probs.shape)
 
 
 def add_rows(rows: Tensor, slots: Tensor, weights: Tensor | None = None) -> Tensor:

@@ -64,3 +64,41 @@ inner_cast_backward = declare(
     "_npu_dtype_cast_backward(Tensor grad, ScalarType dtype) -> Tensor", "dx", dx=cast_target
 )
 cast_into = declare("npu_dtype_cast_(Tensor(a!) input, Tensor src) -> Tensor(a!)", "y")
+
+_PADDED = "bool padded_mode=False"
+permute = declare(
+    f"npu_moe_token_permute(Tensor tokens, Tensor indices, int? num_out_tokens=None, {_PADDED})"
+    f" -> {_TWO}",
+    "permuted sorted_indices",
+    sorted_indices=torch.int32,
+)
+permute_grad = declare(
+    "npu_moe_token_permute_grad(Tensor tokens, Tensor grad_permuted_tokens, Tensor indices,"
+    f" Tensor sorted_indices, {_PADDED}) -> Tensor",
+    "grad_tokens",
+)
+permute_grad_v2 = declare(
+    "npu_moe_token_permute_grad_v2(Tensor grad_permuted_tokens, Tensor sorted_indices,"
+    f" SymInt tokens_size_0, ScalarType tokens_dtype, SymInt num_topK, {_PADDED}) -> Tensor",
+    "grad_tokens",
+    grad_tokens="tokens_dtype",
+)
+
+_PROBS = f"Tensor? probs=None, {_PADDED}, int[]? restore_shape=None"
+_UNPERMUTE = f"npu_moe_token_unpermute(Tensor permuted_tokens, Tensor sorted_indices, {_PROBS})"
+unpermute = declare(f"{_UNPERMUTE} -> Tensor", "y")
+inner_unpermute = declare(
+    f"_{_UNPERMUTE} -> (Tensor unpermuted_tokens, Tensor permuted_tokens_for_backward)", "y saved"
+)
+unpermute_grad = declare(
+    "npu_moe_token_unpermute_grad(Tensor permuted_tokens, Tensor grad_unpermuted_tokens,"
+    f" Tensor sorted_indices, {_PROBS}) -> {_TWO}",
+    "grad_rows grad_probs",
+)
+unpermute_grad_v2 = declare(
+    "npu_moe_token_unpermute_grad_v2(Tensor grad_unpermuted_tokens, Tensor sorted_indices,"
+    f" SymInt permuted_tokens_size_0, ScalarType permuted_tokens_dtype, {_PROBS},"
+    f" Tensor? permuted_tokens=None) -> {_TWO}",
+    "grad_rows grad_probs",
+    grad_rows="permuted_tokens_dtype",
+)

@@ -74,3 +74,23 @@ ops.rotary_mul_backward.amend(_may_stop_tiling, where=_tiles)
 ops.rotary_mul_backward.amend(
     lambda r1, r2: r1.requires_grad or r2.requires_grad, kernel=lambda **call: _with_tables(**call)
 )
+
+
+def _has_true_shape(restore_shape: Any, **call: Any) -> bool:
+    """Unpermute ignores `restore_shape`, so any value passes. A true shape is made local."""
+    rows = call.get("grad_unpermuted_tokens", call["permuted_tokens"])
+    return bool(restore_shape) and restore_shape[-1] == rows.shape[1]
+
+
+def _has_spare_rows(
+    sorted_indices: Any, permuted_tokens: Any, permuted_tokens_size_0: Any = None
+) -> bool:
+    """The body renumbers the rows, and the device takes no number past the count of slots."""
+    rows = permuted_tokens.shape[0] if permuted_tokens_size_0 is None else permuted_tokens_size_0
+    return rows > sorted_indices.shape[0]
+
+
+for _op in (ops.unpermute, ops.inner_unpermute, ops.unpermute_grad, ops.unpermute_grad_v2):
+    _sizes = {"permuted_tokens_size_0": "p"} if _op is ops.unpermute_grad_v2 else {}
+    _op.amend(_has_true_shape, sizes=_sizes | {"restore_shape": "*? h"})
+    _op.amend(_has_spare_rows, body=None)
