@@ -102,3 +102,20 @@ unpermute_grad_v2 = declare(
     "grad_rows grad_probs",
     grad_rows="permuted_tokens_dtype",
 )
+
+_LOSS = (
+    "str reduction='mean', int ignore_index=-100, float label_smoothing=0.0,"
+    " float lse_square_scale_for_zloss=0.0"
+)
+cross_entropy = declare(
+    f"npu_cross_entropy_loss(Tensor input, Tensor target, Tensor? weight=None, {_LOSS},"
+    " bool return_zloss=False) -> (Tensor, Tensor, Tensor, Tensor)",
+    "loss log_prob zloss lse_for_zloss",
+)
+cross_entropy_backward = declare(
+    "npu_cross_entropy_loss_backward(Tensor grad_loss, Tensor log_prob, Tensor target,"
+    f" Tensor? weight=None, Tensor? grad_zloss=None, Tensor? lse_for_zloss=None, {_LOSS})"
+    " -> Tensor",
+    "grad_input",
+    grad_input="grad_loss",
+)
