@@ -119,3 +119,20 @@ cross_entropy_backward = declare(
     "grad_input",
     grad_input="grad_loss",
 )
+
+_GROUPED = (
+    "(Tensor[] x, Tensor[] weight, *, Tensor[]? bias=None, Tensor[]? scale=None,"
+    " Tensor[]? offset=None, Tensor[]? antiquant_scale=None, Tensor[]? antiquant_offset=None,"
+    " Tensor[]? per_token_scale=None, {}? group_list=None, Tensor[]? activation_input=None,"
+    " Tensor[]? activation_quant_scale=None, Tensor[]? activation_quant_offset=None,"
+    " int? split_item=0, int? group_type=None, int? group_list_type=0, int? act_type=0, {})"
+    " -> Tensor[]"
+)
+_TUNED = (
+    "int[]? tuning_config=None, int? output_dtype=None, int? x_dtype=None, int? weight_dtype=None,"
+    " int? scale_dtype=None, int? per_token_scale_dtype=None"
+)
+grouped_matmul = declare("npu_grouped_matmul" + _GROUPED.format("Tensor", _TUNED), "y")
+grouped_matmul_by_list = declare(
+    "npu_grouped_matmul.List" + _GROUPED.format("int[]", "ScalarType? output_dtype=None"), "y"
+)

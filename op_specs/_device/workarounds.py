@@ -94,3 +94,42 @@ for _op in (ops.unpermute, ops.inner_unpermute, ops.unpermute_grad, ops.unpermut
     _sizes = {"permuted_tokens_size_0": "p"} if _op is ops.unpermute_grad_v2 else {}
     _op.amend(_has_true_shape, sizes=_sizes | {"restore_shape": "*? h"})
     _op.amend(_has_spare_rows, body=None)
+
+
+def over_inner_dim(x: list[Tensor], weight: list[Tensor], group_list: Tensor, **rest: Any) -> Any:
+    """Grouped matmul with group_type=2 wants an `x` with strides of exactly (1, rows). With an
+    empty `x` it launches nothing, and leaves the result unwritten."""
+    (rows, inner), columns = x[0].shape, weight[0].shape[1]
+    if inner == 0:
+        return [x[0].new_zeros(group_list.shape[0], rows, columns)]
+    by_column = x[0].mT.contiguous().as_strided((rows, inner), (1, rows))
+    return ops.grouped_matmul([by_column], weight, group_list=group_list, **rest)
+
+
+def _inner_product(x: Tensor, y: Tensor, group_list: Tensor, group_list_type: int) -> Tensor:
+    options = {"group_list_type": group_list_type, "split_item": 2, "group_type": 2}
+    if hasattr(x, "placements"):  # each rank then goes through `over_inner_dim`
+        return ops.grouped_matmul([x], [y], group_list=group_list, **options)[0]
+    return over_inner_dim([x], [y], group_list, **options)[0]
+
+
+_opaque = torch.library.custom_op("npu_sharding::inner_product", _inner_product, mutates_args=())
+_opaque.register_fake(
+    lambda x, y, groups, kind: x.new_empty(groups.shape[0], x.shape[0], y.shape[1])
+)
+
+
+def inner_product(x: Tensor, y: Tensor, group_list: Tensor, group_list_type: int) -> Tensor:
+    """For each group of the inner dim, x @ y. A compiler must not choose strides or see the
+    branch, so a traced call is an opaque op."""
+    is_traced = type(x) is not Tensor and not hasattr(x, "placements")
+    return (_opaque if is_traced else _inner_product)(x, y, group_list, group_list_type)
+
+
+def _local_inner_product(
+    x: list[Tensor], weight: list[Tensor], group_list: Tensor, group_list_type: int
+) -> Any:
+    return [inner_product(x[0], weight[0], group_list, group_list_type or 0)]
+
+
+ops.grouped_matmul.amend({"group_type": 2}, kernel=_local_inner_product)
