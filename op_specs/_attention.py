@@ -12,16 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._common import blank, like, require_float, wide, wide_dtype
+from ._common import floats, like, wide, wide_dtype
+from ._routing import inverse
 
 Call = dict[str, Any]
-_NO_LIMIT = 2147483647
-DEFAULTS: Call = {
-    "keep_prob": 1.0,
-    "sparse_mode": 0,
-    "pre_tockens": _NO_LIMIT,
-    "next_tockens": _NO_LIMIT,
-}
 #: Where each layout has its batch, heads and sequence, once a packed H is split into N and D.
 _ORDERS = {
     "BSH": (0, 2, 1),
@@ -42,7 +36,7 @@ class Shape(NamedTuple):
         """Raise ValueError for a call that the device would refuse too."""
         q, k, v, heads = call["query"], call["key"], call["value"], call["head_num"]
         layout = call["input_layout"].upper()
-        require_float(query=q, key=k, value=v)
+        floats("query", "key", "value")(**call)
         if layout not in _ORDERS:
             raise ValueError(f"'input_layout' is '{layout}'. Choose from: {', '.join(_ORDERS)}.")
         if not 0 <= call["sparse_mode"] <= 8:
@@ -77,18 +71,26 @@ class Shape(NamedTuple):
         return like(tensor.squeeze(0) if self.layout == "TND" else tensor, model)
 
 
+def ends_of(call: Call, name: str) -> list[int]:
+    """Return the ends of the packed sequences. The device lets a list be filled up with zeros."""
+    ends = list(call.get(name) or ())
+    while len(ends) > 1 and ends[-1] == 0:
+        ends.pop()
+    return ends
+
+
 def _check_ends(call: Call) -> None:
     lists = {"query": "actual_seq_qlen", "key": "actual_seq_kvlen"}
     for tensor, name in lists.items():
-        ends = list(call.get(name) or ())
+        ends = ends_of(call, name)
         fits = ends and ends == sorted(ends) and ends[-1] == call[tensor].shape[0]
-        if not fits or len(ends) != len(call["actual_seq_qlen"]):
+        if not fits or len(ends) != len(ends_of(call, "actual_seq_qlen")):
             raise ValueError(
                 f"'{name}' is {ends}. Pass the cumulative end of each sequence in '{tensor}'."
             )
 
 
-def uncovered(call: Call) -> str | None:
+def uncovered(**call: Any) -> str | None:
     """Name the feature of a call that neither the spec nor the reference covers."""
     features = {
         "dropout": call["keep_prob"] != 1 or call.get("dropout_mask") is not None,
@@ -107,7 +109,7 @@ def is_head_major(call: Call) -> bool:
 def _head_major_rows(statistics: Tensor, call: Call) -> Tensor:
     """For each (token, head), the row of memory that holds its statistic."""
     tokens, heads, _ = statistics.shape
-    edges = torch.tensor([0, *call["actual_seq_qlen"]], device=statistics.device)
+    edges = torch.tensor([0, *ends_of(call, "actual_seq_qlen")], device=statistics.device)
     token = torch.arange(tokens, device=edges.device).unsqueeze(1)
     sequence = torch.searchsorted(edges, token, right=True)
     start, length = edges[sequence - 1], edges[sequence] - edges[sequence - 1]
@@ -121,7 +123,7 @@ def by_token(statistics: Tensor, call: Call) -> Tensor:
 
 
 def by_head(statistics: Tensor, call: Call) -> Tensor:
-    rows = _head_major_rows(statistics, call).argsort()
+    rows = inverse(_head_major_rows(statistics, call))
     return statistics.flatten(0, 1)[rows].view(statistics.shape)
 
 
@@ -130,7 +132,7 @@ def _sequences(call: Call) -> Iterator[tuple[slice, slice]]:
     if call["input_layout"].upper() != "TND":
         yield slice(None), slice(None)
         return
-    queries, keys = (pairwise([0, *call[f"actual_seq_{x}len"]]) for x in ("q", "kv"))
+    queries, keys = (pairwise([0, *ends_of(call, f"actual_seq_{x}len")]) for x in ("q", "kv"))
     yield from ((slice(*q), slice(*k)) for q, k in zip(queries, keys, strict=True) if q[0] < q[1])
 
 
@@ -154,7 +156,7 @@ def _hidden(call: Call, queries: int, keys: int) -> Tensor | None:
     ahead = ahead - (keys - queries) if mode in (3, 4) else ahead
     outside = (ahead > call["next_tockens"]) | (ahead < -call["pre_tockens"])
     if mode >= 2:
-        if mask.shape != (2048, 2048):
+        if mask.shape not in ((2048, 2048), (1, 1, 2048, 2048)):
             raise ValueError(f"sparse_mode {mode} takes the [2048, 2048] causal 'atten_mask'.")
         return outside if mode == 4 else ahead > 0
     mask = mask[:queries, :keys].bool() if call["input_layout"].upper() == "TND" else mask.bool()
@@ -179,7 +181,7 @@ def _scores(call: Call, q: Tensor, k: Tensor, scale: float) -> Tensor:
 
 def _operands(call: Call) -> tuple[Shape, Tensor, Tensor, Tensor]:
     shape = Shape.of(call)
-    if feature := uncovered(call):
+    if feature := uncovered(**call):
         raise NotImplementedError(f"the reference of fused attention does not cover {feature}.")
     group = shape.heads // shape.key_heads
     k, v = (
@@ -253,9 +255,9 @@ def backward_fake(**call: Any) -> Any:
     shape, q, pse = Shape.of(call), call["query"], call["pse"]
     dsink = q.new_empty(0 if call["sink"] is None else shape.heads, dtype=wide_dtype(q.dtype))
     return (
-        blank(q),
-        blank(call["key"]),
-        blank(call["value"]),
-        None if pse is None else blank(pse),
+        *(
+            None if x is None else x.new_empty(x.shape)
+            for x in (q, call["key"], call["value"], pse)
+        ),
         dsink,
     )

@@ -45,13 +45,3 @@ def floats(*names: str) -> Callable[..., None]:
 def leaf(*shape: int) -> Tensor:
     """A sample input that asks for its gradient to be checked too."""
     return torch.randn(shape, requires_grad=True)
-
-
-def blank(model: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    return model.new_empty(model.shape, dtype=dtype)
-
-
-def require_float(**tensors: Any) -> None:
-    for name, tensor in tensors.items():
-        if tensor is not None and not tensor.dtype.is_floating_point:
-            raise ValueError(f"'{name}' is {tensor.dtype}. Cast it to fp32, bf16 or fp16.")
