@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed._functional_collectives as funcol
 from torch.distributed.device_mesh import DeviceMesh
 
 from .._notation.binding import surely
@@ -17,15 +16,15 @@ from . import internals
 T = TypeVar("T")
 
 
-def waited(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.wait() if isinstance(tensor, funcol.AsyncCollectiveTensor) else tensor
+def waited(tensor: Any) -> torch.Tensor:
+    return tensor.wait() if isinstance(tensor, internals.AsyncTensor) else tensor
 
 
 def all_reduce(tensor: torch.Tensor, op: str, mesh: DeviceMesh, m: int) -> torch.Tensor:
     if surely(tensor.numel() == 0):
         return tensor
     terms, reduction = _as_terms(tensor, op)
-    return _from_terms(waited(funcol.all_reduce(terms, reduction, (mesh, m))), op, mesh.size(m))
+    return _from_terms(waited(internals.all_reduce(terms, reduction, (mesh, m))), op, mesh.size(m))
 
 
 def _reduce_scatter(pieces: torch.Tensor, op: str, mesh: DeviceMesh, m: int) -> torch.Tensor:
@@ -39,7 +38,7 @@ def _reduce_scatter(pieces: torch.Tensor, op: str, mesh: DeviceMesh, m: int) -> 
 def all_to_all(
     tensor: torch.Tensor, receive: list[int], send: list[int], mesh: DeviceMesh, m: int = 0
 ) -> torch.Tensor:
-    return waited(funcol.all_to_all_single(tensor.contiguous(), receive, send, (mesh, m)))
+    return waited(internals.all_to_all(tensor.contiguous(), receive, send, (mesh, m)))
 
 
 def every_copy(tensor: torch.Tensor, mesh: DeviceMesh, m: int) -> torch.Tensor:

@@ -1,13 +1,18 @@
-"""Every difference between the supported versions of torch, and the check that this is one."""
+"""Every private name of torch that we use, and every difference between its versions.
+
+Each is looked up here at import, so a torch that lacks one fails at once and by name.
+"""
 
 from __future__ import annotations
 
 import importlib
-from typing import Any
+import sys
+import warnings
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-TESTED = "2.7.1, 2.9.1, 2.13.0 and 2.14.1"
+TESTED = ("2.7.1", "2.9.1", "2.13.0", "2.14.1")
 _TENSOR = "torch.distributed.tensor"
 _MISSING = object()
 
@@ -26,10 +31,56 @@ def _find(*paths: str, default: Any = _MISSING) -> Any:
     if default is _MISSING:
         raise ImportError(
             f"npu_sharding does not recognise the internals of torch {torch.__version__}: it has "
-            f"no {paths[0].replace(':', '.')}. Install one of torch {TESTED}."
+            f"no {paths[0].replace(':', '.')}. Install one of torch {', '.join(TESTED)}."
         )
     return default
 
+
+def warn_if_untested(version: str) -> None:
+    """A release with other fixes only counts as tested."""
+    if version.split(".")[:2] not in [tested.split(".")[:2] for tested in TESTED]:
+        warnings.warn(
+            f"npu_sharding relies on DTensor's internals, and was not tested with torch {version}. "
+            f"Use one of {', '.join(TESTED)}, or verify a run with debug.check_accuracy.",
+            stacklevel=2,
+        )
+
+
+warn_if_untested(torch.__version__)
+
+if TYPE_CHECKING:
+    from torch._ops import OpOverload as OpOverload
+    from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+else:
+    OpOverload = _find("torch._ops:OpOverload")
+    TorchDispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode")
+OpOverloadPacket = _find("torch._ops:OpOverloadPacket")
+pytree = _find("torch.utils:_pytree")
+without_modes = _find("torch.utils._python_dispatch:_disable_current_modes")
+without_autocast = _find("torch._C:_DisableAutocast")
+parse_schema = _find("torch._C:parse_schema")
+has_kernel = _find("torch._C:_dispatch_has_kernel_for_dispatch_key")
+
+python_kernels = _find("torch.library:_impls")
+
+below_autograd = _find("torch._C:_AutoDispatchBelowAutograd")
+any_requires_grad = _find("torch._C:_any_requires_grad")
+in_func_transform = _find("torch._C:_are_functorch_transforms_active")
+current_node = _find("torch._C:_current_autograd_node")
+next_node_number = _find("torch.autograd:_get_sequence_nr")
+#: The function that a backward pass on the calling thread runs under.
+BACKWARD_FRAME = _find("torch.autograd.graph:_engine_run_backward").__name__
+#: `Function.apply`, less the checks that it makes in Python. Bind it with `__get__(None, cls)`.
+bare_apply = vars(_find("torch._C:_FunctionBase"))["apply"]
+
+# Attributes that are read where they are needed, since a call through here would cost time.
+_find("torch.autograd.forward_ad:_current_level")
+_find("torch:Tensor._base")
+_find("torch:Tensor._version")
+_find(f"{_TENSOR}:DTensor._local_tensor")
+_find(f"{_TENSOR}:DTensor._spec")
+for _name in ("_op", "_schema", "_overloadname"):
+    _find(f"torch:ops.aten.add.Tensor.{_name}")
 
 _DISPATCHER = f"{_TENSOR}:DTensor._op_dispatcher"
 _PROPAGATOR = f"{_DISPATCHER}.sharding_propagator"
@@ -56,6 +107,9 @@ TupleStrategy = _find(f"{_TENSOR}._op_schema:TupleStrategy")
 RuntimeSchemaInfo = _find(f"{_TENSOR}._op_schema:RuntimeSchemaInfo")
 redistribute_costs = _find(f"{_TENSOR}._ops.utils:generate_redistribute_costs")
 
+AsyncTensor = _find(f"{_FUNCOL}:AsyncCollectiveTensor")
+all_reduce = _find(f"{_FUNCOL}:all_reduce")
+all_to_all = _find(f"{_FUNCOL}:all_to_all_single")
 all_gather = _find(f"{_FUNCOL}:all_gather_single", f"{_FUNCOL}:all_gather_tensor")
 reduce_scatter = _find(f"{_FUNCOL}:reduce_scatter_single", f"{_FUNCOL}:reduce_scatter_tensor")
 #: There, gloo's reduce-scatter sums, whichever reduction it is asked for.
@@ -73,10 +127,17 @@ observe_redistribution = _find(
 )
 
 #: The homes of torch's context parallelism, which keeps the handler table that it saw at import.
-CONTEXT_PARALLEL = (
+_CONTEXT_PARALLEL = (
     f"{_TENSOR}.experimental._context_parallel._attention",
     f"{_TENSOR}.experimental._attention",
 )
+_RING = "torch_npu.distributed.tensor.experimental._context_parallel._npu_attention"
+
+#: Later versions dispatch in C++, which calls back for these steps.
+_dispatch = _find(f"{_DISPATCHER}.__class__.dispatch", default=None)
+if _dispatch is None:
+    _run_locally = _find(f"{_DISPATCHER}.__class__._dispatch_get_local_results_slow_path")
+    _finish = _find(f"{_DISPATCHER}.__class__._dispatch_fast_path_python_tail")
 
 _clear_python_cache = _find(f"{_PROPAGATOR}.propagate_op_sharding.cache.cache_clear")
 _clear_cpp_cache = _find("torch._C:_clear_DTensor_sharding_propagator_cache", default=lambda: None)
@@ -90,6 +151,58 @@ _is_included = _find("torch._C:_dispatch_tls_is_dispatch_key_included")
 
 def is_tracing() -> bool:
     return _mode(_FAKE) is not None or _is_included(_PYTHON_DISPATCHER)
+
+
+def handler_tables() -> list[dict[Any, Any]]:
+    """Return the table in use, then those that context parallelism will put back."""
+    kept = [getattr(sys.modules.get(m), "existing_custom_ops", None) for m in _CONTEXT_PARALLEL]
+    return [dispatcher._custom_op_handlers, *(table for table in kept if table is not None)]
+
+
+def lent_handlers() -> dict[Any, Any]:
+    """Return what torch_npu will put back on the ops that its ring attention holds for now."""
+    return getattr(sys.modules.get(_RING), "_cp_prev_handlers", {})
+
+
+def dispatcher_for(op: Any, strategy: Any, info: Any, single: Any, single_info: Any) -> Any:
+    """Return a DTensor dispatcher of our own, with just this rule. No other thread is affected."""
+    own = type(dispatcher)()
+    own._custom_op_handlers = {}
+    for table, value in {
+        "op_strategy_funcs": strategy,
+        "op_to_schema_info": info,
+        "op_single_dim_strategy_funcs": single,
+        "op_to_schema_info_for_single_dim_strategy": single_info,
+        "op_to_rules": rules.get(op),
+    }.items():
+        if value is not None:
+            getattr(own.sharding_propagator, table)[op] = value
+    return own
+
+
+def dispatch(own: Any, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run an op as DTensor does when it has no handler."""
+    if _dispatch:
+        own._allow_implicit_replication = dispatcher._allow_implicit_replication
+        return _dispatch(own, op, args, kwargs)
+    info = own.unwrap_to_op_info(op, args, kwargs)
+    own.sharding_propagator.propagate(info)
+    local, sharding, mesh = (
+        _run_locally(own, op, args, info),
+        info.output_sharding,
+        info.compute_mesh,
+    )
+    kinds = info.schema.is_inplace_op(), info.schema.is_out_variant_op()
+    if not any(kinds):
+        return own.wrap(local, sharding.output_spec)
+    is_member = mesh.get_coordinate() is not None
+    return _finish(own, op, args, kwargs, mesh, sharding, local, is_member, *kinds)
+
+
+def simulates_ranks(local: Any) -> bool:
+    """Whether this is a tensor of `LocalTensorMode`, which holds the shards of all ranks."""
+    module = sys.modules.get("torch.distributed._local_tensor")
+    return module is not None and isinstance(local, module.LocalTensor)
 
 
 def clear_propagator_caches() -> None:

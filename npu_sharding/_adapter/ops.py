@@ -7,25 +7,23 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
-from torch.utils import _python_dispatch
-from torch.utils._pytree import tree_map_only
 
 from .._errors import ShardingError, SpecError
 from .._notation.signature import Arguments, Kind, Parameter, Signature, TensorInfo
+from . import internals
 
-Op = OpOverload
-DispatchMode = _python_dispatch.TorchDispatchMode
+Op = internals.OpOverload
+DispatchMode = internals.TorchDispatchMode
 #: For work of our own, which a user's tracer, counter or checkpoint policy must not see.
-unobserved = _python_dispatch._disable_current_modes
+unobserved = internals.without_modes
 
 
 def overloads_of(op: Any) -> list[Op]:
     """Return the overloads of an overload, a packet or a `custom_op`, the default one first."""
     op = getattr(op, "_opoverload", op) if isinstance(op, torch.library.CustomOpDef) else op
-    if isinstance(op, OpOverload):
+    if isinstance(op, Op):
         return [op]
-    if isinstance(op, OpOverloadPacket):
+    if isinstance(op, internals.OpOverloadPacket):
         return [getattr(op, name) for name in sorted(op.overloads(), key=lambda n: n != "default")]
     raise SpecError(
         f"{op!r} is not an operator. Pass torch.ops.NAMESPACE.NAME, one of its overloads, or what "
@@ -53,7 +51,7 @@ def signature_of(op: Op) -> Signature:
 
 
 def parse_signature(schema: str) -> Signature:
-    return _signature(schema.partition("(")[0], torch._C.parse_schema(schema))
+    return _signature(schema.partition("(")[0], internals.parse_schema(schema))
 
 
 def _signature(name: str, schema: Any) -> Signature:
@@ -82,7 +80,11 @@ def schema_text(op: Op) -> str:
 
 
 def has_kernel(op: Op, key: str) -> bool:
-    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+    return internals.has_kernel(op.name(), key)
+
+
+def is_taken_apart(op: Op) -> bool:
+    return has_kernel(op, "CompositeImplicitAutograd")
 
 
 def infer(op: Op, arguments: Arguments) -> Sequence[Any] | None:
@@ -99,4 +101,4 @@ def infer(op: Op, arguments: Arguments) -> Sequence[Any] | None:
         raise ShardingError(f"{signature.name}: {problem}") from error
     except RuntimeError:  # it has no fake kernel, or a shape depends on values
         return None
-    return tree_map_only(torch.Tensor, TensorInfo.of, result)
+    return internals.pytree.tree_map_only(torch.Tensor, TensorInfo.of, result)
