@@ -6,15 +6,18 @@ Its on-disk caches do not see our rules, so a digest of them goes into their key
 from __future__ import annotations
 
 import dataclasses
+import dis
 import hashlib
+import os
 import re
 import sys
-from collections.abc import Iterable
-from functools import cache, partial
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from pathlib import Path
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
+import torch
 import torch.compiler.config
 from torch.fx.experimental import proxy_tensor
 
@@ -23,6 +26,10 @@ from . import dtensors
 from .record import OpRecord
 
 _OURS = re.compile(r"\|npu_sharding:\w+")
+_PACKAGE = Path(__file__).parents[1]
+_LIBRARIES = ("npu_sharding", "numpy", "torch", "torch_npu", "triton")
+#: Where partials, methods, properties and caches keep the code that they run.
+_HELD = ("func", "args", "keywords", "__func__", "__self__", "fget", "__wrapped__")
 _tag = ""
 
 
@@ -64,48 +71,110 @@ def _digest(text: str) -> str:
 def _digest_of(entry: OpRecord) -> str:
     if not entry.digest:
         spec = entry.spec
-        entry.digest = _digest(_describe([spec.signature.name, spec.form, spec.function], set()))
+        left_out = ("signature", "samples")
+        parts = [getattr(spec, f.name) for f in dataclasses.fields(spec) if f.name not in left_out]
+        try:
+            entry.digest = _digest(_describe([spec.signature.name, *parts], {}))
+        except RecursionError:  # too much to spell out, so match no earlier process
+            entry.digest = os.urandom(16).hex()
     return entry.digest
 
 
 @cache
 def _engine() -> str:
-    return str([_file(str(path)) for path in sorted(Path(__file__).parents[1].glob("_*/*.py"))])
+    """The package's own code, the built-in specs included."""
+    paths = [path for depth in range(3) for path in _PACKAGE.glob("*/" * depth + "*.py")]
+    return str([_file(str(path)) for path in sorted(paths) if "_tools" not in path.parts[-3:]])
 
 
-@cache
-def _file(path: str) -> str:
+def _file(path: str | None) -> str:
     try:
-        return _digest(Path(path).read_text(errors="replace"))
+        return hashlib.sha256(Path(path or "").read_bytes()).hexdigest()
     except OSError:  # code from a prompt or a notebook
         return ""
 
 
-def _describe(value: Any, seen: set[int]) -> str:
-    """Spell a value out, with the code, closure and constants of each function in it."""
+def _is_users(module: str | None) -> bool:
+    top = (module or "").partition(".")[0]
+    return top not in sys.stdlib_module_names and top not in _LIBRARIES
+
+
+def _describe(value: Any, seen: dict[Any, Any], names: tuple[str, ...] = ()) -> str:
+    """Spell a value out, with all of the user's code and data that it can reach.
+
+    Of a module, that is its file and those of its attributes that the code at hand `names`.
+    """
+    if value is None or isinstance(value, (str, bytes, int, float)):
+        return repr(value)
+    key = id(value), names if isinstance(value, ModuleType) else ()
+    if key in seen:
+        return f"#{seen[key][0]}"
+    seen[key] = len(seen), value  # held, so that no other object takes its id
     if isinstance(value, FunctionType):
-        if id(value) in seen:
-            return value.__qualname__
-        seen.add(id(value))
-        code = value.__code__
-        used = [value.__globals__.get(name) for name in code.co_names]
-        near = [v for v in used if isinstance(v, (str, int, float, tuple)) or
-                (isinstance(v, FunctionType) and v.__globals__ is value.__globals__)]  # fmt: skip
-        cells = [_contents(cell) for cell in value.__closure__ or ()]
-        value = [_file(code.co_filename), code, value.__defaults__, cells, near]
-    elif isinstance(value, CodeType):
-        value = [value.co_code, value.co_names, value.co_consts]
-    elif isinstance(value, partial):
-        value = [value.func, value.args, value.keywords]
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = [getattr(value, field.name) for field in dataclasses.fields(value)]
-    elif isinstance(value, dict):
-        value = list(value.items())
-    elif isinstance(value, (set, frozenset)):
-        value = sorted(map(repr, value))
+        names = _names(value.__code__)
+    return f"[{','.join(_describe(part, seen, names) for part in _parts(value, names))}]"
+
+
+def _parts(value: Any, names: tuple[str, ...]) -> Iterable[Any]:
     if isinstance(value, (list, tuple)):
-        return f"[{','.join(_describe(item, seen) for item in value)}]"
-    return repr(value)
+        return value
+    if isinstance(value, Mapping):
+        return [part for item in value.items() for part in item]
+    if isinstance(value, (set, frozenset)):
+        return sorted(value, key=repr)
+    if isinstance(value, FunctionType):
+        cells = [_contents(cell) for cell in value.__closure__ or ()]
+        parts = [value.__qualname__, value.__defaults__, value.__kwdefaults__, cells]
+        if not _is_users(value.__globals__.get("__name__")):
+            return parts
+        code, used = value.__code__, [value.__globals__.get(name) for name in names]
+        return [
+            *parts,
+            _file(code.co_filename),
+            code,
+            used,
+            list(_imports(code, value.__globals__)),
+        ]
+    if isinstance(value, CodeType):
+        return [value.co_code, value.co_names, value.co_consts]
+    if isinstance(value, ModuleType):
+        if not _is_users(value.__name__):
+            return [value.__name__]
+        return [_file(vars(value).get("__file__")), *map(vars(value).get, names)]
+    if isinstance(value, type):
+        if not _is_users(value.__module__):
+            return [value.__qualname__]
+        own = {k: v for k, v in vars(value).items() if callable(v) or not k.startswith("__")}
+        return [value.__bases__, own]
+    if isinstance(value, torch.Tensor):
+        is_table = type(value) is torch.Tensor and value.is_cpu and value.numel() <= 4096
+        return [str(value.shape), str(value.tolist() if is_table else value.dtype)]
+    if dataclasses.is_dataclass(value):
+        return [type(value), *(getattr(value, f.name) for f in dataclasses.fields(value))]
+    if _is_users(type(value).__module__) or isinstance(value, SimpleNamespace):
+        return [type(value), getattr(value, "__dict__", None) or repr(value).partition(" at 0x")[0]]
+    held = [getattr(value, name) for name in _HELD if name in dir(value)]
+    return [getattr(value, "__name__", ""), *held] if held else [repr(value)]
+
+
+def _names(code: CodeType) -> tuple[str, ...]:
+    inner = [_names(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
+    return sum(inner, code.co_names)
+
+
+def _imports(code: CodeType, scope: dict[str, Any]) -> Iterator[Any]:
+    """Yield the user's modules that a function imports as it runs."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for n, step in enumerate(steps):
+        if isinstance(step.argval, CodeType):
+            yield from _imports(step.argval, scope)
+        elif step.opname == "IMPORT_NAME":
+            level, wanted = steps[n - 2].argval, steps[n - 1].argval
+            if level or _is_users(step.argval):
+                try:
+                    yield __import__(step.argval, scope, None, wanted, level)
+                except Exception:  # it cannot be read yet, so match no earlier process
+                    yield os.urandom(16)
 
 
 def _contents(cell: Any) -> Any:
