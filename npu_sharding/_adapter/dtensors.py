@@ -115,15 +115,26 @@ def is_masked(placement: Any) -> bool:
 def unmask(tensor: DTensor) -> None:
     """Turn the masked partial that an embedding leaves into a plain one, in place.
 
-    Its mask can be applied once only, so the tensor's other users must see the change too.
+    Lookups share a mask, and count its uses. So it is applied once, to the lookup's own output,
+    and all views of that see the change.
     """
-    spec: Any = tensor._spec
-    for placement in filter(is_masked, spec.placements):
-        if placement.mask_buffer.data is not None:
-            placement.mask_buffer.apply_mask(tensor._local_tensor)
-            placement.mask_buffer.release_mask()
-    placements = tuple(Partial(p.reduce_op) if is_masked(p) else p for p in spec.placements)
-    tensor._spec = DTensorSpec(spec.mesh, placements, spec.tensor_meta)
+    base = tensor._base
+    owner = base if isinstance(base, DTensor) else tensor
+    local = owner._local_tensor
+    buffers: list[Any] = [p.mask_buffer for p in spec_of(owner).placements if is_masked(p)]
+    if any(b.data is None or b.data.shape != local.shape[: b.data.ndim] for b in buffers):
+        raise ShardingError(
+            "comes from a lookup in a sharded table, whose mask is used up or no longer fits. "
+            "Redistribute the lookup's output once, right after the lookup, and use the result."
+        )
+    with torch.no_grad():
+        for buffer in buffers:
+            buffer.apply_mask(local)
+            buffer.release_mask()
+    for changed in (owner, tensor):
+        spec = spec_of(changed)
+        placements = tuple(Partial(p.reduce_op) if is_masked(p) else p for p in spec.placements)
+        changed._spec = DTensorSpec(spec.mesh, placements, spec.tensor_meta)
 
 
 def may_be_plain(tensor: torch.Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""The function that DTensor calls for every op with a spec, and its bounded cache of plans."""
+"""The function that DTensor calls for every op with a spec."""
 
 from __future__ import annotations
 
@@ -10,79 +10,108 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from .._errors import ShardingError, SpecError
 from .._notation.signature import Arguments
-from . import compiling, dtensors, internals
+from . import compiling, dtensors, plans
 from .call_site import call_site
+from .internals import is_tracing, strategies
+from .plans import forget_plans
 from .prepared import PreparedCall
-from .record import OpRecord
+from .record import Hook, OpRecord, hooks
 
-CACHE_SIZE = 512
+__all__ = ["Hook", "forget_plans", "handle", "hooks", "prepare", "through_hooks"]
 
-#: A tool's way around each call: hook(prepared, arguments, proceed) returns what proceed() does.
-Hook = Callable[[PreparedCall, Arguments, Callable[[], Any]], Any]
-hooks: list[Hook] = []
-
-_cache: dict[tuple[Any, ...], PreparedCall] = {}
 _log = logging.getLogger("npu_sharding")
 
 
-def forget_plans() -> None:
-    _cache.clear()
-
-
 def handle(entry: OpRecord, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    key = prepared = None
-    if not internals.is_tracing():  # symbolic sizes do not hash; a cached plan would skip guards
-        key = _key_of_call(entry, args, kwargs)
-        prepared = _cache.get(key)
-    if prepared is None:
-        prepared = _prepare(entry, args, kwargs, key)
-    if prepared.is_direct and not hooks:
-        return prepared.run_direct(args, kwargs)
-    arguments = prepared.signature.name_arguments(args, kwargs)
-    proceed = partial(prepared.run, arguments)
+    # Symbolic sizes do not hash, and a cached plan would skip guards.
+    prepared = prepare(entry, args, kwargs, not is_tracing())
+    try:
+        if prepared.is_direct and not hooks:
+            return prepared.run_direct(args, kwargs)
+        arguments = prepared.signature.name_arguments(args, kwargs)
+        if prepared.plan is None:
+            return through_hooks(prepared, arguments, partial(prepared.run_other, args, kwargs))
+        return through_hooks(prepared, arguments, partial(prepared.run, arguments))
+    except (SpecError, RuntimeError):
+        prepared.require_chunks(prepared.signature.name_arguments(args, kwargs))
+        raise
+
+
+def through_hooks(prepared: PreparedCall, arguments: Arguments, proceed: Callable[[], Any]) -> Any:
     for hook in hooks:
         proceed = partial(hook, prepared, arguments, proceed)
     return proceed()
 
 
-def _key_of_call(entry: OpRecord, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    key = (entry, torch.is_grad_enabled(), *map(_key, args))
-    return (*key, *kwargs, *map(_key, kwargs.values())) if kwargs else key
+def prepare(
+    entry: OpRecord, args: tuple[Any, ...], kwargs: dict[str, Any], cached: bool
+) -> PreparedCall:
+    if not cached:
+        return _prepare(entry, args, kwargs, None)
+    # With the strategy in the key, a rule that is registered later is noticed.
+    key, mesh = [entry, strategies.get(entry.op), torch.is_grad_enabled(), *kwargs], None
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        if type(value) is DTensor:  # as `_key` does, less the time of calling it
+            spec = value._spec
+            key += spec, getattr(spec, _STRIDES_ARE_ORDER, None), value.requires_grad
+            mesh = spec.mesh if mesh is None else mesh
+        else:
+            key.append(_key(value))
+    if mesh is None:
+        mesh = _first_mesh((*args, *kwargs.values()))
+    try:
+        prepared: PreparedCall = vars(mesh)[plans.ATTRIBUTE][tuple(key)]
+    except KeyError:
+        pass
+    else:
+        prepared.hits += 1
+        return prepared
+    return _prepare(entry, args, kwargs, tuple(key))
+
+
+_STRIDES_ARE_ORDER = "use_strided_shard_as_shard_order"  # equal specs may differ in it
 
 
 def _key(value: Any) -> Any:
     if isinstance(value, DTensor):
-        spec = value._spec
-        # Equal specs may differ in this flag, and equal meshes in their process groups.
-        flag = getattr(spec, "use_strided_shard_as_shard_order", None)
-        return spec, flag, id(spec.mesh), value.requires_grad
+        return value._spec, getattr(value._spec, _STRIDES_ARE_ORDER, None), value.requires_grad
     if isinstance(value, torch.Tensor):
         return value.shape, value.dtype, value.requires_grad, dtensors.may_be_plain(value)
-    if isinstance(value, list):
+    if isinstance(value, (list, tuple)):
         return tuple(map(_key, value))
     return type(value), value  # 1 == 1.0 == True
+
+
+def _first_mesh(values: Any) -> Any:
+    for value in values:
+        if isinstance(value, DTensor):
+            return value._spec.mesh
+        if isinstance(value, (list, tuple)) and (mesh := _first_mesh(value)) is not None:
+            return mesh
+    return None
 
 
 def _prepare(
     entry: OpRecord, args: tuple[Any, ...], kwargs: dict[str, Any], key: Any
 ) -> PreparedCall:
-    arguments = entry.spec.signature.name_arguments(args, kwargs)
-    if key is None:
+    signature, generation = entry.spec.signature, plans.generation
+    arguments = signature.name_arguments(args, kwargs)
+    if key is None and is_tracing():
         compiling.note_trace(entry, arguments)
-    for _, _, tensor in entry.spec.signature.each_tensor(arguments):
+    for name, _, tensor in signature.each_tensor(arguments):
         if isinstance(tensor, DTensor) and any(map(dtensors.is_masked, tensor.placements)):
-            dtensors.unmask(tensor)
-            # The old key names the mask, which the next such call must apply too.
-            key = key and _key_of_call(entry, args, kwargs)
-            if key in _cache:
-                return _cache[key]
+            try:
+                dtensors.unmask(tensor)
+            except ShardingError as error:
+                raise ShardingError(f"{signature.name}: '{name}' {error}") from None
+            return prepare(entry, args, kwargs, key is not None)  # the old key names the mask
     prepared = PreparedCall(entry, arguments)
+    prepared.require_chunks(arguments)
     if key is not None:
-        if len(_cache) >= CACHE_SIZE:
-            _cache.pop(next(iter(_cache)), None)
-        _cache[key] = prepared
+        plans.keep(key, prepared, generation)
     if _log.isEnabledFor(logging.INFO):
-        what = prepared.plan.summary() if prepared.plan else "left to the previous rule"
-        _log.info("%s at %s: %s", entry.spec.signature.name, call_site(), what)
+        what = prepared.plan.summary() if prepared.plan else prepared.why_not_ours
+        _log.info("%s at %s: %s", signature.name, call_site(), what)
     return prepared

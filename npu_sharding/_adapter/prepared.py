@@ -14,7 +14,10 @@ from .._errors import ShardingError
 from .._notation.pattern import item_name
 from .._notation.rules import REPLICATE, Places
 from .._notation.signature import Arguments, TensorInfo, get, put
+from .._planning.call import GlobalCall
+from .._planning.chunks import local_shape
 from .._planning.plan import Plan
+from .._planning.routes import effective
 from .._planning.search import choose
 from .._runtime.rank import RankRun, slot_number
 from . import collectives, dtensors, internals
@@ -22,7 +25,7 @@ from .record import OpRecord
 
 
 class PreparedCall:
-    """`plan` is None for a call that stays with the rule that was in force before ours."""
+    """`plan` is None for a call that goes to another rule, and `why_not_ours` says why."""
 
     def __init__(self, entry: OpRecord, arguments: Arguments) -> None:
         self.entry = entry
@@ -32,8 +35,16 @@ class PreparedCall:
         self.mesh = self._common_mesh()
         self.plan: Plan | None = None
         self.is_direct = False
+        self.hits = 0
         self._share: RankRun | None = None  # stays None on a rank outside the mesh
         self._outputs: dict[tuple[int, int | None], tuple[torch.Size, torch.dtype, Any]] = {}
+
+        self.plain_error = None
+        self.why_not_ours = "left to the previous rule, since the spec does not cover this call"
+        if entry.is_superseded and not entry.is_replicated:
+            self.why_not_ours = "left to a rule that was registered after the spec"
+            return
+        self._require_real_ranks(arguments)
 
         plain = [
             n for n, t in tensors.items() if n not in self.specs and not dtensors.may_be_plain(t)
@@ -42,12 +53,53 @@ class PreparedCall:
         if self.plain_error:
             if entry.previous.handler is None or entry.is_replicated:
                 raise self.plain_error
+            self.why_not_ours = f"left to the previous rule, since '{plain[0]}' is a plain tensor"
             return  # some of torch_npu's handlers take plain tensors
         infos = signature.defaults | signature.map_tensors(TensorInfo.of, arguments)
         call = entry.call(infos, tuple(self.mesh.shape), tuple(map(self._places, tensors)))
         if call is not None:
+            if entry.is_replicated:
+                self._require_whole_if_written(call)
             self.plan = choose(call)
             self._set_up(self.plan)
+
+    def require_chunks(self, arguments: Arguments) -> None:
+        """Raise if this rank's shard of an input is not the one that its placements promise."""
+        if self._share is None or internals.is_tracing():
+            return
+        call = self._share.plan.call
+        tensors = self.signature.each_tensor(arguments)
+        for (name, index, tensor), info, places in zip(
+            tensors, call.inputs, call.places, strict=True
+        ):
+            found = list(dtensors.local_of(tensor).shape)
+            due = local_shape(info.shape, places, call.mesh, self._share.rank)
+            is_plain = all(place.blocks == 1 for place in places)
+            if found != due and is_plain and not (0 in found and 0 in due):
+                raise ShardingError(
+                    f"{self.signature.name}: this rank's shard of '{item_name(name, index)}' is "
+                    f"{found}, but must be {due}: DTensor's shards follow torch.chunk, and not "
+                    f"tensor_split. Cut the whole of {list(info.shape)} with torch.chunk "
+                    "or distribute_tensor."
+                )
+
+    def _require_real_ranks(self, arguments: Arguments) -> None:
+        for _, _, tensor in self.signature.each_tensor(arguments):
+            if internals.simulates_ranks(dtensors.local_of(tensor)):
+                raise ShardingError(
+                    f"{self.signature.name}: npu_sharding does not run under LocalTensorMode. Use "
+                    "real ranks (gloo will do), or npu_sharding.check, which needs one process."
+                )
+
+    def _require_whole_if_written(self, call: GlobalCall) -> None:
+        for slot, places in zip(call.expanded.inputs, call.places, strict=True):
+            is_whole = set(effective(places, call.mesh)) == {REPLICATE}
+            if self.signature.parameters[slot.key].mutated and not is_whole:
+                raise ShardingError(
+                    f"{self.signature.name} is on the fallback list, but cannot run replicated: it "
+                    f"writes to '{slot.name}', which is not replicated. List the others by name, "
+                    f"or redistribute '{slot.name}' to Replicate."
+                )
 
     def _common_mesh(self) -> DeviceMesh:
         if not self.specs:
@@ -83,8 +135,11 @@ class PreparedCall:
             return
         self._share = RankRun(plan, rank, collectives.OnMesh(mesh))
         self._moves = [i for i, steps in enumerate(plan.routes) if steps]
+        parameters = self.signature.parameters
+        self._written = [slot for slot in plan.call.expanded.inputs if parameters[slot.key].mutated]
         self.is_direct = self.signature.is_simple and not (
             self._moves
+            or self._written
             or self._share.empty
             or self._share.size_arguments
             or plan.runs_body
@@ -100,17 +155,19 @@ class PreparedCall:
         return self._wrap(0, None, result)
 
     def run(self, arguments: Arguments) -> Any:
-        if self.plan is None:
-            return self._run_previous(arguments)
+        assert self.plan is not None
         share, signature = self._share, self.signature
         wrap: Callable[..., Any]
         if share is None:
             outputs, wrap = self._inferred(self.plan), partial(self._wrap_nothing, self.plan)
         else:
+            self._require_real_ranks(arguments)
             local = signature.map_tensors(dtensors.local_of, arguments)
             for i in self._moves:
                 self._move(share, i, local)
             outputs, wrap = signature.as_tuple(share.run(self.entry.op, local)), self._wrap
+            for slot in self._written:  # the kernel saw only the shard, which counts for itself
+                torch.autograd.graph.increment_version(get(arguments, slot.key, slot.index))
         results = list(outputs)
         for position, (kind, value) in enumerate(zip(signature.returns, outputs, strict=True)):
             if position in signature.returned_inputs:
@@ -121,9 +178,9 @@ class PreparedCall:
                 results[position] = [wrap(position, i, item) for i, item in enumerate(value)]
         return signature.as_result(results)
 
-    def _run_previous(self, arguments: Arguments) -> Any:
+    def run_other(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
-            return self.entry.run_previous(arguments)
+            return self.entry.run_other_rule(args, kwargs)
         except RuntimeError as error:
             if self.plain_error:
                 raise self.plain_error from error

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -19,6 +19,21 @@ from .dry_run import DryRun
 fallbacks: list[Callable[[str], bool]] = []
 
 
+#: A tool's way around each call: hook(prepared, arguments, proceed) returns what proceed() does.
+#: One with a method `on_move(op, transfer)` also hears of the bytes that no plan counts.
+Hook = Callable[[Any, Arguments, Callable[[], Any]], Any]
+hooks: list[Hook] = []
+#: True while a handler other than ours runs, and must be given the strategy that came with it.
+in_other_handler: ContextVar[bool] = ContextVar("in_other_handler", default=False)
+
+_TABLES = (
+    internals.strategies,
+    internals.schema_infos,
+    internals.single_dim_strategies,
+    internals.single_dim_infos,
+)
+
+
 class Registration(NamedTuple):
     """An op's entries in DTensor's tables."""
 
@@ -30,34 +45,23 @@ class Registration(NamedTuple):
 
     @classmethod
     def read(cls, op: ops.Op) -> Registration:
-        return cls(*(tables[0].get(op) for tables in _tables()))
+        return cls(*(table.get(op) for table in (internals.handler_tables()[0], *_TABLES)))
 
     @property
     def is_a_rule(self) -> bool:
         return bool(self.handler or self.strategy or self.single_dim_strategy)
 
     def write(self, op: ops.Op) -> None:
-        for tables, value in zip(_tables(), self, strict=True):
-            for table in tables:
-                if value is None:
-                    table.pop(op, None)
-                else:
-                    table[op] = value
-
-
-def _tables() -> list[list[dict[ops.Op, Any]]]:
-    """Look the handler table up each time: torch_npu and context parallelism both rebind it."""
-    handlers = [internals.dispatcher._custom_op_handlers]
-    for name in internals.CONTEXT_PARALLEL:
-        if (kept := getattr(sys.modules.get(name), "existing_custom_ops", None)) is not None:
-            handlers.append(kept)
-    return [
-        handlers,
-        [internals.strategies],
-        [internals.schema_infos],
-        [internals.single_dim_strategies],
-        [internals.single_dim_infos],
-    ]
+        handlers = internals.handler_tables()
+        changes = [*zip(_TABLES, self[1:], strict=True), *((t, self.handler) for t in handlers)]
+        if op in (lent := internals.lent_handlers()):  # ring attention stays until it is turned off
+            lent[op] = self.handler
+            changes = [(table, self.handler) for table in handlers if table is not handlers[0]]
+        for table, value in changes:
+            if value is None:
+                table.pop(op, None)
+            else:
+                table[op] = value
 
 
 def has_rule(op: ops.Op) -> bool:
@@ -73,6 +77,9 @@ class OpRecord:
     previous: Registration = field(default_factory=Registration)
     traced: bool = False  # whether a compiled graph may hold one of its plans
     digest: str = ""
+    ours: Registration | None = None  # what we last put in DTensor's tables
+    is_installed: bool = False
+    _dispatcher: tuple[Registration, Any] | None = None
 
     @property
     def had_rule(self) -> bool:
@@ -96,10 +103,41 @@ class OpRecord:
             form, spec.bind(form, arguments), arguments, mesh, places, DryRun(self.op)
         )
 
-    def run_previous(self, arguments: Arguments) -> Any:
-        ours = Registration.read(self.op)
-        self.previous.write(self.op)
-        try:
-            return self.op(**arguments)
-        finally:
-            ours.write(self.op)
+    def beneath(self) -> Registration:
+        """Return what DTensor's tables would hold without us, later registrations included."""
+        now = Registration.read(self.op)
+        if self.op in (lent := internals.lent_handlers()):
+            now = (self.ours or self.previous)._replace(handler=lent[self.op])
+        if self.ours is None:
+            return now
+        triples = zip(self.previous, self.ours, now, strict=True)
+        return Registration(*(old if found is ours else found for old, ours, found in triples))
+
+    @property
+    def is_superseded(self) -> bool:
+        """Whether a rule was registered for the op after the spec, and so goes first."""
+        if self.ours is None or not self.is_installed:
+            return False
+        handler = internals.dispatcher._custom_op_handlers.get(self.op)
+        return (
+            internals.strategies.get(self.op) is not self.ours.strategy
+            or self.op in internals.single_dim_strategies
+            or (handler is not None and handler is not self.ours.handler)
+        )
+
+    def run_other_rule(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run the rule that came after the spec, or else the one before it."""
+        other = Registration.read(self.op)._replace(handler=None)
+        if not self.is_superseded:
+            other = self.previous
+        if other.handler:
+            token = in_other_handler.set(True)
+            try:
+                return other.handler(self.op, args, kwargs)
+            finally:
+                in_other_handler.reset(token)
+        # A new dispatcher starts with an empty cache, so the rule is kept beside its own.
+        kept = self._dispatcher
+        if kept is None or kept[0] != other:
+            self._dispatcher = kept = other, internals.dispatcher_for(self.op, *other[1:])
+        return internals.dispatch(kept[1], self.op, args, kwargs)

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from .._errors import SpecError
 from .._notation.spec import Spec
 from . import compiling, handler, internals, ops, strategy
-from .record import OpRecord, Registration
+from .record import OpRecord, Registration, in_other_handler
 
 entries: dict[ops.Op, OpRecord] = {}
 _enabled = True
+_lock = threading.RLock()
 
 
 def register(specs: Sequence[tuple[ops.Op, Spec]]) -> None:
     """Register all of the specs or, if one is faulty, none."""
-    for _, spec in specs:
+    for op, spec in specs:
         signature = spec.signature
         for name in signature.returned_inputs.values():
             if not signature.parameters[name].mutated:
@@ -24,61 +28,82 @@ def register(specs: Sequence[tuple[ops.Op, Spec]]) -> None:
                     f"{signature.name} returns a view of '{name}', which a redistribution would "
                     "break. Let it return a new tensor."
                 )
+        if ops.is_taken_apart(op):
+            raise SpecError(
+                f"{signature.name} is CompositeImplicitAutograd: torch takes it apart before "
+                "DTensor sees it, so a spec would never run. Call it from a function under "
+                "@npu_sharding.sharded, or define it with torch.library.custom_op."
+            )
         spec.validate()
-    replaced = [entries[op] for op, _ in specs if op in entries]
-    if _enabled:
-        _uninstall(replaced)
-    for op, spec in specs:  # the reference belongs to the op, and outlives a spec
-        old = entries.get(op)
-        entries[op] = OpRecord(op, spec, old.reference, old.schema) if old else OpRecord(op, spec)
-    if _enabled:
-        _install(entries[op] for op, _ in specs)
-    changed(replaced)
+    with _lock:
+        replaced = [entries[op] for op, _ in specs if op in entries]
+        for op, spec in specs:  # the reference belongs to the op, and outlives a spec
+            old = entries.get(op) or OpRecord(op, spec)
+            entry = replace(old, spec=spec, traced=False, digest="")
+            if _enabled:
+                _install(entry)
+            entries[op] = entry
+            old.is_installed = False  # a call that is on its way to it is not taken for superseded
+        changed(replaced)
 
 
 def unregister(op: ops.Op) -> None:
-    entry = entries.pop(op)
-    if _enabled:
-        _uninstall([entry])
-    changed([entry])
+    with _lock:
+        _uninstall(entry := entries.pop(op))
+        changed([entry])
 
 
 def enable() -> None:
     """Put every spec in force, also over a rule that was registered after ours."""
-    global _enabled
-    _install(entries.values())
-    _enabled = True
-    changed(entries.values())
+    _switch(True)
 
 
 def disable() -> None:
-    """Give DTensor back exactly the rules that it had before. The ops stay defined."""
+    """Leave DTensor with exactly the rules that it would have without us. The ops stay defined."""
+    _switch(False)
+
+
+def _switch(on: bool) -> None:
     global _enabled
-    if _enabled:
-        _uninstall(entries.values())
-    _enabled = False
-    changed(entries.values())
+    with _lock:
+        for entry in entries.values():
+            (_install if on else _uninstall)(entry)
+        _enabled = on
+        changed(entries.values())
 
 
 def changed(affected: Iterable[OpRecord]) -> None:
     """Drop everything that was derived from the rules as they were."""
-    handler.forget_plans()
-    internals.clear_propagator_caches()
-    compiling.specs_changed(entries.values() if _enabled else (), affected)
+    with _lock:
+        handler.forget_plans()
+        internals.clear_propagator_caches()
+        compiling.specs_changed(entries.values() if _enabled else (), affected)
 
 
 def is_in_force(entry: OpRecord) -> bool:
-    return getattr(Registration.read(entry.op).handler, "func", None) is handler.handle
+    return entry.is_installed and not entry.is_superseded
 
 
-def _install(chosen: Iterable[OpRecord]) -> None:
-    for entry in chosen:
-        if not is_in_force(entry):
-            entry.previous = Registration.read(entry.op)
-        ours = partial(handler.handle, entry), partial(strategy.strategy, entry)
-        Registration(*ours, strategy.schema_info(entry)).write(entry.op)
+def _strategy(op: ops.Op, schema: Any) -> Any:
+    """Others save a strategy and put it back later, so an op keeps this one through all changes."""
+    entry = entries.get(op)
+    if entry and entry.is_installed and not in_other_handler.get():
+        return strategy.strategy(entry, schema)
+    return strategy.earlier(entry.previous if entry else Registration(), schema)
 
 
-def _uninstall(chosen: Iterable[OpRecord]) -> None:
-    for entry in chosen:
+def _install(entry: OpRecord) -> None:
+    entry.previous = entry.beneath()
+    kept = entry.ours or Registration(
+        None, partial(_strategy, entry.op), strategy.schema_info(entry)
+    )
+    entry.ours = kept._replace(handler=partial(handler.handle, entry))
+    entry.ours.write(entry.op)
+    entry.is_installed = True
+
+
+def _uninstall(entry: OpRecord) -> None:
+    if entry.is_installed:
+        entry.previous = entry.beneath()
         entry.previous.write(entry.op)
+        entry.is_installed = False

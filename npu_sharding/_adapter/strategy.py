@@ -12,7 +12,7 @@ from .._planning.plan import Plan
 from .._planning.search import changes, choose, options_for
 from .._runtime.rank import slot_number
 from . import dtensors, internals
-from .record import OpRecord
+from .record import OpRecord, Registration
 
 
 def schema_info(entry: OpRecord) -> Any:
@@ -37,15 +37,19 @@ def strategy(entry: OpRecord, schema: Any) -> Any:
         signature.defaults | infos, tuple(mesh.shape), tuple(map(dtensors.places_of, listed))
     )
     if call is None:
-        if entry.previous.strategy is None:
-            raise NotImplementedError(f"the spec of {signature.name} does not cover this call")
-        return entry.previous.strategy(schema)
+        return earlier(entry.previous, schema)
     best, options = choose(call, _runs_under_stock_dispatch), options_for(call)
     near = [
         Plan(call, rules) for m in range(mesh.ndim) for rules in changes(best.rules, m, options)
     ]
     plans = [best, *(p for p in near if p.refusal() is None and _runs_under_stock_dispatch(p))]
     return internals.OpStrategy([_offer(plan, mesh, given) for plan in plans])
+
+
+def earlier(previous: Registration, schema: Any) -> Any:
+    if previous.strategy is None:
+        raise NotImplementedError(f"no strategy of {schema.op} covers this call")
+    return previous.strategy(schema)
 
 
 def _spec(value: Any) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from .._adapter import registry
+from .._adapter import internals, registry
 from .._adapter.prepared import PreparedCall
 from .._adapter.record import OpRecord
 from .._notation.rules import Places, format_table
@@ -53,10 +53,12 @@ def explain(op: Any, /, *args: Any, **kwargs: Any) -> Explanation:
     """Return the plan for this call on DTensors. Nothing runs, and nothing is communicated."""
     entry, arguments = entry_for_call(op, args, kwargs)
     prepared = PreparedCall(entry, arguments)
-    return describe(entry, tuple(prepared.mesh.shape), prepared.plan)
+    return describe(entry, tuple(prepared.mesh.shape), prepared.plan, prepared.why_not_ours)
 
 
-def describe(entry: OpRecord, mesh: tuple[int, ...], plan: Plan | None) -> Explanation:
+def describe(
+    entry: OpRecord, mesh: tuple[int, ...], plan: Plan | None, why_not_ours: str = ""
+) -> Explanation:
     name = entry.spec.signature.name
     reasons = (
         []
@@ -64,10 +66,12 @@ def describe(entry: OpRecord, mesh: tuple[int, ...], plan: Plan | None) -> Expla
         else ["This spec is not in force. Call npu_sharding.enable()."]
     )
     if plan is None:
-        reasons.append(
-            "The spec does not cover this call, which stays with the rule that was there before: "
-            "the vendor's, for an op of torch_npu."
-        )
+        if entry.op in internals.lent_handlers():
+            reasons = ["While context parallelism is on, torch_npu's ring attention runs this op."]
+        else:
+            why = why_not_ours or "left to the previous rule, since the spec does not cover it"
+            whose = "" if reasons else " That is the vendor's rule, for an op of torch_npu."
+            reasons.append(f"The call is {why}.{whose}")
         return Explanation(name, mesh, reasons=reasons)
     call = plan.call
     if entry.is_replicated:

@@ -105,3 +105,22 @@ def test_assertion_raises_one_ranks_error_on_all(mesh):
 
     with pytest.raises(AssertionError, match=r"(?s)rank 2: .*only here"):
         assert_matches_whole(fails_on_one, place(mesh, torch.ones(4), S(0)))
+
+
+@pytest.mark.parametrize("view_first", [True, False])
+def test_two_lookups_and_a_view_share_one_mask(mesh, view_first):
+    words, table, gamma = torch.tensor([[0, 3, 5], [7, 2, 4]]), torch.randn(8, 4), torch.ones(4)
+    ids, sharded_table = place(mesh, words), place(mesh, table, S(0))
+    a, b = (torch.nn.functional.embedding(ids, sharded_table) for _ in range(2))
+    expected = torch.nn.functional.rms_norm(table[words], [4], eps=1e-6)
+    for x in (a.view(6, 4), a, b) if view_first else (a, a.view(6, 4), b):
+        y = npu.npu_rms_norm(x, place(mesh, gamma))[0]
+        assert_values(y, expected.view(y.shape))
+
+
+def test_lookup_whose_mask_is_used_up_raises(mesh):
+    ids, table = place(mesh, torch.tensor([0, 3, 5])), place(mesh, torch.randn(8, 4), S(0))
+    a, b = (torch.nn.functional.embedding(ids, table) for _ in range(2))
+    a.full_tensor(), a.full_tensor()
+    with pytest.raises(ShardingError, match="mask is used up"):
+        npu.npu_rms_norm(b, place(mesh, torch.ones(4)))
