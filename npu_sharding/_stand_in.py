@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 
-from ._adapter import ops, registry
+from ._adapter import internals, ops, registry
 from .op_specs._device.kernels import run_strictly
 from .op_specs._device.limits import CHIPS, missing_feature
 
@@ -130,6 +130,6 @@ def _make_wrappable(name: str, op: ops.Op) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns of the override, which is intended
         for key in ("CPU", "CUDA"):
-            torch.library._impls.discard(f"npu/{name}/{key}")
+            internals.python_kernels.discard(f"npu/{name}/{key}")
             _library.impl(name, kernel, key)
     _wrappable.add(name)

@@ -165,11 +165,18 @@ def _no_second_derivative(signature: Signature) -> NotImplementedError:
 
 def _refuse_tangents(signature: Signature, values: Iterable[Any]) -> None:
     for value in _flat(values)[0]:
-        if isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None:
+        if isinstance(value, Tensor) and _has_tangent(value):
             raise NotImplementedError(
                 f"{signature.name} has no forward-mode derivative. Use a backward pass, or write "
                 "this step in plain PyTorch."
             )
+
+
+def _has_tangent(tensor: Tensor) -> bool:
+    try:
+        return forward_ad.unpack_dual(tensor).tangent is not None
+    except NotImplementedError:  # an older DTensor cannot tell, and cannot be given one
+        return False
 
 
 def _gradients(signature: Signature, found: Any, lengths: Lengths) -> list[Any]:

@@ -46,6 +46,14 @@ def warn_if_untested(version: str) -> None:
         )
 
 
+def _any_requires_grad(*args: Any, **kwargs: Any) -> bool:
+    for value in (*args, *kwargs.values()):
+        is_list = isinstance(value, list)
+        if _any_requires_grad(*value) if is_list else getattr(value, "requires_grad", False):
+            return True
+    return False
+
+
 warn_if_untested(torch.__version__)
 
 if TYPE_CHECKING:
@@ -64,7 +72,7 @@ has_kernel = _find("torch._C:_dispatch_has_kernel_for_dispatch_key")
 python_kernels = _find("torch.library:_impls")
 
 below_autograd = _find("torch._C:_AutoDispatchBelowAutograd")
-any_requires_grad = _find("torch._C:_any_requires_grad")
+any_requires_grad = _find("torch._C:_any_requires_grad", default=_any_requires_grad)
 in_func_transform = _find("torch._C:_are_functorch_transforms_active")
 current_node = _find("torch._C:_current_autograd_node")
 next_node_number = _find("torch.autograd:_get_sequence_nr")
