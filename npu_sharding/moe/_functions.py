@@ -1,7 +1,7 @@
 """The three differentiable steps of expert parallelism.
 
-A rank without rows calls no kernel, but builds the same graph and saves the same tensors as the
-others. So all ranks make the same collectives in the backward pass, under checkpointing too.
+A rank without rows builds the same graph and saves the same tensors as the others. So all ranks
+make the same collectives in the backward pass, under checkpointing too.
 """
 
 from __future__ import annotations
@@ -12,67 +12,69 @@ import torch
 from torch import Tensor
 
 from .._adapter.collectives import all_to_all
-from ..op_specs.moe_permute import permute
-from ..op_specs.moe_unpermute import kept_rows_grad, unpermute
+from ._rows import add_rows, copy_to_rows, dot_rows, sort_rows
 
 
-def _add_rows(rows: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
-    if rows.numel() == 0:
-        return rows.new_zeros(weights.shape[0], rows.shape[1])
-    return unpermute(rows.contiguous(), slots, weights)
+class _NoSecondDerivative(torch.autograd.Function):
+    """Ties gradients to what they depend on, so that a second derivative raises."""
+
+    @staticmethod
+    def forward(ctx: Any, grad: Tensor, *sources: Tensor) -> Tensor:
+        return grad.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        raise NotImplementedError(
+            "moe.dispatch and moe.combine have no second derivative. Detach the gradients that "
+            "passed through them."
+        )
+
+
+def _last(grad: Tensor | None, *sources: Any) -> Any:
+    """`once_differentiable` would lose the term where only a saved tensor needs a gradient."""
+    is_recorded = grad is not None and torch.is_grad_enabled()
+    return _NoSecondDerivative.apply(grad, *sources) if is_recorded else grad
 
 
 class Spread(torch.autograd.Function):
-    """Sort the slots by `keys`, and copy out the tokens of the first `count`."""
+    """`sort_rows`."""
 
     @staticmethod
-    def forward(ctx: Any, tokens: Tensor, keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        if count == 0:
-            rows, slots = tokens.new_empty(0, tokens.shape[1]), keys.new_empty(0)
-        else:
-            rows, slots = permute(tokens, keys, count)
+    def forward(ctx: Any, tokens: Tensor, keys: Tensor, count: int, size: int) -> Any:
+        rows, slots, taken = sort_rows(tokens, keys, count, size)
         ctx.save_for_backward(slots)
-        ctx.mark_non_differentiable(slots)
-        ctx.shape = keys.shape
-        return rows, slots
+        ctx.mark_non_differentiable(slots, taken)
+        ctx.count = count
+        return rows, slots, taken
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor, _: Any) -> tuple[Tensor, None, None]:
-        return _add_rows(grad, ctx.saved_tensors[0], grad.new_ones(ctx.shape)), None, None
+    def backward(ctx: Any, grad: Tensor, *_: Any) -> Any:
+        with torch.no_grad():
+            sums = add_rows(grad, ctx.saved_tensors[0], ctx.count, None)
+        return _last(sums, grad), None, None, None
 
 
 class Collect(torch.autograd.Function):
-    """Undo `Spread`: each token gets the weighted sum of its rows."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
-        ctx.save_for_backward(rows, slots, weights)
-        return _add_rows(rows, slots, weights)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor]:
-        rows, slots, weights = ctx.saved_tensors
-        if rows.numel() == 0:
-            return torch.zeros_like(rows), None, torch.zeros_like(weights)
-        grad_rows, grad_weights = kept_rows_grad(rows, grad, slots, weights)
-        return grad_rows, None, grad_weights
-
-
-class Sum(torch.autograd.Function):
-    """`Collect` with weights of one, which need not keep the rows for the backward pass."""
+    """`add_rows`. Unused `probs` still tie a rank whose rows are cut off to `dispatch`."""
 
     @staticmethod
     def forward(
-        ctx: Any, rows: Tensor, slots: Tensor, sources: Tensor, shape: torch.Size
+        ctx: Any, rows: Tensor, order: Any, probs: Any, weighs: bool, learns: bool
     ) -> Tensor:
-        ctx.save_for_backward(sources)
-        return _add_rows(rows, slots, rows.new_ones(shape))
+        slots, taken, ctx.count = order
+        ctx.top_k, probs = slots.shape[1], probs if weighs else None
+        ctx.save_for_backward(taken, probs, rows if weighs and learns else None)
+        return add_rows(rows, slots, ctx.count, probs)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        return grad.index_select(0, ctx.saved_tensors[0]), None, None, None
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        taken, probs, rows = ctx.saved_tensors
+        with torch.no_grad():
+            grad_rows = copy_to_rows(grad, taken, ctx.count, ctx.top_k)
+            grad_probs = None if rows is None else dot_rows(grad_rows, rows, probs.dtype)
+            if probs is not None:
+                grad_rows.mul_(probs.unsqueeze(1))
+        return _last(grad_rows, grad, probs), None, _last(grad_probs, grad, rows), None, None
 
 
 class Exchange(torch.autograd.Function):
@@ -80,16 +82,12 @@ class Exchange(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, mesh: Any, receive: list[int], send: list[int], *tensors: Tensor) -> Any:
-        ctx.way_back = send, receive, mesh
+        ctx.way_back, ctx.needed = (send, receive, mesh), [t.requires_grad for t in tensors]
         return tuple(all_to_all(tensor, receive, send, mesh) for tensor in tensors)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        pairs = zip(grads, ctx.needs_input_grad[3:], strict=True)
-        return (
-            None,
-            None,
-            None,
-            *(all_to_all(g, *ctx.way_back) if needed else None for g, needed in pairs),
-        )
+        with torch.no_grad():
+            pairs = zip(grads, ctx.needed, strict=True)
+            back = [all_to_all(grad, *ctx.way_back) if needed else None for grad, needed in pairs]
+        return None, None, None, *(_last(grad, *grads) for grad in back)

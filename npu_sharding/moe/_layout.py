@@ -1,4 +1,8 @@
-"""From the caller's tokens, ids and probs to this rank's [tokens, ...] matrices, and back."""
+"""From the caller's tokens, ids and probs to this rank's [tokens, ...] matrices, and back.
+
+Along `tp_mesh`, every rank has the same tokens. Its sums, and its gradients of the tokens and
+probs, are terms of a `Partial(sum)`, which is reduced only where the tokens came from.
+"""
 
 from __future__ import annotations
 
@@ -8,68 +12,96 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from .._errors import ShardingError
+
+def shared_ranks(mesh: DeviceMesh, m: int, other: DeviceMesh | None) -> int:
+    """Count the ranks that lie both along dim `m` of `mesh` and on the 1-D `other`."""
+    if other is None:
+        return 0
+    peers = dist.get_process_group_ranks(mesh.get_group(m))
+    return len(set(peers) & set(dist.get_process_group_ranks(other.get_group())))
+
+
+def place(local: Tensor, mesh: DeviceMesh, placements: Any, shape: Any) -> DTensor:
+    model = torch.empty(shape, device="meta")
+    return DTensor.from_local(local, mesh, placements, shape=model.shape, stride=model.stride())
+
+
+def term(tensor: DTensor) -> Tensor:
+    """Return this rank's term of a DTensor on a 1-D mesh."""
+    if tensor.placements == (Partial(),):
+        return tensor.to_local(grad_placements=[Replicate()])
+    whole = tensor.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])
+    is_first = whole.new_full((), tensor.device_mesh.get_local_rank() == 0, dtype=torch.bool)
+    return whole.where(is_first, 0)
+
+
+class Replica(torch.autograd.Function):
+    """`from_local` as `Replicate`, whose gradient stays a term where that would reduce it."""
+
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, mesh: DeviceMesh) -> Tensor:
+        return DTensor.from_local(local.detach(), mesh, [Replicate()])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> Any:
+        return term(grad), None
 
 
 class Layout:
-    """How the tokens were shaped and placed."""
+    """How the tokens were shaped and placed. Its methods raise ValueError for a bad call."""
 
-    def __init__(self, tokens: Tensor, mesh: DeviceMesh | None) -> None:
+    def __init__(self, tokens: Tensor, mesh: DeviceMesh | None, tp_mesh: DeviceMesh | None) -> None:
         self.shape = self.local_shape = tokens.shape[:-1]
         self.mesh = tokens.device_mesh if isinstance(tokens, DTensor) else None
-        if isinstance(tokens, DTensor):
-            self.given = tokens.placements
-            self.placements = [
-                self._placement(tokens, m, mesh) for m in range(tokens.device_mesh.ndim)
-            ]
+        self.given = tokens.placements if isinstance(tokens, DTensor) else ()
+        self.tp_mesh = tp_mesh  # None once it is found among the dims of `self.mesh`
+        self.terms = [self._placement(m, mesh, tp_mesh) for m in range(len(self.given))]
 
-    @staticmethod
-    def _placement(tokens: DTensor, m: int, experts: DeviceMesh | None) -> Any:
-        placement = tokens.placements[m]
-        if placement.is_partial() or getattr(placement, "dim", None) in (tokens.ndim - 1, -1):
-            raise ShardingError(
-                f"moe.dispatch: 'tokens' is {placement} on mesh dim {m}. Redistribute it to be "
-                "sharded by token."
+    def _placement(self, m: int, experts: DeviceMesh | None, tp_mesh: Any) -> Any:
+        assert self.mesh is not None
+        placement = self.given[m]
+        if placement.is_partial() or getattr(placement, "dim", None) in (len(self.shape), -1):
+            raise ValueError(
+                f"'tokens' is {placement} on mesh dim {m}. Redistribute it to be sharded by token."
             )
-        if placement.is_replicate() and experts is not None:
-            # Replicas that share experts would count each token's weight gradient several times.
-            peers = dist.get_process_group_ranks(tokens.device_mesh.get_group(m))
-            if len(set(peers) & set(dist.get_process_group_ranks(experts.get_group()))) > 1:
-                return Shard(0)
-        return placement
+        if (shared := shared_ranks(self.mesh, m, tp_mesh)) > 1:
+            if shared != tp_mesh.size() or shared != self.mesh.size(m):
+                raise ValueError("'tp_mesh' cuts across the mesh of 'tokens'. Pass a dim of that.")
+            self.tp_mesh = None
+            return Partial()
+        # Replicas that share experts would count each token's weight gradient several times.
+        is_repeated = placement.is_replicate() and shared_ranks(self.mesh, m, experts) > 1
+        return Shard(0) if is_repeated else placement
 
     def unwrap(
         self, tokens: Tensor, ids: Tensor, probs: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Raise ValueError for a fault that other ranks may not see."""
+        """Probs come back in fp32 or wider, so ranks may differ in theirs, or have none."""
         if tokens.ndim < 2 or not tokens.is_floating_point():
             raise ValueError(
                 f"'tokens' is {tokens.dtype} {list(tokens.shape)}. Pass floats [T, H]."
             )
-        if self.shape not in (ids.shape, ids.shape[:-1]) or ids.dtype not in (
-            torch.int32,
-            torch.int64,
-        ):
+        is_integer = ids.dtype in (torch.int32, torch.int64)
+        if not is_integer or self.shape != ids.shape[: len(self.shape)] or ids.ndim > tokens.ndim:
             raise ValueError(
                 f"'expert_ids' is {ids.dtype} {list(ids.shape)}, and 'tokens' "
-                f"{list(tokens.shape)}. "
-                "Pass int32 or int64 [T, K]."
+                f"{list(tokens.shape)}. Pass int32 or int64 [T, K]."
             )
         if probs is not None and (probs.shape != ids.shape or not probs.is_floating_point()):
             raise ValueError(
                 f"'probs' is {probs.dtype} {list(probs.shape)}. Pass floats, one for each id."
             )
-        top_k = 1 if ids.shape == self.shape else ids.shape[-1]
+        top_k = ids.shape[-1] if ids.ndim == tokens.ndim else 1
         tokens, ids = self._local("tokens", tokens), self._local("expert_ids", ids)
         probs = tokens.new_ones(ids.shape) if probs is None else self._local("probs", probs)
+        wide = torch.float64 if torch.float64 in (tokens.dtype, probs.dtype) else torch.float32
         self.local_shape = tokens.shape[:-1]
-        count = self.local_shape.numel()
         return (
-            tokens.reshape(count, tokens.shape[-1]),
-            ids.reshape(count, top_k),
-            probs.reshape(count, top_k),
+            tokens.flatten(0, -2),
+            ids.reshape(self.local_shape.numel(), top_k),
+            probs.reshape(self.local_shape.numel(), top_k).to(wide),
         )
 
     def _local(self, name: str, tensor: Tensor) -> Tensor:
@@ -77,22 +109,22 @@ class Layout:
             raise ValueError(
                 f"'{name}' is not placed like 'tokens'. Pass DTensors on one mesh, or none."
             )
-        if not isinstance(tensor, DTensor):
+        if isinstance(tensor, DTensor):
+            if list(tensor.placements) != self.terms:
+                whole = [Replicate() if p.is_partial() else p for p in self.terms]
+                tensor = tensor.redistribute(placements=whole)
+            tensor = tensor.to_local(grad_placements=self.terms)
+        if self.tp_mesh is None:
             return tensor
-        if list(tensor.placements) != self.placements:
-            tensor = tensor.redistribute(placements=self.placements)
-        return tensor.to_local()
+        copy = DTensor.from_local(tensor, self.tp_mesh, [Replicate()])
+        return copy.to_local(grad_placements=[Partial()])
 
-    def wrap(self, local: Tensor) -> Tensor:
-        local = local.view(*self.local_shape, local.shape[-1])
+    def wrap(self, sums: Tensor) -> Tensor:
+        sums = sums.view(*self.local_shape, sums.shape[-1])
+        if self.tp_mesh is not None:
+            sums = DTensor.from_local(sums, self.tp_mesh, [Partial()]).full_tensor()
         if self.mesh is None:
-            return local
-        model = torch.empty(*self.shape, local.shape[-1], device="meta")
-        placed = DTensor.from_local(
-            local, self.mesh, self.placements, shape=model.shape, stride=model.stride()
-        )
-        return (
-            placed
-            if tuple(self.placements) == self.given
-            else placed.redistribute(placements=self.given)
-        )
+            return sums
+        placed = place(sums, self.mesh, self.terms, (*self.shape, sums.shape[-1]))
+        is_back = tuple(self.terms) == self.given
+        return placed if is_back else placed.redistribute(placements=self.given)

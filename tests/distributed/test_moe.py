@@ -1,11 +1,15 @@
 """Expert parallelism against an MoE layer that is written densely, in one process."""
 
+import warnings
+
 import pytest
 import torch
 from support.calls import leaf, npu
 from support.device_kernels import device_kernels
 from support.placing import P, R, S, assert_values, place
+from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from benchmarks.bytes_sent import expert_parallel
@@ -16,9 +20,8 @@ EXPERTS, HIDDEN = 8, 6
 
 
 def dense(tokens, ids, probs, weights):
-    return (torch.einsum("...h,...khn->...kn", tokens, weights[ids]).tanh() * probs[..., None]).sum(
-        -2
-    )
+    rows = torch.einsum("...h,...khn->...kn", tokens, weights[ids]).tanh()
+    return (rows * (probs * (ids >= 0))[..., None]).sum(-2)
 
 
 def layer(tokens, ids, probs, weights, mesh):
@@ -33,6 +36,7 @@ ROUTINGS = {
     "uniform": lambda n: torch.rand(n, EXPERTS).topk(3).indices,
     "all on one expert": lambda n: torch.full((n, 2), 5, dtype=torch.int32),
     "top-1": lambda n: torch.randint(EXPERTS, (n, 1)),
+    "padded": lambda n: torch.randint(-4, EXPERTS, (n, 2)).clamp(min=-1),
 }
 
 
@@ -115,7 +119,7 @@ def test_half_the_bytes_of_a_row_for_each_expert(mesh):
 
 
 def test_one_host_synchronisation(mesh):
-    reads = []
+    reads, ids = [], torch.arange(15).view(5, 3) % 8
 
     class Reads(TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
@@ -123,9 +127,7 @@ def test_one_host_synchronisation(mesh):
             return func(*args, **(kwargs or {}))
 
     with Reads():
-        moe.combine(
-            *moe.dispatch(leaf(5, 4), ROUTINGS["uniform"](5), leaf(5, 3), num_experts=8, mesh=mesh)
-        )
+        moe.combine(*moe.dispatch(leaf(5, 4), ids, leaf(5, 3), num_experts=8, mesh=mesh))
     waiting = {
         "item",
         "tolist",
@@ -144,7 +146,8 @@ def test_one_host_synchronisation(mesh):
     ("ids", "experts", "message"),
     [
         ([[8]], 8, "rank 2 of the mesh are out of range"),
-        ([[-1]], 8, "from 0 to 7"),
+        ([[-2]], 8, "from 0 to 7"),
+        ([[2**32]], 8, "from 0 to 7"),
         ([[0]], 6, "6 experts do not divide among 4"),
         ([[0], [1]], 8, r"Pass int32 or int64 \[T, K\]|rank 2 of the mesh passed"),
     ],
@@ -165,3 +168,173 @@ def test_tokens_must_be_whole(mesh, placement):
             num_experts=4,
             mesh=mesh,
         )
+
+
+def test_padding_sends_nothing_and_gets_a_zero_gradient(mesh):
+    tokens = torch.tensor([[2.0] * 1000, [torch.nan] * 1000], requires_grad=True)
+    probs = torch.tensor([[3.0, torch.nan], [torch.nan, 1.0]], requires_grad=True)
+    ids = torch.tensor([[2 * mesh.get_local_rank(), 8], [-1, 8]])  # its own expert, or none
+    with Wire() as wire:
+        rows, route = moe.dispatch(tokens, ids, probs, num_experts=8, mesh=mesh, padding_id=8)
+        y = moe.combine(rows, route)
+        y.sum().backward()
+    assert wire.bytes < tokens[0].nbytes
+    assert route.counts.tolist() == [1, 0]
+    assert (y[:, 0].tolist(), tokens.grad[:, 0].tolist()) == ([6, 0], [3, 0])
+    assert probs.grad.tolist() == [[2000, 0], [0, 0]]
+
+
+def test_probs_that_the_experts_applied_are_not_applied_again(mesh):
+    tokens, probs = torch.full((1, 2), 5.0), torch.tensor([[0.25, 2.0]], requires_grad=True)
+    rows, route = moe.dispatch(tokens, torch.tensor([[1, 0]]), probs, num_experts=8, mesh=mesh)
+    assert route.probs.tolist() == ([] if mesh.get_local_rank() else [2] * 4 + [0.25] * 4)
+    y = moe.combine((rows * route.probs[:, None]).square(), route, apply_probs=False)
+    y.sum().backward()
+    assert y.tolist() == [[1.25**2 + 10**2] * 2]
+    assert probs.grad.tolist() == [[25, 200]]
+
+
+def test_filler_rows_are_zeros_of_the_last_expert_and_reach_no_token(mesh):
+    rank, shift = mesh.get_local_rank(), torch.ones((), requires_grad=True)
+    tokens, ids = torch.full((1, 1), 3.0, requires_grad=True), torch.tensor([[rank // 3 * 2, -1]])
+    rows, route = moe.dispatch(tokens, ids, None, num_experts=8, mesh=mesh, min_rows=2)
+    assert route.counts.tolist() == [[3, 0], [1, 1], [0, 2], [0, 2]][rank]
+    assert rows.flatten().tolist() == [[3, 3, 3], [3, 0], [0, 0], [0, 0]][rank]
+    y = moe.combine(rows + shift, route)
+    y.backward()
+    assert (y.item(), tokens.grad.item(), shift.grad.item()) == (4, 1, [3, 1, 0, 0][rank])
+
+
+def call(tokens=2, dtype=torch.bfloat16, width=4, top_k=(2,), probs=torch.bfloat16, experts=8):
+    ids = torch.tensor([0, 7]).repeat(tokens * 2)[: torch.Size((tokens, *top_k)).numel()]
+    return {
+        "tokens": torch.ones(tokens, width, dtype=dtype),
+        "expert_ids": ids.view(tokens, *top_k),
+        "probs": probs and torch.full((tokens, *top_k), 0.25, dtype=probs),
+        "num_experts": experts,
+    }
+
+
+@pytest.mark.parametrize("tokens", [0, 2])
+@pytest.mark.parametrize(
+    ("odd", "message"),
+    [
+        ({"dtype": torch.float32}, "'tokens': torch.bfloat16 on rank 0 .* torch.float32 on rank 2"),
+        ({"dtype": torch.float16}, "torch.float16 on rank 2"),
+        ({"width": 5}, "the width: 4 on rank 0 .* 5 on rank 2"),
+        ({"top_k": (3,)}, "top-k: 2 on rank 0 .* 3 on rank 2"),
+        ({"top_k": ()}, "top-k: 2 on rank 0 .* 1 on rank 2"),
+        ({"probs": torch.float64}, "the dtype of 'probs'"),
+        ({"experts": 16}, "'num_experts': 8 on rank 0 .* 16 on rank 2"),
+        ({"experts": 9}, "9 experts do not divide|rank 2 of the mesh passed"),
+    ],
+)
+def test_ranks_that_disagree_in_dispatch_all_raise(mesh, odd, message, tokens):
+    arguments = call(tokens, **odd) if mesh.get_local_rank() == 2 else call()
+    with pytest.raises(ShardingError, match=message):
+        moe.dispatch(**arguments, mesh=mesh)
+
+
+def test_ranks_may_differ_in_their_probs(mesh):
+    probs = [None, torch.float32, torch.float16, torch.bfloat16][mesh.get_local_rank()]
+    assert_values(moe.combine(*moe.dispatch(**call(probs=probs), mesh=mesh)), 0.5 if probs else 2)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (torch.Tensor.half, "'rows': torch.bfloat16 on rank 0 .* torch.float16 on rank 3"),
+        (lambda rows: rows[:, :3], "the width of 'rows': 4 on rank 0 .* 3 on rank 3"),
+        (lambda rows: rows.clone().requires_grad_(), "needs a gradient: False on rank 0"),
+        (lambda rows: rows[1:], "each of the 8 that dispatch|rank 3 of the mesh passed"),
+    ],
+)
+def test_ranks_that_disagree_in_combine_all_raise(mesh, change, message):
+    rows, route = moe.dispatch(**call(), mesh=mesh)
+    with pytest.raises(ShardingError, match=message):
+        moe.combine(change(rows) if mesh.get_local_rank() == 3 else rows, route)
+
+
+@pytest.mark.parametrize("learns_tokens", [False, True])
+def test_rank_that_skips_its_experts_takes_on_the_others_dtype_and_width(mesh, learns_tokens):
+    tokens = torch.ones(2, 4, requires_grad=learns_tokens)
+    weight = torch.eye(4, 3, requires_grad=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        rows, route = moe.dispatch(tokens, torch.zeros(2).long(), None, num_experts=8, mesh=mesh)
+        y = moe.combine(rows @ weight if len(rows) else rows, route)
+    torch.testing.assert_close(y, torch.ones(2, 3, dtype=torch.bfloat16))
+    y.sum().backward()
+    assert mesh.get_local_rank() or weight.grad.tolist() == [[8] * 3] * 4
+    assert not learns_tokens or tokens.grad.tolist() == [[1, 1, 1, 0]] * 2
+
+
+def test_fp32_probs_and_their_gradient_are_not_rounded_to_the_tokens_dtype(mesh):
+    tokens, probs = torch.ones(1, 257).bfloat16(), torch.tensor([[257.0, -256]], requires_grad=True)
+    y = moe.combine(*moe.dispatch(tokens, torch.tensor([[0, 1]]), probs, num_experts=8, mesh=mesh))
+    y.sum().backward()
+    assert (y[0, 0].item(), probs.grad.tolist()) == (1, [[257, 257]])  # bf16 has no 257
+
+
+@pytest.mark.parametrize("first", [0, 1], ids=["tokens", "probs"])
+def test_penalty_on_a_gradient_raises(mesh, first):
+    given = leaf(2, 3), leaf(2, 2)
+    ids = torch.tensor([[0, 1], [1, 2]])
+    y = moe.combine(*moe.dispatch(given[0], ids, given[1], num_experts=8, mesh=mesh))
+    (grad,) = torch.autograd.grad(y.sum(), given[first], create_graph=True)
+    assert_values(grad, given[1 - first].detach().sum(1, True).expand_as(grad))
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        torch.autograd.grad(grad.square().sum() + y.sum(), given[1 - first])
+
+
+@pytest.mark.parametrize("dual", ["tokens", "probs", "rows"])
+def test_forward_mode_raises(mesh, dual):
+    def marked(name, tensor):
+        return forward_ad.make_dual(tensor, torch.ones_like(tensor)) if name == dual else tensor
+
+    def run():
+        arguments = {name: marked(name, value) for name, value in call().items()}
+        rows, route = moe.dispatch(**arguments, mesh=mesh)
+        moe.combine(marked("rows", rows), route)
+
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode"):
+        run()
+
+
+def test_no_integer_sort_and_no_int64_scatter(mesh):
+    seen = set()
+
+    class Ops(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            words = "sort", "topk", "unique", "scatter", "index_put", "index_add", "index_copy"
+            if any(word in func.name() for word in words):
+                seen.add((func.name(), args[0].dtype))
+            return func(*args, **(kwargs or {}))
+
+    ids = ROUTINGS["uniform"](5)
+    with Ops():
+        rows, route = moe.dispatch(leaf(5, 4), ids, leaf(5, 3), num_experts=8, mesh=mesh)
+        moe.combine(rows, route).sum().backward()
+    assert {op for op in seen if not op[1].is_floating_point} == {("aten::index_add_", torch.int32)}
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+def test_cuda_waits_for_the_device_once(make_mesh):
+    mesh = make_mesh(device="cuda")
+    tokens, probs = (torch.rand(8, n, device="cuda", requires_grad=True) for n in (4, 3))
+    ids = torch.arange(24, device="cuda").view(8, 3) % 8
+
+    def waits():
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            rows, route = moe.dispatch(tokens, ids, probs, num_experts=8, mesh=mesh)
+            moe.combine(rows, route).sum().backward()
+        return [w.filename for w in caught if "called a synchronizing" in str(w.message)]
+
+    waits()  # the first collective sets up NCCL
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        files = waits()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    # The CUDA kernels of the fused ops are the references, which an NPU does not run.
+    assert len([file for file in files if "op_specs" not in file]) == 1, files

@@ -1,0 +1,43 @@
+"""Keep the row counts, which change with each routing, from causing new graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch._dynamo import maybe_mark_dynamic
+from torch._guards import TracingContext
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@torch.compiler.assume_constant_result
+def _captures_scalars() -> bool:
+    return cast(Any, TracingContext.get().fake_mode).shape_env.allow_scalar_outputs
+
+
+def whole_or_not_at_all(function: F) -> Callable[[], F]:
+    """Return a getter of `function`, which a graph holds only if it can hold counts it has read."""
+    uncompiled = torch.compiler.disable(function)
+    return lambda: function if torch.compiler.is_compiling() and _captures_scalars() else uncompiled
+
+
+def opaque(fake: Callable[..., Any]) -> Callable[[F], F]:
+    """In a graph, make the function one op, so that it may branch on counts and values."""
+
+    def decorate(function: F) -> F:
+        op = torch.library.custom_op(f"npu_sharding::moe_{function.__name__}", mutates_args=())
+        compiled = op(function)
+        compiled.register_fake(fake)
+        return cast(
+            F, lambda *args: (compiled if torch.compiler.is_compiling() else function)(*args)
+        )
+
+    return decorate
+
+
+def length_varies(*tensors: torch.Tensor) -> None:
+    """Tell the graph that follows a break not to fix dim 0."""
+    for tensor in () if torch.compiler.is_compiling() else tensors:
+        maybe_mark_dynamic(tensor, 0)

@@ -1,0 +1,69 @@
+"""The work on one rank's rows. No fused kernel is given an empty tensor.
+
+Slot t * K + k is token t's k-th choice. `slots` has each slot's place in the sorted order, and
+`taken` each row's slot. Only the first `count` places get a row. Rows after those are filler.
+"""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ._compiling import opaque
+
+_PIECES = 8  # of the products behind the gradient of probs, which would take as much as the rows
+
+
+def add_at(size: int, index: Tensor, values: Tensor | None = None) -> Tensor:
+    """Count or add in int32: `bincount` waits for the device, and Ascend scatters int64 slowly."""
+    index = index.flatten()
+    values = torch.ones_like(index) if values is None else values
+    return index.new_zeros(size).index_add_(0, index, values)
+
+
+def _sorted_like(tokens: Tensor, keys: Tensor, count: int, size: int) -> tuple[Tensor, ...]:
+    return tokens.new_empty(size, tokens.shape[1]), keys.new_empty(keys.shape), keys.new_empty(size)
+
+
+@opaque(_sorted_like)
+def sort_rows(tokens: Tensor, keys: Tensor, count: int, size: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Return `size` rows in the order of the int32 `keys`, with `slots` and `taken`."""
+    places = torch.arange(keys.numel(), dtype=torch.int32, device=keys.device)
+    if count == 0:
+        rows, slots = tokens.new_empty(0, tokens.shape[1]), places
+    else:
+        rows, slots = torch.ops.npu.npu_moe_token_permute(tokens, keys, count)
+    taken = add_at(keys.numel(), slots, places)[:count]
+    if size > count:
+        rows = torch.cat((rows, rows.new_zeros(size - count, rows.shape[1])))
+        taken = torch.cat((taken, taken.new_full((size - count,), keys.numel())))
+    return rows, slots.view(keys.shape), taken
+
+
+@opaque(lambda rows, slots, *_: rows.new_empty(slots.shape[0], rows.shape[1]))
+def add_rows(rows: Tensor, slots: Tensor, count: int, probs: Tensor | None) -> Tensor:
+    """Return each token's sum of its rows, each times its entry in `probs`."""
+    if count == 0 or rows.numel() == 0:
+        return rows.new_zeros(slots.shape[0], rows.shape[1])
+    if probs is None:
+        weights = rows.new_ones(slots.shape)
+    else:
+        weights = probs.index_select(0, slots.flatten().clamp(max=count - 1)).view(slots.shape)
+    rows = rows[:count].contiguous()
+    return torch.ops.npu.npu_moe_token_unpermute(rows, slots.flatten(), weights)
+
+
+@opaque(lambda sums, taken, *_: sums.new_empty(taken.shape[0], sums.shape[1]))
+def copy_to_rows(sums: Tensor, taken: Tensor, count: int, top_k: int) -> Tensor:
+    """Give each row its token's entry of `sums`. Unpermute's gradient refuses dropped slots."""
+    if count == 0:
+        return sums.new_zeros(taken.shape[0], sums.shape[1])
+    rows = sums.index_select(0, taken[:count] // top_k)
+    return rows if count == len(taken) else F.pad(rows, (0, 0, 0, len(taken) - count))
+
+
+@opaque(lambda a, b, dtype: a.new_empty(a.shape[0], dtype=dtype))
+def dot_rows(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+    pairs = zip(a.chunk(_PIECES), b.chunk(_PIECES), strict=True)
+    return torch.cat([(x.to(dtype) * y).sum(1, dtype=dtype) for x, y in pairs])
