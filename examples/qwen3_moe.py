@@ -1,12 +1,14 @@
 """Train a small Qwen3-MoE-style model with FSDP2, tensor, sequence and expert parallelism.
 
-torchrun --standalone --nproc-per-node 4 examples/qwen3_moe.py
+torchrun --standalone --nproc-per-node 4 examples/qwen3_moe.py [--device cuda]
 """
 
+import argparse
 import copy
 
 import torch
 import torch.distributed as dist
+from launch import DEVICES, ranks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -14,6 +16,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from transformer import Config, Transformer, parallelize
 
 CONFIG = Config(vocabulary=64, hidden=32, inner=16, layers=2, heads=4, key_heads=2, experts=8)
+MAX_NORM = 1.0
 
 
 def shard(model, mesh, expert_mesh):
@@ -22,9 +25,8 @@ def shard(model, mesh, expert_mesh):
     for layer in model.layers:
         layer.mlp.mesh = expert_mesh
         for name in ("up", "down"):
-            weight = nn.Parameter(
-                distribute_tensor(getattr(layer.mlp, name), expert_mesh, [Shard(0)])
-            )
+            # On the mesh of all other parameters, so that clip_grad_norm_ takes them together.
+            weight = nn.Parameter(distribute_tensor(getattr(layer.mlp, name), mesh, [Shard(0)] * 2))
             # An expert sees every replica's tokens. FSDP2 averages over replicas, so do the same.
             weight.register_hook(lambda grad: grad / mesh["dp"].size())
             setattr(layer.mlp, name, weight)
@@ -37,38 +39,41 @@ def shard(model, mesh, expert_mesh):
 def step(model, optimizer, words, targets):
     loss = model(words, targets)
     loss.backward()
+    norm = nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM, foreach=False)
     optimizer.step()
     optimizer.zero_grad()
-    return loss.detach()
+    return loss.detach(), norm
 
 
-def main():
-    dist.init_process_group("gloo")
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+def main(device):
+    mesh = init_device_mesh(device, (2, 2), mesh_dim_names=("dp", "tp"))
     say = print if dist.get_rank() == 0 else lambda *_: None
     torch.manual_seed(0)
-    single = Transformer(CONFIG)
-    sharded = shard(copy.deepcopy(single), mesh, init_device_mesh("cpu", (4,)))
+    single = Transformer(CONFIG).to(device)
+    sharded = shard(copy.deepcopy(single), mesh, init_device_mesh(device, (4,)))
     optimizers = [
         torch.optim.AdamW(model.parameters(), lr=0.01, foreach=False) for model in (single, sharded)
     ]
 
-    say("step  loss on 4 ranks  in one process")
+    say("step  loss on 4 ranks  in one process  gradient norm  in one process")
     largest = 0.0
     for number in range(20):
         text = (torch.randint(64, (4, 1)) + 3 * torch.arange(17)) % 64  # count in threes
-        expected = step(single, optimizers[0], text[:, :-1], text[:, 1:])
+        text = text.to(device)
+        expected, expected_norm = step(single, optimizers[0], text[:, :-1], text[:, 1:])
         own = text.chunk(2)[mesh["dp"].get_local_rank()]
         targets = distribute_tensor(own[:, 1:], mesh["tp"], [Replicate()])
-        loss = step(sharded, optimizers[1], own[:, :-1], targets).full_tensor() / 4
-        dist.all_reduce(loss)
-        torch.testing.assert_close(loss, expected, rtol=1e-4, atol=1e-4)
+        loss, norm = (t.full_tensor() for t in step(sharded, optimizers[1], own[:, :-1], targets))
+        dist.all_reduce(loss := loss / 4)
+        torch.testing.assert_close((loss, norm), (expected, expected_norm), rtol=1e-4, atol=1e-4)
         largest = max(largest, (loss - expected).abs().item())
-        say(f"{number:4}  {loss.item():15.6f}  {expected.item():14.6f}")
-    say(f"The loss curves match (largest difference {largest:.1e}).")
-    dist.barrier()  # gloo may deadlock if it is shut down right after a collective
-    dist.destroy_process_group()
+        losses = f"{loss.item():15.6f}  {expected.item():14.6f}"
+        say(f"{number:4}  {losses}  {norm.item():13.6f}  {expected_norm.item():14.6f}")
+    say(f"The loss curves match (largest difference {largest:.1e}), as do the gradient norms.")
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=DEVICES, default="cpu")
+    with ranks(parser.parse_args().device) as device:
+        main(device)

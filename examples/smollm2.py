@@ -1,6 +1,6 @@
 """Run SmolLM2 on fused ops under tensor and sequence parallelism, and compare with transformers.
 
-    torchrun --standalone --nproc-per-node 3 examples/smollm2.py [--seeded]
+    torchrun --standalone --nproc-per-node 3 examples/smollm2.py [--seeded] [--device cuda]
 
 It has 9 query heads and 3 key heads, hence 3 ranks.
 """
@@ -9,6 +9,7 @@ import argparse
 
 import torch
 import torch.distributed as dist
+from launch import DEVICES, ranks
 from torch.distributed.device_mesh import init_device_mesh
 from transformer import Config, Transformer, parallelize
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
@@ -51,14 +52,11 @@ def fused_copy(original):
 
 
 @torch.no_grad()
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeded", action="store_true", help="a small random Llama; no download")
-    parser.add_argument("--tokens", type=int, default=12, help="how many to generate")
-    options = parser.parse_args()
-    dist.init_process_group("gloo")
+def main(options):
     original, prompt, decode = load(options.seeded)
-    model = parallelize(fused_copy(original), init_device_mesh("cpu", (3,)))
+    original, prompt = original.to(options.device), prompt.to(options.device)
+    mesh = init_device_mesh(options.device, (3,))
+    model = parallelize(fused_copy(original).to(options.device), mesh)
 
     words = prompt
     for _ in range(options.tokens):
@@ -72,9 +70,13 @@ def main():
         print(decode(words[0]))
         gap = (logits - expected).abs().max()
         print(f"Text and logits match transformers' (largest difference {gap:.1e}).")
-    dist.barrier()  # gloo may deadlock if it is shut down right after a collective
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeded", action="store_true", help="a small random Llama; no download")
+    parser.add_argument("--tokens", type=int, default=12, help="how many to generate")
+    parser.add_argument("--device", choices=DEVICES, default="cpu")
+    options = parser.parse_args()
+    with ranks(options.device):
+        main(options)

@@ -95,9 +95,9 @@ class Experts(nn.Module):
     def forward(self, x):
         scores, ids = self.gate(x).topk(self.config.top_k)
         rows, route = moe.dispatch(
-            x, ids, scores.softmax(-1), num_experts=self.config.experts, mesh=self.mesh
+            x, ids, scores.softmax(-1), num_experts=self.config.experts, mesh=self.mesh, min_rows=2
         )
-        up, down = (w.to_local() if self.mesh else w for w in (self.up, self.down))
+        up, down = route.local(self.up), route.local(self.down)
         groups = {
             "group_list": route.counts,
             "group_list_type": 1,
