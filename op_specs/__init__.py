@@ -3,7 +3,7 @@
 import importlib
 import pkgutil
 
-from ._device import workarounds  # noqa: F401  (they amend the specs, so they come first)
+from ._device import conditions, workarounds  # noqa: F401  (they amend the specs, so they come first)
 
 for _module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_module.name}")

@@ -42,6 +42,11 @@ def floats(*names: str) -> Callable[..., None]:
     return require
 
 
+def values(*shape: int) -> Tensor:
+    """A sample input, in the dtype that trainers use. `check` tries it in fp32 too."""
+    return torch.randn(shape).bfloat16()
+
+
 def leaf(*shape: int) -> Tensor:
     """A sample input that asks for its gradient to be checked too."""
-    return torch.randn(shape, requires_grad=True)
+    return values(*shape).requires_grad_()

@@ -33,7 +33,7 @@ def _samples() -> list[Any]:
     target = torch.tensor([3, -100, 0, 6, -100, 2])
     return [
         (leaf(6, 7), target, None, "mean"),
-        (leaf(6, 7), target, torch.rand(7) + 0.5, "sum", -100, 0.1),
+        (leaf(6, 7), target, torch.rand(7) + 0.5, "sum"),
         (leaf(6, 7), target, None, "none"),
     ]
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from npu_sharding import Form, TensorInfo
 
-from ._common import DTYPES, leaf
+from ._common import DTYPES, leaf, values
 from ._schemas import cast, cast_backward, cast_into, cast_target, inner_cast, inner_cast_backward
 
 
@@ -35,12 +35,12 @@ for _ops, _x, _samples in (
     (
         (cast, inner_cast),
         "input",
-        lambda: [(leaf(4, 5), torch.bfloat16), (torch.randn(6) * 9, torch.int32)],
+        lambda: [(leaf(4, 5), torch.float32), (values(6) * 9, torch.int32)],
     ),
     (
         (cast_backward, inner_cast_backward),
         "grad",
-        lambda: [(torch.randn(4, 5).half(), torch.float32), (torch.randn(6) * 9, torch.int32)],
+        lambda: [(values(4, 5), torch.float32), (values(6) * 9, torch.int32)],
     ),
 ):
     for _op in _ops:
@@ -57,7 +57,7 @@ for _ops, _x, _samples in (
 cast_into.spec(
     "input: *b, src: *b -> y: *b",
     split="b",
-    samples=lambda: [(torch.zeros(4, 5, dtype=torch.int32), torch.randn(4, 5) * 9)],
+    samples=lambda: [(torch.zeros(4, 5, dtype=torch.int32), values(4, 5) * 9)],
 )
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from npu_sharding import Body, Form, Part
 
 from . import _grouped_matmul as maths
-from ._common import leaf
+from ._common import leaf, values
 from ._schemas import grouped_matmul, grouped_matmul_by_list
 
 
@@ -33,16 +33,22 @@ def _by_rows(op: Any, groups: str) -> list[Form]:
 
 def _samples() -> list[Any]:
     rows = {"group_list": torch.tensor([2, 2, 7]), "split_item": 2, "group_type": 0}
+    bias = torch.randn(3, 6, requires_grad=True)
     return [
         {"x": [leaf(7, 4)], "weight": [leaf(3, 4, 6)]} | rows,
-        {"x": [leaf(7, 4)], "weight": [leaf(3, 4, 6)], "bias": [leaf(3, 6)]} | rows,
+        {
+            "x": [leaf(7, 4)],
+            "weight": [leaf(3, 4, 6)],
+            "bias": [bias],
+        }
+        | rows,
         {"x": [leaf(7, 4).t()], "weight": [leaf(7, 6)]} | rows | {"group_type": 2},
     ]
 
 
 def _list_samples() -> list[Any]:
-    weights = [torch.randn(4, 6), torch.randn(4, 6)]
-    return [{"x": [torch.randn(7, 4)], "weight": weights, "group_list": [2, 7], "split_item": 2}]
+    weights = [values(4, 6), values(4, 6)]
+    return [{"x": [values(7, 4)], "weight": weights, "group_list": [2, 7], "split_item": 2}]
 
 
 _OPTIONS: dict[str, Any] = {

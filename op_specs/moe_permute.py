@@ -13,7 +13,7 @@ from torch import Tensor
 
 from npu_sharding import TensorInfo
 
-from ._common import leaf
+from ._common import leaf, values
 from ._routing import add_rows, inverse, requires, sample_routing
 from ._schemas import permute, permute_grad, permute_grad_v2
 
@@ -43,9 +43,7 @@ permute_grad.spec(
     split="h",
     linear=["grad_permuted_tokens", "tokens grad_permuted_tokens", "tokens ->"],
     requires=requires,
-    samples=lambda: [
-        (torch.randn(6, 8), torch.randn(12, 8), torch.randint(4, (6, 2)), sample_routing(12))
-    ],
+    samples=lambda: [(values(6, 8), values(12, 8), torch.randint(4, (6, 2)), sample_routing(12))],
 )
 permute_grad_v2.spec(
     "grad_permuted_tokens: p h, sorted_indices: *m -> grad_tokens: t h",
@@ -53,7 +51,7 @@ permute_grad_v2.spec(
     linear="grad_permuted_tokens",
     sizes={"tokens_size_0": "t"},
     requires=requires,
-    samples=lambda: [(torch.randn(12, 8), sample_routing(12), 6, torch.float32, 2)],
+    samples=lambda: [(values(12, 8), sample_routing(12), 6, torch.bfloat16, 2)],
 )
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from npu_sharding import Body, Form, Part
 
-from ._common import leaf, wide
+from ._common import leaf, values, wide
 from ._routing import add_rows, inverse, kept_rows_grad, requires, sample_routing
 from ._schemas import inner_unpermute, unpermute, unpermute_grad, unpermute_grad_v2
 
@@ -31,17 +31,24 @@ def _own_rows(part: Part, permuted_tokens: Tensor, sorted_indices: Tensor, probs
 
 
 def _own_rows_saved(part: Part, permuted_tokens: Tensor, sorted_indices: Tensor, probs: Any) -> Any:
-    return inner_unpermute(permuted_tokens, _own_slots(part, sorted_indices), probs)
+    return _always_saved(permuted_tokens, _own_slots(part, sorted_indices), probs)
+
+
+def _always_saved(permuted_tokens: Tensor, sorted_indices: Tensor, probs: Any) -> Any:
+    """Some chips save None. A rank that runs no kernel cannot know, and all ranks must agree."""
+    y, saved = inner_unpermute(permuted_tokens, sorted_indices, probs)
+    return y, permuted_tokens.detach() if saved is None else saved
 
 
 def _own_rows_grad(
     part: Part, grad_unpermuted_tokens: Tensor, sorted_indices: Tensor, probs: Any, **call: Any
 ) -> Any:
     slots, rows = _own_slots(part, sorted_indices), call["permuted_tokens"]
-    if probs is not None:
-        return kept_rows_grad(rows, grad_unpermuted_tokens, slots, probs)
-    grad = grad_unpermuted_tokens.index_select(0, inverse(slots)[: _row_count(call)])
-    return grad.to(call.get("permuted_tokens_dtype") or rows.dtype), None
+    if probs is None:
+        grad = grad_unpermuted_tokens.index_select(0, inverse(slots)[: _row_count(call)])
+    else:
+        grad, probs = kept_rows_grad(rows, grad_unpermuted_tokens, slots, probs)
+    return grad.to(call.get("permuted_tokens_dtype") or rows.dtype), probs
 
 
 def _row_count(call: dict[str, Any]) -> int:
@@ -51,8 +58,8 @@ def _row_count(call: dict[str, Any]) -> int:
 
 def _grad_samples() -> list[Any]:
     return [
-        (torch.randn(12, 8), torch.randn(6, 8), sample_routing(12), torch.randn(6, 2)),
-        (torch.randn(7, 3), torch.randn(7, 3), sample_routing(7), None),
+        (values(12, 8), values(6, 8), sample_routing(12), values(6, 2)),
+        (values(7, 3), values(7, 3), sample_routing(7), None),
     ]
 
 
@@ -63,6 +70,7 @@ def _grad_v2_samples() -> list[Any]:
     ]
 
 
+inner_unpermute.amend({"probs": False}, kernel=_always_saved)
 _INPUTS = "permuted_tokens: p h, sorted_indices: m, probs?: t k"
 for _op, _more, _body in (
     (unpermute, "", _own_rows),
@@ -79,7 +87,7 @@ for _op, _more, _body in (
         requires=requires,
         samples=lambda: [
             (leaf(12, 8), sample_routing(12), leaf(6, 2)),
-            (leaf(5, 3), sample_routing(7)),
+            (leaf(7, 3), sample_routing(7)),
         ],
     )
 for _op, _sizes, _samples in (

@@ -51,7 +51,7 @@ def _head_axis(r1: Any) -> tuple[int, ...]:
 def _samples() -> list[Any]:
     return [
         (leaf(2, 6, 3, 8), leaf(1, 6, 1, 8), leaf(1, 6, 1, 8), "half"),
-        (leaf(5, 4, 8), leaf(5, 1, 8), leaf(5, 1, 8), "interleave"),
+        (leaf(5, 2, 4, 8), leaf(5, 1, 1, 8), leaf(5, 1, 1, 8), "interleave"),
     ]
 
 

@@ -8,8 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npu_sharding import TensorInfo
-
 from .. import _schemas as ops
 
 
@@ -34,25 +32,6 @@ ops.swiglu.amend(kernel=_contiguous)
 ops.swiglu_backward.amend(kernel=_aligned)
 
 
-def _may_stop_tiling(input: TensorInfo, r1: TensorInfo, rotary_mode: str) -> bool:
-    """Whether the call is BNSD with tables shared by the heads, and the device accepts it."""
-    if input.ndim != 4 or r1.ndim != 4 or r1.shape[1] != 1 or r1.shape[2] != input.shape[2]:
-        return False
-    return (
-        rotary_mode == "half" and (input.shape[1] > 1 or input.shape[2] > 1) and _tiles(input, r1)
-    )
-
-
-def _tiles(input: TensorInfo, r1: TensorInfo) -> bool:
-    """Rotary refuses BNSD with 11SD tables when the sequence is short for its B * N."""
-    batch, heads, length, width = input.shape
-    if r1.shape[0] != 1 or batch * heads == 1:
-        return True
-    if width // 2 * input.dtype.itemsize % 32 == 0:
-        return batch * heads <= 8 * length
-    return width >= 80 or 2 * batch * heads <= (length + 47) // 48  # 48 vector cores at most
-
-
 @torch.library.custom_op("npu_sharding::rotary_mul_backward_with_tables", mutates_args=())
 def _with_tables(
     grad: Tensor, input: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str
@@ -69,8 +48,6 @@ def _with_tables(
 _with_tables.register_fake(
     lambda grad, x, r1, r2, mode: tuple(x.new_empty(t.shape) for t in (x, r1, r2))
 )
-ops.rotary_mul.amend(_may_stop_tiling, where=_tiles)
-ops.rotary_mul_backward.amend(_may_stop_tiling, where=_tiles)
 ops.rotary_mul_backward.amend(
     lambda r1, r2: r1.requires_grad or r2.requires_grad, kernel=lambda **call: _with_tables(**call)
 )

@@ -6,6 +6,13 @@ import pytest
 import torch
 from support.calls import leaf, npu, routing
 from support.device_kernels import chip_kernels
+from torch.distributed.tensor import Shard
+from torch.utils._pytree import tree_leaves
+
+from benchmarks.host_time import fake_mesh, placed
+from npu_sharding._adapter import registry
+from npu_sharding._stand_in import reason_to_skip
+from npu_sharding._tools.prove.samples import samples_of
 
 ALL, BEFORE_950 = ("A2", "A3", "950"), ("A2", "A3")
 
@@ -177,3 +184,39 @@ def test_cast_into_the_same_dtype_copies_nothing():
     with chip_kernels("A2"):
         assert npu.npu_dtype_cast_(torch.zeros(1), t(1)).item() == 0
         assert npu.npu_dtype_cast_(torch.zeros(1), bf(1)).item() == 1
+
+
+@pytest.mark.parametrize("chip", ALL)
+@pytest.mark.parametrize("entry", registry.entries.values(), ids=lambda e: e.spec.signature.name)
+def test_every_sample_gives_the_references_values_on_every_chip(entry, chip):
+    """So `check --device npu` asks nothing of a chip that it refuses or leaves unwritten."""
+    samples = [s for s in samples_of(entry) if not reason_to_skip(chip, "cpu", entry.op, s)]
+    assert any(t.dtype == torch.bfloat16 for t in tree_leaves(samples) if torch.is_tensor(t)) or (
+        entry.op.namespace != "npu"
+    )
+    for sample in samples:
+        with torch.no_grad():
+            expected = entry.op(**entry.spec.signature.map_tensors(torch.clone, sample))
+            with chip_kernels(chip):
+                actual = entry.op(**sample)
+        for a, b in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
+            if torch.is_tensor(a) and torch.is_tensor(b):
+                torch.testing.assert_close(a, b)
+
+
+def test_no_plan_makes_a_shard_that_a_chip_refuses():
+    """Each call is taken whole, and comes placed so that to stay would break a limit."""
+    x, table = (2, 16, 4, 16), (1, 1, 4, 16)
+    cases = [
+        (npu.npu_rotary_mul, [x, table, table], 2),  # S = 2 is too short for B * N = 32
+        (npu.npu_rotary_mul_backward, [x, x, (2, 1, 4, 16), (2, 1, 4, 16)], 2),  # B < S fails
+        (npu.npu_rotary_mul, [(2, 33, 4, 16), (2, 1, 4, 16), (2, 1, 4, 16)], 0),  # becomes 11SD
+    ]
+    with fake_mesh(2) as mesh, chip_kernels("A2"):
+        for op, shapes, dim in cases:
+            whole = [t(*shape) for shape in shapes]
+            op(*whole)
+            with pytest.raises(RuntimeError, match="refuses"):
+                op(*(w.chunk(2, dim)[0] for w in whole))
+            sharded = [placed(mesh, w.chunk(2, dim)[0], [Shard(dim)]) for w in whole]
+            assert tree_leaves(op(*sharded))[0].placements != (Shard(dim),)

@@ -9,6 +9,12 @@ def leaf(*shape):
     return torch.randn(shape, requires_grad=True)
 
 
+def fp32(tensor):
+    """The chips take some arguments in fp32 only, also in a 16-bit sweep."""
+    is_narrow = tensor is not None and tensor.dtype.itemsize == 2
+    return npu.npu_dtype_cast(tensor, torch.float32) if is_narrow else tensor
+
+
 def routing(slots):
     return torch.randperm(slots, dtype=torch.int32)
 
@@ -20,7 +26,7 @@ def ids(*shape, dtype=torch.int32):
 def attention(layout, heads, **options):
     def call(q, k, v, mask=None, sink=None):
         return npu.npu_fusion_attention(
-            q, k, v, heads, layout, atten_mask=mask, sink=sink, scale=0.5, **options
+            q, k, v, heads, layout, atten_mask=mask, sink=fp32(sink), scale=0.5, **options
         )
 
     return call
@@ -29,6 +35,7 @@ def attention(layout, heads, **options):
 def grouped(kind, **options):
     def call(x, weight, groups, bias=None):
         x, bias = x.mT if kind == 2 else x, None if bias is None else [bias]
+        bias = [fp32(bias[0])] if bias and x.dtype == torch.bfloat16 else bias
         return npu.npu_grouped_matmul(
             [x], [weight], bias=bias, group_list=groups, split_item=2, group_type=kind, **options
         )
@@ -37,7 +44,10 @@ def grouped(kind, **options):
 
 
 def cross_entropy(reduction, **options):
-    return lambda *args: npu.npu_cross_entropy_loss(*args, reduction=reduction, **options)[:2]
+    def call(x, target, weight=None):
+        return npu.npu_cross_entropy_loss(x, target, fp32(weight), reduction, **options)[:2]
+
+    return call
 
 
 def unpermute_grad_v2(grad, slots, probs, rows):
@@ -60,7 +70,7 @@ CALLS = {
     "gemma_rms_norm": (npu.npu_gemma_rms_norm, lambda: (leaf(5, 6), leaf(6))),
     "add_rms_norm": (npu.npu_add_rms_norm, lambda: (leaf(2, 5, 9), leaf(2, 5, 9), leaf(9))),
     "rms_norm_backward": (
-        npu.npu_rms_norm_backward,
+        lambda dy, x, gamma, rstd: npu.npu_rms_norm_backward(dy, x, gamma, fp32(rstd)),
         lambda: (*torch.randn(2, 5, 9), torch.randn(9), torch.rand(5, 1) + 0.5),
     ),
     "rotary_mul": (
@@ -73,7 +83,7 @@ CALLS = {
     ),
     "rotary_mul, short BNSD": (
         npu.npu_rotary_mul,
-        lambda: (leaf(2, 8, 4, 16), leaf(1, 1, 4, 16), torch.randn(1, 1, 4, 16)),
+        lambda: (leaf(2, 8, 4, 32), leaf(1, 1, 4, 32), torch.randn(1, 1, 4, 32)),
     ),
     "rotary_mul, matrix": (
         lambda x, t, m: npu.npu_rotary_mul(x, t, t, rotate=m),
