@@ -13,6 +13,7 @@ from ._errors import ShardingError, SpecError
 from ._notation.form import Body, Form
 from ._notation.signature import TensorInfo
 from ._runtime.rank import Part
+from ._sharded import sharded
 
 if TYPE_CHECKING:
     from . import debug, moe
@@ -34,6 +35,7 @@ __all__ = [
     "enable",
     "explain",
     "moe",
+    "sharded",
     "spec",
     "stand_in",
 ]

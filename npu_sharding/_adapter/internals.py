@@ -74,6 +74,7 @@ python_kernels = _find("torch.library:_impls")
 below_autograd = _find("torch._C:_AutoDispatchBelowAutograd")
 any_requires_grad = _find("torch._C:_any_requires_grad", default=_any_requires_grad)
 in_func_transform = _find("torch._C:_are_functorch_transforms_active")
+forward_mode_is_on = _find("torch._C:_is_fwd_grad_enabled")  # off inside Function.forward
 current_node = _find("torch._C:_current_autograd_node")
 next_node_number = _find("torch.autograd:_get_sequence_nr")
 #: The function that a backward pass on the calling thread runs under.

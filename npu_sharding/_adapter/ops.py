@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -18,16 +19,40 @@ DispatchMode = internals.TorchDispatchMode
 unobserved = internals.without_modes
 
 
+#: The attribute by which the wrapper that `sharded` returns names its `Function`.
+FUNCTION = "_npu_sharding_op"
+
+
+class Function:
+    """A Python function in the place of an op. The dispatcher and DTensor do not know it."""
+
+    tags = ()
+
+    def __init__(self, function: Callable[..., Any], signature: Signature) -> None:
+        self.function, self.signature = function, signature
+        self.namespace = signature.name.partition("::")[0]
+
+    def name(self) -> str:
+        return self.signature.name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        tensors = self.signature.each_tensor(self.signature.name_arguments(args, kwargs))
+        if any(tensor.is_meta for _, _, tensor in tensors):  # Triton would launch on null pointers
+            raise NotImplementedError(f"{self.name()} has no fake kernel. Pass real tensors.")
+        return self.function(*args, **kwargs)
+
+
 def overloads_of(op: Any) -> list[Op]:
     """Return the overloads of an overload, a packet or a `custom_op`, the default one first."""
     op = getattr(op, "_opoverload", op) if isinstance(op, torch.library.CustomOpDef) else op
-    if isinstance(op, Op):
-        return [op]
+    op = getattr(op, FUNCTION, op) if inspect.isroutine(op) else op
+    if isinstance(op, (Op, Function)):
+        return [op]  # type: ignore[list-item]
     if isinstance(op, internals.OpOverloadPacket):
         return [getattr(op, name) for name in sorted(op.overloads(), key=lambda n: n != "default")]
     raise SpecError(
         f"{op!r} is not an operator. Pass torch.ops.NAMESPACE.NAME, one of its overloads, or what "
-        "torch.library.custom_op or triton_op returns."
+        "torch.library.custom_op or triton_op returns. For a function, use npu_sharding.sharded."
     )
 
 
@@ -47,7 +72,7 @@ def _kind(schema_type: Any) -> Kind:
 
 @cache
 def signature_of(op: Op) -> Signature:
-    return _signature(op.name(), op._schema)
+    return op.signature if isinstance(op, Function) else _signature(op.name(), op._schema)
 
 
 def parse_signature(schema: str) -> Signature:
@@ -80,7 +105,7 @@ def schema_text(op: Op) -> str:
 
 
 def has_kernel(op: Op, key: str) -> bool:
-    return internals.has_kernel(op.name(), key)
+    return isinstance(op, Op) and internals.has_kernel(op.name(), key)
 
 
 def is_taken_apart(op: Op) -> bool:

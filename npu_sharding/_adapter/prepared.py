@@ -36,6 +36,7 @@ class PreparedCall:
         self.plan: Plan | None = None
         self.is_direct = False
         self.hits = 0
+        self.is_vetted = False  # whether a function's first call was looked into
         self._share: RankRun | None = None  # stays None on a rank outside the mesh
         self._outputs: dict[tuple[int, int | None], tuple[torch.Size, torch.dtype, Any]] = {}
 
@@ -161,10 +162,7 @@ class PreparedCall:
         if share is None:
             outputs, wrap = self._inferred(self.plan), partial(self._wrap_nothing, self.plan)
         else:
-            self._require_real_ranks(arguments)
-            local = signature.map_tensors(dtensors.local_of, arguments)
-            for i in self._moves:
-                self._move(share, i, local)
+            local = self.shards(arguments)
             outputs, wrap = signature.as_tuple(share.run(self.entry.op, local)), self._wrap
             for slot in self._written:  # the kernel saw only the shard, which counts for itself
                 torch.autograd.graph.increment_version(get(arguments, slot.key, slot.index))
@@ -177,6 +175,15 @@ class PreparedCall:
             elif kind == "tensors":
                 results[position] = [wrap(position, i, item) for i, item in enumerate(value)]
         return signature.as_result(results)
+
+    def shards(self, arguments: Arguments) -> Arguments:
+        """Return the arguments with this rank's shards, moved as the plan says."""
+        assert self._share is not None
+        self._require_real_ranks(arguments)
+        local = self.signature.map_tensors(dtensors.local_of, arguments)
+        for i in self._moves:
+            self._move(self._share, i, local)
+        return local
 
     def run_other(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:

@@ -93,6 +93,9 @@ def _strategy(op: ops.Op, schema: Any) -> Any:
 
 
 def _install(entry: OpRecord) -> None:
+    if isinstance(entry.op, ops.Function):  # its wrapper asks us, and DTensor never sees it
+        entry.is_installed = True
+        return
     entry.previous = entry.beneath()
     kept = entry.ours or Registration(
         None, partial(_strategy, entry.op), strategy.schema_info(entry)
