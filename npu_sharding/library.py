@@ -235,7 +235,7 @@ class Operator:
         keys = [key for key in keys if not ops.has_kernel(self.op, key)]
         theirs = vendor.formula_of(self.op)
         if theirs and not also_on_npu:
-            kernel, has_keys = theirs, True
+            kernel, has_keys = autograd.borrow(self.op, theirs, self.outputs, function), True
         else:
             kernel, has_keys = autograd.make_kernel(self.op, self.outputs, function), False
             if theirs and yields:

@@ -127,15 +127,14 @@ def make_kernel(
 
 
 def borrow(
-    op: ops.Op, key: str, outputs: Sequence[str], derivative: Callable[..., Any]
+    op: ops.Op, formula: Callable[..., Any], outputs: Sequence[str], derivative: Callable[..., Any]
 ) -> Callable[..., Any]:
-    """Return the op's autograd kernel for `key`, to register under other keys `with_keyset`.
+    """Guard the vendor's autograd kernel, to register it under other keys `with_keyset`.
 
     Our `derivative` tells what such a formula reads. If that is an output without a gradient,
     in the place of an input, then the formula's own derivative would lack a term.
     """
     signature, wanted = ops.signature_of(op), parameters_of(derivative)
-    formula = internals.get_kernel(op, key).call_boxed
     reads_constant = any(name in wanted and f"grad_{name}" not in wanted for name in outputs)
     loses_a_term = reads_constant and signature.tensors[0] not in wanted
 

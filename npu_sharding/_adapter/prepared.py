@@ -138,14 +138,8 @@ class PreparedCall:
         self._moves = [i for i, steps in enumerate(plan.routes) if steps]
         parameters = self.signature.parameters
         self._written = [slot for slot in plan.call.expanded.inputs if parameters[slot.key].mutated]
-        self.is_direct = self.signature.is_simple and not (
-            self._moves
-            or self._written
-            or self._share.empty
-            or self._share.size_arguments
-            or plan.runs_body
-            or plan.call.form.kernel
-        )
+        stays = not (self._moves or self._written)
+        self.is_direct = stays and self.signature.is_simple and plan.is_plain
 
     def run_direct(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The short way for the commonest call: unwrap, run the op, and wrap."""
