@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from . import _api
 from ._adapter import functions, ops
-from ._errors import SpecError
+from ._errors import SpecError, suggest
 from ._notation.form import Form
 from ._notation.parser import parse, parse_shape
 from ._notation.pattern import Operand
@@ -36,6 +36,9 @@ def sharded(pattern: Any, **options: Any) -> Callable[[F], F]:
     """
     if "backward" in options:
         raise SpecError("sharded needs no backward=: autograd runs through the function. Drop it.")
+    known = inspect.signature(_api.spec).parameters
+    for name in options.keys() - known.keys():
+        raise SpecError(f"sharded has no option {name}=. {suggest(name, known)}")
 
     def decorate(function: F) -> F:
         op: Any = ops.Function(function, signature_of(function, pattern, options.get("sizes")))

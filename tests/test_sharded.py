@@ -31,7 +31,8 @@ def test_check_and_list_take_a_function():
     def normalise(x):
         return x.softmax(1)
 
-    assert npu_sharding.check(rowwise(normalise), leaf(4, 6)).ok
+    report = npu_sharding.check(rowwise(normalise), leaf(4, 6))
+    assert report.ok, str(report)
     (entry,) = entries_named("normalise")
     assert record_of(entry)["rule"] == "npu_sharding"
     assert not npu_sharding.check(sharded("x: b d -> y: b d", split="d")(normalise), leaf(4, 6)).ok

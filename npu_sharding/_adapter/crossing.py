@@ -71,8 +71,8 @@ class Crossing:
     def all_reduce(self, tensor: Tensor, op: str, m: int) -> Tensor:
         if self.token.requires_grad and not internals.forward_mode_is_on():
             raise ShardingError(
-                f"{self.name}: its body all-reduces inside an autograd.Function, where the gradient "
-                "of that is lost. Call part.all_reduce between such functions."
+                f"{self.name}: its body all-reduces inside an autograd.Function, where its "
+                "gradient is lost. Call part.all_reduce between such functions."
             )
         may_need = tensor.requires_grad or (self.plan.empties and tensor.is_floating_point())
         if not (may_need and torch.is_grad_enabled()):
@@ -102,7 +102,7 @@ def _reduce(prepared: PreparedCall, tensor: Tensor, op: str, m: int) -> Tensor:
 def _first_order_only(prepared: PreparedCall) -> None:
     if torch.is_grad_enabled():
         raise NotImplementedError(
-            f"{prepared.signature.name} has no second derivative on DTensors. Drop create_graph=True."
+            f"{prepared.signature.name} has no second derivative on DTensors. Drop create_graph."
         )
 
 
