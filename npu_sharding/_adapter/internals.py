@@ -228,3 +228,9 @@ def shard_order_style(spec: Any) -> tuple[bool, bool | None]:
     order = getattr(spec, "shard_order", None)
     explicit = bool(order) and not DTensorSpec.is_default_device_order(order)
     return explicit, getattr(spec, "use_strided_shard_as_shard_order", None)
+
+
+def compiler_names() -> tuple[Any, Any]:
+    """Return `maybe_mark_dynamic` and `TracingContext`. The compiler takes seconds to import, so
+    these are looked up when the module that needs them is imported."""
+    return _find("torch._dynamo:maybe_mark_dynamic"), _find("torch._guards:TracingContext")
