@@ -2,6 +2,7 @@ import csv
 import inspect
 import logging
 import shutil
+import time
 import warnings
 from contextlib import nullcontext
 
@@ -166,6 +167,23 @@ def test_small_update_in_place_is_judged_by_its_change(mesh, tmp_path, split, st
     with debug.check_accuracy(tmp_path) as watch:
         small_step(*args)
     assert watch.counts == {status: 1}
+
+
+@torch.library.custom_op("tests::with_scratch", mutates_args=())
+def with_scratch(x: torch.Tensor, spare: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return x * 2, x.new_tensor([time.perf_counter_ns() % 10**6, torch.nan])
+
+
+with_scratch.register_fake(lambda x, spare: (torch.empty_like(x), x.new_empty(2)))
+
+
+@pytest.mark.parametrize(("scratch", "status"), [("-", "PASS"), ("2 | same b", "FAIL")])
+def test_what_a_kernel_never_writes_is_not_compared(mesh, tmp_path, scratch, status):
+    spec(with_scratch, f"x: b, spare: - -> y: b, scratch: {scratch}", split="b")
+    x, spare = place(mesh, torch.ones(8), S(0)), place(mesh, torch.ones(2))
+    with debug.check_accuracy(tmp_path) as watch:
+        with_scratch(x, with_scratch(x, spare)[1])
+    assert watch.counts == {status: 2}, str(watch)
 
 
 def test_file_name_stays_text(mesh, tmp_path):

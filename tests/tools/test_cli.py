@@ -5,7 +5,9 @@ import textwrap
 import pytest
 import torch
 from support.processes import python
+from support.user_ops import head_means
 
+from npu_sharding import Form, spec
 from npu_sharding._tools.cli import main
 from npu_sharding._tools.cli.typed_call import parse_call
 from npu_sharding._tools.names import entries_named
@@ -28,6 +30,31 @@ def test_list(run):
     norm = next(record for record in records if record["op"] == "npu::npu_rms_norm")
     assert (code, norm["rule"], norm["split"]) == (0, "npu_sharding", ["b", "n"])
     assert "input: *b *n, gamma: *n -> y: *b *n" in run("list")[1]
+
+
+def test_list_shows_every_case(run):
+    cases = [
+        Form("x: b (n d) -> y: b n", when={"heads": (2, 4)}, split="b"),
+        Form("x: b (n d) -> y: b n", when=lambda x: x.ndim == 2, split="n", linear="x"),
+        Form("x: *b (n d) -> y: *b n"),
+    ]
+    spec(head_means, cases, sizes={"heads": "n"})
+    out = run("list")[1]
+    assert out[out.index("tests::head_means") :].splitlines()[1:10] == [
+        "  if heads is 2 or 4:",
+        "    x: b (n d) -> y: b n",
+        "    split: b; linear: -",
+        "  else if a condition on x holds:",
+        "    x: b (n d) -> y: b n",
+        "    split: n; linear: x",
+        "  else:",
+        "    x: *b (n d) -> y: *b n",
+        "    split: -; linear: -",
+    ]
+    assert "BSH is B S (N D)" in out
+    record = next(r for r in run("list", "--json")[1] if r["op"] == "tests::head_means")
+    assert [case["split"] for case in record["cases"]] == [["b"], ["n"], []]
+    assert (record["split"], record["depends_on_call"]) == (["b"], True)
 
 
 def test_explain_on_1024_ranks(run):

@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from ... import __version__
 from ..._adapter import registry
+from ..._adapter.internals import pytree
 from ..._adapter.record import OpRecord
 from ..._errors import ShardingError, SpecError
 from ..._planning.search import choose
@@ -230,7 +230,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"npu-sharding: {_cause(error)}", file=sys.stderr)
         code, text, data = 2, "", {"ok": False, "error": _cause(error)}
     if options.json:  # JSON has no NaN or Infinity
-        data = tree_map_only(float, lambda x: x if math.isfinite(x) else str(x), data)
+        data = pytree.tree_map_only(float, lambda x: x if math.isfinite(x) else str(x), data)
         text = json.dumps(data, indent=2, default=str)
     try:
         print(text, end="\n" if text else "", flush=True)

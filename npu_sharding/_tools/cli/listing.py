@@ -9,20 +9,46 @@ from ..._adapter.record import OpRecord
 from ..._notation.checked import check_form
 from ..._notation.form import Form
 from ..._notation.rules import format_table
-from ..._notation.signature import TensorInfo
+from ..._notation.signature import Signature, TensorInfo, parameters_of
 from ..prove.samples import samples_of
 
 
-def _form(entry: OpRecord) -> Form | None:
+def _forms(entry: OpRecord) -> list[Form]:
     """A spec that is a function of the call is shown for its first sample."""
     if entry.spec.function is None:
-        return entry.spec.form
+        return list(entry.spec.forms)
     calls = (entry.spec.signature.map_tensors(TensorInfo.of, s) for s in samples_of(entry))
-    return next(map(entry.spec.form_for, calls), None)
+    return [form] if (form := next(map(entry.spec.form_for, calls), None)) else []
+
+
+def _when(signature: Signature, when: Any) -> str:
+    if callable(when):
+        named = [name for name in parameters_of(when) if name in signature.parameters]
+        return f"a condition on {', '.join(named) or 'the call'} holds"
+
+    def word(name: str, wanted: Any) -> str:
+        if name in signature.tensors:
+            return "given" if wanted else "absent"
+        return " or ".join(map(repr, wanted if isinstance(wanted, tuple) else [wanted]))
+
+    return " and ".join(f"{name} is {word(name, wanted)}" for name, wanted in (when or {}).items())
+
+
+def _case(signature: Signature, form: Form) -> dict[str, Any]:
+    checked = check_form(signature, form)
+    return {
+        "when": _when(signature, form.when),
+        "layouts": {name: dict(table) for name, table in (form.layouts or {}).items()},
+        "pattern": " ".join(form.pattern.split()) if form.layouts else str(checked.pattern),
+        "split": list(checked.split),
+        "linear": [form.linear] if isinstance(form.linear, str) else list(form.linear),
+    }
 
 
 def record_of(entry: OpRecord) -> dict[str, Any]:
-    form = _form(entry)
+    """`pattern`, `split` and `linear` are those of the first case, in its first layout."""
+    spec, forms = entry.spec, _forms(entry)
+    cases = [_case(spec.signature, form) for form in forms]
     kernel = "its own"
     if entry.schema:
         kernel = (
@@ -31,17 +57,18 @@ def record_of(entry: OpRecord) -> dict[str, Any]:
     rule = "previous" if entry.had_rule else "none"
     if registry.is_in_force(entry):
         rule = "replicated (fallback)" if entry.is_replicated else "npu_sharding"
-    checked = form and check_form(entry.spec.signature, form)
-    linear = form.linear if form else []
+    varies = any(case["when"] or case["layouts"] for case in cases)
     return {
         "op": entry.spec.signature.name,
         "kernel": kernel,
         "rule": rule,
         "replaces_a_rule": entry.had_rule,
-        "depends_on_call": entry.spec.function is not None,
-        "pattern": checked and str(checked.pattern),
-        "split": list(checked.split) if checked else [],
-        "linear": [linear] if isinstance(linear, str) else list(linear),
+        "depends_on_call": spec.function is not None or varies,
+        "pattern": str(check_form(spec.signature, forms[0]).pattern) if forms else None,
+        "split": cases[0]["split"] if cases else [],
+        "linear": cases[0]["linear"] if cases else [],
+        "cases": cases,
+        "by_example": spec.function is not None,
     }
 
 
@@ -51,14 +78,16 @@ def format_records(records: list[dict[str, Any]]) -> str:
     ).splitlines()
     lines = [header]
     for row, record in zip(rows, records, strict=True):
-        lead = "for example, " if record["depends_on_call"] else ""
-        lines += [
-            row,
-            f"    {lead}{record['pattern']}" if record["pattern"] else "    (depends on the call)",
-        ]
-        if record["pattern"]:
-            lines.append(
-                f"    split: {' '.join(record['split']) or '-'};"
-                f" linear: {', '.join(record['linear']) or '-'}"
-            )
+        lines += [row] if record["cases"] else [row, "    (depends on the call)"]
+        for number, case in enumerate(record["cases"]):
+            tests = [f"{name} is {' or '.join(table)}" for name, table in case["layouts"].items()]
+            if when := " and ".join(filter(None, [*tests, case["when"]])):
+                lines.append(f"  {'else ' * bool(number)}if {when}:")
+            elif number:
+                lines.append("  else:")
+            lines.append(f"    {'for example, ' * record['by_example']}{case['pattern']}")
+            for table in case["layouts"].values() if "<" in case["pattern"] else ():
+                lines.append(f"    <...>: {'; '.join(f'{k} is {v}' for k, v in table.items())}")
+            split, linear = " ".join(case["split"]), ", ".join(case["linear"])
+            lines.append(f"    split: {split or '-'}; linear: {linear or '-'}")
     return "\n".join(lines)

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate
-from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map, tree_map_only
 
 from ..._adapter import collectives, dtensors
+from ..._adapter.internals import pytree
 from ..prove import shards
 from ..prove.compare import Difference, compare, is_left_out, tolerance_for
 from ..prove.simulate import Sharded, compare_shards, fresh
@@ -51,7 +51,7 @@ def assert_matches_whole(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -
     the gradient of each input that requires one. `op` may be any function. If it fails on one
     rank, every rank raises `AssertionError` with that rank's message. Returns the sharded result.
     """
-    meshes = [t.device_mesh for t in tree_leaves((args, kwargs)) if isinstance(t, DTensor)]
+    meshes = [t.device_mesh for t in pytree.tree_leaves((args, kwargs)) if isinstance(t, DTensor)]
     if not meshes:
         raise ValueError("no argument is a DTensor, so there is nothing to compare. Pass some.")
     mesh, call = meshes[0], (args, kwargs)
@@ -65,10 +65,10 @@ def assert_matches_whole(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -
     if failure := world.first_failure(mesh.mesh.flatten().tolist(), failure):
         raise AssertionError(failure)
     given, found = _collect((call, found), mesh)
-    wholes = tree_map(partial(_whole, mesh), call, given)
+    wholes = pytree.tree_map(partial(_whole, mesh), call, given)
     expected = _run(op, wholes)[1]
     if problems := list(_problems(found, expected, mesh, _inputs(wholes))):
-        placed = [str(t.placements) for t in tree_leaves(call) if isinstance(t, DTensor)]
+        placed = [str(t.placements) for t in pytree.tree_leaves(call) if isinstance(t, DTensor)]
         raise AssertionError("\n".join([f"{op} on {', '.join(placed)}:", *problems]))
     return result
 
@@ -81,7 +81,10 @@ class _Box:
 
 
 def _named(prefix: str, tree: Any) -> dict[str, Any]:
-    return {prefix + keystr(path): value for path, value in tree_flatten_with_path(tree)[0]}
+    return {
+        prefix + pytree.keystr(path): value
+        for path, value in pytree.tree_flatten_with_path(tree)[0]
+    }
 
 
 def _inputs(call: Any) -> dict[str, Tensor]:
@@ -90,7 +93,7 @@ def _inputs(call: Any) -> dict[str, Tensor]:
 
 
 def _run(op: Callable[..., Any], call: Any) -> tuple[Any, dict[str, Any]]:
-    leaves = tree_map_only(Tensor, _copy, call)
+    leaves = pytree.tree_map_only(Tensor, _copy, call)
     args, kwargs = leaves
     result = op(*args, **kwargs)
     found = _named("output", result)
@@ -127,7 +130,7 @@ def _weights(output: Tensor, seed: int) -> Tensor:
 
 def _collect(tree: Any, mesh: DeviceMesh) -> Any:
     """Replace each DTensor by the local tensors of all ranks."""
-    tensors = [t for t in tree_leaves(tree) if isinstance(t, DTensor)]
+    tensors = [t for t in pytree.tree_leaves(tree) if isinstance(t, DTensor)]
     packed = [_pack(collectives.waited(dtensors.local_of(t))) for t in tensors]
     columns = zip(*collectives.every_object(packed, mesh), strict=True)
     ranks = shards.ranks_of(tuple(mesh.shape))
@@ -137,7 +140,7 @@ def _collect(tree: Any, mesh: DeviceMesh) -> Any:
         parts = {rank: _unpack(*part) for rank, part in zip(ranks, next(columns), strict=True)}
         return _Box(Sharded(parts, places, tuple(tensor.shape)))
 
-    return tree_map_only(DTensor, box, tree)
+    return pytree.tree_map_only(DTensor, box, tree)
 
 
 def _pack(tensor: Tensor) -> tuple[bytearray, torch.dtype, tuple[int, ...]]:

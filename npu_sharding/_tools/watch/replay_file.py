@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..._adapter import dtensors
+from ..._adapter.internals import pytree
 from ..._errors import ShardingError
 from ..given import SPLIT_FACTOR, check_mesh
 from .diagnosis import Diagnosis, Verdict
@@ -57,7 +57,7 @@ def save(path: Path, diagnosis: Diagnosis, verdict: Verdict, limit: int) -> str 
         record |= {"actual": None, "expected": None}
     if _size(record) > limit:
         return f"the inputs are {_size(record) / 2**20:.3g} MiB. Raise NPU_SHARDING_REPLAY_MIB."
-    record = tree_map_only(
+    record = pytree.tree_map_only(
         Tensor, lambda t: t.detach().cpu().clone().requires_grad_(t.requires_grad), record
     )
     try:
@@ -69,7 +69,7 @@ def save(path: Path, diagnosis: Diagnosis, verdict: Verdict, limit: int) -> str 
 
 
 def _size(record: dict[str, Any]) -> int:
-    return sum(leaf.nbytes for leaf in tree_leaves(record) if isinstance(leaf, Tensor))
+    return sum(leaf.nbytes for leaf in pytree.tree_leaves(record) if isinstance(leaf, Tensor))
 
 
 def load(path: Path) -> dict[str, Any]:
@@ -109,7 +109,7 @@ def load(path: Path) -> dict[str, Any]:
         for t in record["tolerance"]
     ):
         raise ReplayError(f"{path} is damaged: its tolerance is not [rtol, atol].")
-    if not all(_holds_its_values(t) for t in tree_leaves(record) if isinstance(t, Tensor)):
+    if not all(_holds_its_values(t) for t in pytree.tree_leaves(record) if isinstance(t, Tensor)):
         raise ReplayError(f"{path} is damaged: a tensor in it lacks its values.")
     return record
 
