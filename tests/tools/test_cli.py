@@ -64,10 +64,10 @@ def test_explain_on_1024_ranks(run):
     assert (code, plan["bytes"], plan["outputs"]) == (0, held * 127 // 128, {"y": ["S(0)", "S(1)"]})
     assert run(*words)[1] == textwrap.dedent("""\
         npu::npu_swiglu on a mesh of 8x128
-          mesh dim  0         1
-          rule      split d0  split d1
-          input     S(0)      S(2) -> S(1)
-          -> y      S(0)      S(1)
+          mesh dim  0           1
+          rule      split a[0]  split a[1]
+          input     S(0)        S(2) -> S(1)
+          -> y      S(0)        S(1)
         sends 520,192 bytes per rank
           all-to-all of input on mesh dim 1: 520,192 bytes
         'input' cannot stay S(2) on mesh dim 1: that dim is broadcast, or packed behind a number.
