@@ -18,7 +18,7 @@ from npu_sharding.testing import assert_matches_whole, distribute, make_mesh, me
 def test_fails_while_the_other_waits_in_a_collective(make_mesh):
     mesh = make_mesh(timeout=3)
     assert mesh.get_local_rank() == 0, "fault one"
-    torch.distributed.all_reduce(torch.ones(1))
+    distribute(torch.ones(2), mesh, [Partial()]).full_tensor().tolist()
 
 def test_fails_while_the_other_waits_in_the_assertion(mesh):
     assert mesh.get_local_rank() == 0, "fault two"
@@ -27,7 +27,7 @@ def test_fails_while_the_other_waits_in_the_assertion(mesh):
 def test_next_one_is_unharmed(mesh):
     x = distribute(torch.ones(2), mesh, [Partial()])
     y = assert_matches_whole(torch.exp, x)
-    torch.testing.assert_close(y.full_tensor(), torch.ones(2).exp())
+    torch.testing.assert_close(y.full_tensor().cpu(), torch.ones(2, device="cpu").exp())
 """
 
 

@@ -77,6 +77,10 @@ class World:
         lines = (ranks.movedim(m, -1).reshape(-1, n).tolist() for m, n in enumerate(shape))
         backend = _backend(device)
         groups = [dist.new_subgroups_by_enumeration(r, self.timeout, backend)[0] for r in lines]
+        for group in groups:  # a device connects its ranks at first use, where no timeout holds
+            ones = torch.ones(group.size(), device=device)
+            dist.all_reduce(ones, group=group)
+            dist.all_to_all_single(torch.empty_like(ones), ones, group=group)
         if len(shape) == 1:
             return DeviceMesh.from_group(groups[0], device, mesh_dim_names=names)
         names = names or tuple(f"dim{m}" for m in range(len(shape)))
