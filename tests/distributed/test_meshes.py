@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.placing import P, S, assert_values, place
+from support.processes import ROOT
 
 from npu_sharding._tools.harness.ranks import default_device, world
 
@@ -39,3 +40,9 @@ def test_new_groups_time_out(mesh, monkeypatch):
 def test_absent_device_is_named(make_mesh):
     with pytest.raises(ValueError, match="no 'tpu' device here"):
         make_mesh(device="tpu")
+
+
+def test_example_of_the_testing_page_passes(mesh):
+    scope = {}
+    exec((ROOT / "docs" / "testing.md").read_text().split("```python")[1].split("```")[0], scope)
+    scope["test_norm_of_a_partial_sum"](mesh)
