@@ -4,18 +4,24 @@ from dataclasses import replace
 
 import pytest
 
-from npu_sharding import SpecError, TensorInfo, check, spec
+from npu_sharding import ShardingError, SpecError
 from npu_sharding._adapter import registry
 from npu_sharding._notation.pattern import Pattern
-from npu_sharding._notation.rules import rules_of
 from npu_sharding._tools.prove.samples import check_samples, samples_of
+from npu_sharding._tools.prove.subject import Sample, Subject
+from npu_sharding._tools.prove.trials import Trial
 
 each_op = pytest.mark.parametrize(
     "entry", registry.entries.values(), ids=lambda e: e.spec.signature.name
 )
 
-#: Edits that leave the spec right. Unless it takes a mean, this gradient is linear in the weights.
-HARMLESS = {"npu_cross_entropy_loss_backward": {"linear weight"}}
+#: Edits that leave the spec right.
+HARMLESS = {
+    # Unless it takes a mean, this gradient is linear in the weights.
+    "npu_cross_entropy_loss_backward": {"linear weight"},
+    # Given the statistics, each column of the values adds a term to the other gradients.
+    "npu_fusion_attention_grad": {"split e"},
+}
 
 
 @each_op
@@ -24,12 +30,18 @@ def test_spec_holds(entry):
     assert report.ok, report
 
 
-def edits(form, binding):
+def edits(trial):
+    form, binding = trial.form, trial.binding
     checked = binding.expanded.checked
     pattern, linear = (
         checked.pattern,
         [form.linear] if isinstance(form.linear, str) else list(form.linear),
     )
+
+    def has_values(i):
+        results = trial.sample.expected.items()
+        found = [v for key, v in results if key[0] == checked.outputs[i][0] and v is not None]
+        return any(value.numel() for value in found)
 
     def with_outputs(outputs):
         return str(Pattern(pattern.inputs, tuple(outputs)))
@@ -60,42 +72,46 @@ def edits(form, binding):
                 replace(output, sums=sums, sames=sames),
                 *pattern.outputs[i + 1 :],
             ]
-            if "unused" not in "".join(output.held):  # an empty tensor is its own sum
+            if has_values(i):  # an empty tensor is its own sum
                 yield f"swap {name} of {output.name}", replace(form, pattern=with_outputs(outputs))
     for slot in binding.expanded.inputs:
         yield f"linear {slot.operand.label}", replace(form, linear=[*linear, slot.operand.label])
-    for name in form.sizes:
+    for name in (name for name in form.sizes if {*checked.sizes[name].held} & {*checked.split}):
         yield (
             f"drop {name}",
             replace(form, sizes={k: v for k, v in form.sizes.items() if k != name}),
         )
 
 
-def signature_of(binding):
-    return {
-        (rule.inputs, rule.outputs, rule.body)
-        for rule in rules_of(binding)
-        if rule.dim is None or binding.sizes[rule.dim] > 1
-    }
+def new_rules(edited, original):
+    def key(rule):
+        return rule.inputs, rule.outputs, rule.body
+
+    known = set(map(key, original.rules)) if edited.form.sizes == original.form.sizes else ()
+    return [rule for rule in edited.rules if key(rule) not in known and edited.size(rule) > 1]
 
 
 @pytest.mark.slow
 @each_op
 def test_every_wrong_edit_is_caught(entry):
-    original, caught, survivors = entry.spec, set(), set()
-    for sample in samples_of(entry):
-        infos = original.signature.map_tensors(TensorInfo.of, sample)
-        form = original.form_for(infos)
-        binding = original.bind(form, infos)
-        for name, edited in edits(form, binding):
+    caught, survivors = set(), set()
+    for arguments in samples_of(entry):
+        sample = Sample.given(Subject.of(entry), arguments)
+        original = Trial(sample, entry.spec.form_for(sample.infos))
+        for name, form in edits(original):
+            if name in caught:
+                continue
             try:
-                spec(entry.op, lambda edited=edited: edited)
-                is_same = signature_of(original.bind(edited, infos)) == signature_of(binding)
-            except (SpecError, RuntimeError):
+                edited = Trial(sample, form)
+            except (SpecError, ShardingError):
                 caught.add(name)
                 continue
-            if name not in caught and not (is_same and edited.sizes == form.sizes):
-                (survivors if check(entry.op, **sample).ok else caught).add(name)
+            for failures in map(edited.refute, new_rules(edited, original)):
+                if failures:
+                    caught.add(name)
+                    break
+                if failures is not None:
+                    survivors.add(name)
     assert caught
     assert survivors - caught == HARMLESS.get(
         entry.spec.signature.name.removeprefix("npu::"), set()

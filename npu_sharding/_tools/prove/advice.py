@@ -1,92 +1,128 @@
-"""Find valid rules that a spec leaves out, by trying the specs that are one edit away."""
+"""Find valid rules that a form leaves out, by trying the forms that are one edit away."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import combinations
+from typing import NamedTuple
 
 from ..._errors import ShardingError, SpecError
 from ..._notation.form import Form
-from ..._notation.pattern import Operand, Pattern
+from ..._notation.parser import parse
+from ..._notation.pattern import Operand
+from ..._notation.rules import Rule
+from .compare import compare, sizes_of
 from .trials import Trial
 
+#: How an output may follow from its shards, in the order in which they are tried.
+_HOWS = ("sames", "sums", "maxes", "mins")
 
-def advice_for(trial: Trial) -> Iterator[str]:
-    checked = trial.binding.expanded.checked
-    tensors = [t for _, _, t in checked.signature.each_tensor(trial.arguments)]
+
+class Advice(NamedTuple):
+    form: Form
+    text: str
+
+
+def advice_for(trial: Trial) -> Iterator[Advice]:
     # On a device, an index that a wrong split leaves out of range ends the process.
-    if all(t.device.type == "cpu" or t.is_floating_point() for t in tensors):
-        names = [name for slot in trial.binding.expanded.inputs for name in slot.operand.held]
-        for name in dict.fromkeys(names):
-            if name not in checked.split and (text := _try_split(trial, name)):
-                yield text
-    slots = trial.binding.expanded.inputs
-    floats = [s.operand.label for s, t in zip(slots, tensors, strict=True) if t.is_floating_point()]
-    floats = list(dict.fromkeys(floats))
-    known = [{name for name in group.inputs if name in floats} for group in checked.linear]
+    if all(t.device.type == "cpu" or t.is_floating_point() for t in trial.sample.tensors.values()):
+        expanded = trial.binding.expanded
+        split = {name for names in expanded.checked.split for name in names.split("+")}
+        for name in dict.fromkeys(name for slot in expanded.inputs for name in slot.operand.held):
+            if name not in split and (advice := with_split(trial, name)):
+                yield advice
+    yield from linear_groups(trial)
+
+
+def linear_groups(trial: Trial) -> Iterator[Advice]:
+    expanded = trial.binding.expanded
+    inputs = zip(expanded.inputs, trial.sample.tensors.values(), strict=True)
+    labels = [s.operand.label for s, t in inputs if t.is_floating_point() and t.itemsize > 1]
+    floats = list(dict.fromkeys(labels))
+    known = [{name for name in group.inputs if name in floats} for group in expanded.checked.linear]
     for group in dict.fromkeys([*combinations(floats, 1), *combinations(floats, 2), tuple(floats)]):
-        if group and set(group) not in known and (text := _try_linear(trial, group)):
-            yield text
+        if group and set(group) not in known and (advice := _with_linear(trial, group)):
+            yield advice
 
 
 def _wrong_outputs(trial: Trial, form: Form) -> set[str] | None:
-    """Return the outputs that the form's new rules get wrong; None if they cannot be tried."""
+    """Return the outputs that the form's new rules get wrong; None if nothing can be told."""
+
+    def key(rule: Rule) -> object:
+        return rule.name, rule.outputs
+
     try:
-        edited = Trial(trial.entry, form, trial.arguments, trial.expected)
+        edited = Trial(trial.sample, form)
     except (SpecError, ShardingError):
         return None
-    old = {(rule.name, rule.outputs) for rule in trial.rules}
-    new = [r for r in edited.rules if (r.name, r.outputs) not in old and edited.size(r) > 1]
-    plans = [plan for rule in new for plan in edited.plans_of(rule)]
-    for plan in plans:
-        if failures := edited.failures(plan):
+    old = set(map(key, trial.rules))
+    new = [rule for rule in edited.rules if key(rule) not in old and edited.size(rule) > 1]
+    for rule in new:
+        if (failures := edited.refute(rule)) is None or any(not f.output for f in failures):
+            return None
+        if failures:
             return {failure.output for failure in failures}
-    return set() if plans else None
+    return set() if new and not edited.unwitnessed else None
 
 
-def _try_split(trial: Trial, name: str) -> str | None:
-    """An output that lacks the dim is taken for a sum and, if that is wrong, for the same."""
-    pattern = trial.binding.expanded.checked.pattern
+def with_split(trial: Trial, name: str) -> Advice | None:
+    """Try to split a dim. Each output that lacks it takes the first word that proves right."""
+    checked, pattern = trial.binding.expanded.checked, parse(trial.form.pattern)
+    split = " ".join([*(n for n in checked.split if n not in checked.body_split), name])
+    written = [o for o in pattern.inputs if o.name in checked.signature.tensors]
+    written = [o for o in written if checked.signature.parameters[o.name].mutated]
+    lacking = [o for o in (*written, *pattern.outputs) if o.role == "tensor" and name not in o.held]
+    tries = {o.label: list(_HOWS) for o in lacking if name not in dict(o.hows)}
 
-    def say_how(output: Operand, same: set[str]) -> Operand:
-        if output.role != "tensor" or name in (*output.held, *output.sums, *output.sames):
-            return output
-        if output.label in same:
-            return replace(output, sames=(*output.sames, name))
-        return replace(output, sums=(*output.sums, name))
+    def said(operands: Sequence[Operand]) -> tuple[Operand, ...]:
+        return tuple(
+            replace(o, **{how: (*getattr(o, how), name) for how in tries[o.label][:1]})
+            if o in lacking and o.label in tries
+            else o
+            for o in operands
+        )
 
-    same: set[str] | None = set()
-    for _ in range(2):
-        outputs = tuple(say_how(output, same or set()) for output in pattern.outputs)
-        split = f"{' '.join(trial.binding.expanded.checked.split)} {name}".split()
-        split = [n for n in split if n not in trial.binding.expanded.checked.body_split]
-        text = str(Pattern(pattern.inputs, outputs))
-        same = _wrong_outputs(trial, replace(trial.form, pattern=text, split=" ".join(split)))
-        if same == set():
-            edits = "".join(f", and '{o}'" for o in outputs if o not in pattern.outputs)
-            return f"'{name}' can be split too. Write split=\"{' '.join(split)}\"{edits}."
-        if same is None or "" in same:
-            break
-    return None
+    def attempt() -> tuple[Form, set[str] | None]:
+        text = str(replace(pattern, inputs=said(pattern.inputs), outputs=said(pattern.outputs)))
+        form = replace(trial.form, pattern=text, split=split)
+        return form, _wrong_outputs(trial, form)
+
+    form, wrong = attempt()
+    while wrong and all(len(tries.get(label, ())) > 1 for label in wrong):
+        for label in wrong:
+            del tries[label][0]
+        form, wrong = attempt()
+    if wrong != set():
+        return None
+    edits = "".join(f", and '{o}'" for o in said(lacking) if o not in lacking)
+    return Advice(form, f"'{name}' can be split too. Write split=\"{split}\"{edits}.")
 
 
-def _try_linear(trial: Trial, group: tuple[str, ...]) -> str | None:
-    """The outputs are taken for partial and, where that is wrong, for independent of the group."""
-    checked = trial.binding.expanded.checked
-    outputs = [output.label for _, output in checked.outputs]
+def _with_linear(trial: Trial, group: tuple[str, ...]) -> Advice | None:
+    """When the group's inputs double, a partial output doubles, and any other must stay."""
+    expanded, sample, known = trial.binding.expanded, trial.sample.finest, trial.form.linear
+    doubled = sample.scaled([s.name for s in expanded.inputs if s.operand.label in group], 2)
+    if doubled is None or doubled.expected.keys() != sample.expected.keys():
+        return None
+    outputs, blank = [], []
+    for slot in expanded.outputs:
+        key = (slot.key, slot.index) if (slot.key, slot.index) in sample.expected else (slot.key, 0)
+        old, new = sample.expected.get(key), doubled.expected.get(key)
+        if old is None or new is None or not sizes_of(old).any():
+            blank.append(slot.operand.label)
+        elif not sample.judge(key, new).ok:
+            # A cast to 8 bits rounds so coarsely that it would pass for linear.
+            if old.itemsize == 1 or not compare(new, old * 2, sample.tolerance(old)).ok:
+                return None
+            outputs.append(slot.operand.label)
+    if not outputs:
+        return None
     text = " ".join(group)
-    wrong = _wrong_outputs(trial, replace(trial.form, linear=text))
-    if wrong and "" not in wrong:
-        outputs = [name for name in outputs if name not in wrong]
-        text += f" -> {' '.join(outputs)}"
-        wrong = _wrong_outputs(trial, replace(trial.form, linear=text))
-    slots = trial.binding.expanded.outputs
-    values = [
-        trial.expected.get((s.key, s.index), trial.expected.get((s.key, 0)))
-        for s in slots
-        if s.operand.label in outputs
-    ]
-    if wrong == set() and any(value is not None and value.any() for value in values):
-        return f'{" and ".join(group)} can stay Partial. Add "{text}" to linear=.'
-    return None
+    if any(slot.operand.label not in (*outputs, *blank) for slot in expanded.outputs):
+        text += f" -> {' '.join(dict.fromkeys(outputs))}"
+    known = [known] * bool(known) if isinstance(known, str) else known
+    form = replace(trial.form, linear=(*known, text))
+    if _wrong_outputs(trial, form) != set():
+        return None
+    return Advice(form, f'{" and ".join(group)} can stay Partial. Add "{text}" to linear=.')

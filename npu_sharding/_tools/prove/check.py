@@ -1,24 +1,27 @@
-"""Prove a spec numerically, in one process."""
+"""Prove a spec in one process."""
 
 from __future__ import annotations
 
-from contextlib import suppress
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
-
-import torch
-from torch import Tensor
 
 from ..._adapter import registry
 from ..._adapter.record import OpRecord, has_rule
 from ..._errors import ShardingError, SpecError
-from ..._notation.signature import Arguments, TensorInfo
+from ..._notation.rules import Rule
+from ..._notation.signature import Arguments
 from ..names import entry_for_call
 from .advice import advice_for
-from .compare import compare, tolerance_for
-from .findings import Failure, Report
-from .gradients import Gradients
-from .simulate import Results, run_whole
+from .compare import compare, is_left_out
+from .findings import Failure, Report, caught, is_out_of_memory
+from .gradients import Gradients, Recorder
+from .simulate import Results, name_of, run_whole
+from .subject import Sample, Subject, seeded
 from .trials import Trial
+
+_MODE = re.compile("train|eval|drop|rand|stochastic|determin|nois", re.IGNORECASE)
 
 
 def check(op: Any, /, *args: Any, **kwargs: Any) -> Report:
@@ -28,129 +31,171 @@ def check(op: Any, /, *args: Any, **kwargs: Any) -> Report:
     that splits a size of 2 or more. Set `requires_grad` to insist that the backward pass works.
     """
     entry, arguments = entry_for_call(op, args, kwargs)
-    for name, _, tensor in entry.spec.signature.each_tensor(arguments):
-        if hasattr(tensor, "placements"):
-            raise ShardingError(f"'{name}' is a DTensor. Pass check() plain, whole tensors.")
+    Subject.of(entry).require_values(arguments)
     report = Report(entry.spec.signature.name)
-    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
-        torch.default_generator.manual_seed(0)
-        arguments = entry.spec.signature.map_tensors(_varied, arguments)
-        _prove(report, entry, arguments, is_main=True)
+    with seeded(), _reported(report, report.op):
+        trial = _trial(report, entry, Sample.given(Subject.of(entry), arguments))
+        gradients = gradients_of(trial.sample, report)
+        hold_to_reference(trial.sample, gradients, report, entry.reference)
+        sound_rules(trial, gradients)
+        if not report.cases:
+            problem = "nothing was checked. It needs split= or linear=, and dims of 2 or more."
+            report.failures.append(Failure(report.op, problem))
+        if not report.failures:
+            _try_switches(report, entry, trial.sample)
+        report.advice += [advice.text for advice in advice_for(trial)]
+        if gradients and trial.sample.subject.is_op:
+            recorder, asked = gradients.recorder, gradients.asked
+            del trial, gradients  # to save memory
+            _prove_derivative(report, recorder, asked)
+    report.drop_repeats()
     return report
 
 
-def _varied(tensor: Tensor) -> Tensor:
-    """A constant tensor, such as a weight of ones, would hide a misplaced shard."""
-    copy = tensor.detach().clone()
-    if copy.is_floating_point() and copy.numel() > 1 and (copy == copy.flatten()[0]).all():
-        copy += torch.rand(copy.shape).to(copy)
-    return copy.requires_grad_(tensor.requires_grad)
-
-
-def _prove(report: Report, entry: OpRecord, arguments: Arguments, is_main: bool) -> None:
+@contextmanager
+def _reported(report: Report, name: str) -> Iterator[None]:
     try:
-        trial = _trial(entry, arguments)
-    except (SpecError, ShardingError) as error:
-        problem = str(error).removeprefix(f"{entry.spec.signature.name}: ")
-        report.failures.append(Failure(entry.spec.signature.name, problem))
-        return
-    gradients = _gradients(report, entry, arguments) if is_main else None
-    _try_rules(report, trial, gradients)
-    if (finer := _in_fp32(entry, arguments)) and not report.failures:
-        _try_rules(report, finer, None)
-    if not is_main:
-        return
-    if not report.cases:
-        problem = "nothing was checked. It needs split= or linear=, and dims of 2 or more."
-        report.failures.append(Failure(report.op, problem))
-    report.advice += advice_for(finer or trial)
-    if gradients:
-        _prove_backward_ops(report, gradients)
-    report.notes[:] = dict.fromkeys(report.notes)
-
-
-def _trial(entry: OpRecord, arguments: Arguments) -> Trial:
-    signature = entry.spec.signature
-    form = entry.spec.form_for(signature.map_tensors(TensorInfo.of, arguments))
-    if form is None:
-        raise ShardingError("the spec does not cover this call, so nothing was checked.")
-    try:
-        expected, again = (run_whole(entry.op, signature, arguments) for _ in range(2))
+        yield
     except Exception as error:
-        raise ShardingError(f"the op raises on the whole sample: {error}") from error
-    _require_comparable(expected, again)
-    return Trial(entry, form, arguments, expected)
+        if is_out_of_memory(error):
+            report.finished = False
+            report.notes.append("memory ran out, which is no verdict. Pass a smaller sample.")
+        elif isinstance(error, (SpecError, ShardingError)):
+            report.failures.append(Failure(name, str(error).removeprefix(f"{name}: ")))
+        else:
+            raise
 
 
-def _require_comparable(expected: Results, again: Results) -> None:
-    if not all(compare(again[k], v, tolerance_for([v])).ok for k, v in expected.items()):
-        raise ShardingError("two calls on the same sample differ. Turn its randomness off.")
-    if not any(isinstance(v, Tensor) and v.isfinite().any() for v in expected.values()):
-        raise ShardingError("its outputs hold no finite value to compare. Change the sample.")
+def _trial(report: Report, entry: OpRecord, sample: Sample) -> Trial:
+    if (form := entry.spec.form_for(sample.infos)) is None:
+        raise ShardingError("the spec does not cover this call, so nothing was checked.")
+    report.basis.append("the sample")
+    return Trial(sample, form, report)
 
 
-def _in_fp32(entry: OpRecord, arguments: Arguments) -> Trial | None:
-    """The tolerance of a 16-bit type can hide a wrong rule. Try fp32 too, if the op takes it."""
-    signature, coarse = entry.spec.signature, (torch.float16, torch.bfloat16)
-    if any(tensor.dtype in coarse for _, _, tensor in signature.each_tensor(arguments)):
-        with suppress(SpecError, ShardingError):
-            return _trial(
-                entry,
-                signature.map_tensors(lambda t: t.float() if t.dtype in coarse else t, arguments),
-            )
+def sound_rules(trial: Trial, gradients: Gradients | None) -> list[Rule]:
+    """Try each rule, and each pair of those that hold. Failures go to the trial's report."""
+    report, sound = trial.report, []
+    for rule in trial.rules:
+        failures = trial.refute(rule)
+        for plan in trial.plans_of(rule) if failures == [] and gradients else ():
+            if gradients and not failures and gradients.applies_to(plan):
+                failures = gradients.failures(plan)
+                report.gradient_cases += 1
+        report.failures += failures or []
+        if not failures:
+            sound.append(rule)
+    for plan in trial.pairs(sound):
+        report.failures += trial.failures(plan)
+    return sound
+
+
+def gradients_of(sample: Sample, report: Report) -> Gradients | None:
+    with caught() as errors:
+        gradients = Gradients(sample)
+        for name in gradients.missing():
+            problem = f"the derivative gives '{name}' no gradient, though the result depends on it."
+            if gradients.asked:
+                fix = "Return one under that name, or pass it without requires_grad."
+                report.failures.append(Failure(report.op, f"{problem} {fix}"))
+            else:
+                report.notes.append(problem)
+        return gradients
+    (error,) = errors
+    reason = f"gradients were not checked: {error!r}"
+    if isinstance(error, NotImplementedError) or "autograd formula" in str(error):
+        report.notes.append("it has no derivative, so no gradients were checked.")
+    elif isinstance(error, SpecError) or any(t.requires_grad for t in sample.tensors.values()):
+        report.failures.append(Failure(report.op, reason))
+    else:
+        report.notes.append(reason)
     return None
 
 
-def _try_rules(report: Report, trial: Trial, gradients: Gradients | None) -> None:
-    def holds(plan: Any) -> bool:
-        failures = trial.failures(plan)
-        report.cases += any(trial.size(rule) > 1 for rule in plan.rules)
-        if not failures and gradients and gradients.applies_to(plan):
-            failures = list(gradients.failures(plan))
-            report.gradient_cases += 1
-        report.failures += failures
-        return not failures
-
-    sound = []
-    for rule in trial.rules:
-        plans = trial.plans_of(rule)
-        if not plans or trial.size(rule) < 2:
-            name = trial.entry.spec.signature.name
-            report.notes.append(f"this sample is too small to prove '{rule.name}' of {name}.")
-        if all(map(holds, plans)):
-            sound.append(rule)
-    for plan in trial.pairs(sound):
-        holds(plan)
-
-
-def _gradients(report: Report, entry: OpRecord, arguments: Arguments) -> Gradients | None:
-    try:
-        return Gradients(entry, arguments)
-    except Exception as error:
-        reason = f"gradients were not checked: {error!r}"
-        tensors = [t for _, _, t in entry.spec.signature.each_tensor(arguments)]
-        has_none = isinstance(error, NotImplementedError) or "autograd formula" in str(error)
-        if any(t.requires_grad for t in tensors) and not has_none:
-            report.failures.append(Failure(report.op, reason))
+def hold_to_reference(
+    sample: Sample, gradients: Gradients | None, report: Report, reference: Any
+) -> None:
+    """Compare the kernel with its formula, unless it is the formula, and then the derivative."""
+    if reference is None:
+        report.notes.append(
+            "without reference=, a threshold that none of these values reaches goes unseen."
+        )
+        return
+    if sample.subject.reference:
+        report.failures += kernel_failures(sample, _run_reference(sample), "the kernel")
+        report.basis.append("the values of the reference")
+    if gradients and gradients.weights:
+        if (failures := gradients.against(reference)) is None:
+            report.notes.append("autograd does not run on the reference, to test the derivative.")
         else:
-            report.notes.append(
-                "it has no derivative, so no gradients were checked." if has_none else reason
+            report.failures += failures
+            report.basis.append("the gradients of the reference")
+
+
+def _run_reference(sample: Sample) -> Results:
+    subject: Any = sample.subject
+    for arguments in (sample.arguments, subject.on("cpu", sample.arguments)):
+        with caught() as errors:
+            return run_whole(subject.reference, sample.signature, arguments)
+    raise ShardingError(f"the reference raises on the sample: {errors[0]!r}")
+
+
+def kernel_failures(sample: Sample, expected: Results, kernel: str) -> Iterator[Failure]:
+    for key in {**sample.expected, **expected}:
+        actual, wanted, before = sample.expected.get(key), expected.get(key), sample.before(key)
+        d = compare(actual, wanted, sample.tolerance(wanted), before=before)
+        if not d.ok and not is_left_out(actual, wanted):
+            problem, name = f"{kernel} is not the reference: {d}", name_of(None, key)
+            yield Failure(sample.signature.name, problem, "", (), "", name, d.differing, d.absolute)
+
+
+def _try_switches(report: Report, entry: OpRecord, sample: Sample) -> None:
+    """A rate of 0 or 1, or a flag such as `training`, may have turned randomness off."""
+    switches: Arguments = {}
+    for name, value in sample.arguments.items():
+        if isinstance(value, float) and value in (0, 1):
+            switches[name] = 0.5
+        elif isinstance(value, bool) and _MODE.search(name):
+            switches[name] = not value
+    changes = [{name: value} for name, value in switches.items()]
+    for change in changes + [switches] * (len(switches) > 1):
+        trial, other = None, sample.with_arguments(sample.arguments | change)
+        with caught():  # the spec may refuse that call, or leave it out
+            trial = _trial(Report(report.op), entry, other) if other else None
+        if trial is None or not trial.rules:
+            continue
+        words = ", ".join(f"{name}={value}" for name, value in change.items())
+        if trial.sample.is_random():
+            guard = {name: sample.arguments[name] for name in change}
+            problem = (
+                f"with {words} it draws random numbers, and the spec splits that call too. "
+                f"Cover only the calls that draw none, with when={guard}."
             )
-        return None
+            report.failures.append(Failure(report.op, problem))
+            return
+        for plan in filter(None, (next(trial.plans_of(rule), None) for rule in trial.rules)):
+            report.failures += [f.given(words) for f in trial.failures(plan)]
 
 
-def _prove_backward_ops(report: Report, gradients: Gradients) -> None:
-    for op, arguments in gradients.calls:
-        if op in registry.entries:
+def _prove_derivative(report: Report, recorder: Recorder, asked: bool) -> None:
+    problems = []
+    if maker := recorder.mixed:
+        problems.append(
+            f"its derivative makes a plain tensor with {maker}, so a backward pass on DTensors "
+            "fails. Make it from an input, as with zeros_like, or inside a backward op."
+        )
+    for op, arguments in recorder.calls:
+        if entry := registry.entries.get(op):
             before = report.cases
-            _prove(report, registry.entries[op], arguments, is_main=False)
+            with _reported(report, op.name()):
+                sound_rules(_trial(report, entry, Sample.given(Subject.of(entry), arguments)), None)
             report.gradient_cases += report.cases - before
         elif not has_rule(op):
-            problem = (
+            problems.append(
                 f"its derivative calls {op.name()}, which has no rule, so a backward pass on "
                 "DTensors fails. Pass that op as backward=, or give it a spec."
             )
-            if gradients.asked:
-                report.failures.append(Failure(report.op, problem))
-            else:
-                report.advice.append(problem)
+    if asked:
+        report.failures += [Failure(report.op, problem) for problem in problems]
+    else:
+        report.advice += problems

@@ -1,82 +1,131 @@
 """The gradients' part of `check`.
 
-On DTensors the derivative's own ops run on DTensors, so each of them needs a rule, and `check`
+On DTensors an op's derivative runs on DTensors too, so each op in it needs a rule, and `check`
 proves those that have a spec. It also differentiates through the shards of each plan.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._adapter import ops
-from ..._adapter.record import OpRecord
 from ..._notation.pattern import item_name
 from ..._notation.signature import Arguments, put
 from ..._planning.plan import Plan
 from .compare import compare, tolerance_for
-from .findings import Failure
-from .simulate import Simulation, results_of
+from .findings import Failure, caught
+from .simulate import Results, Simulation, results_of
+from .subject import Sample
+from .tracing import tensors_in
 from .trials import failure
 
 
-class _Recorder(ops.DispatchMode):
+class Recorder(ops.DispatchMode):
+    """Notes the custom ops that a derivative calls, and the tensors that it makes from nothing."""
+
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[tuple[ops.Op, Arguments]] = []
+        self.plain: dict[int, tuple[Tensor, str]] = {}
+        self.mixed = ""  # the op that made a plain tensor which then met a DTensor
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, inputs = func(*args, **(kwargs or {})), tensors_in((args, kwargs))
         if func.namespace not in ("aten", "prim", "profiler"):
             signature = ops.signature_of(func)
-            self.calls.append(
-                (func, signature.defaults | signature.name_arguments(args, kwargs or {}))
-            )
-        return func(*args, **(kwargs or {}))
+            named = signature.name_arguments(args, kwargs or {})
+            self.calls.append((func, signature.defaults | named))
+        elif all(id(tensor) in self.plain for tensor in inputs):
+            maker = self.plain[id(inputs[0])][1] if inputs else func.name()
+            self.plain |= {id(tensor): (tensor, maker) for tensor in tensors_in(result)}
+        else:
+            self.meet(inputs)
+        return result
+
+    def meet(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            if id(tensor) in self.plain and tensor.numel() > 1:
+                self.mixed = self.plain[id(tensor)][1]
 
 
 class Gradients:
     """Raises if the op has no derivative. `asked`: whether the sample itself requires one."""
 
-    def __init__(self, entry: OpRecord, arguments: Arguments) -> None:
-        self.entry, signature = entry, entry.spec.signature
-        tensors = list(signature.each_tensor(arguments))
-        self.asked = any(tensor.requires_grad for _, _, tensor in tensors)
-        self.arguments = signature.map_tensors(lambda t: t.detach().clone(), arguments)
+    def __init__(self, sample: Sample) -> None:
+        self.sample, signature = sample, sample.signature
+        self.asked = any(tensor.requires_grad for tensor in sample.tensors.values())
+        self.arguments = signature.map_tensors(Tensor.detach, sample.arguments)
         self.leaves: dict[str, Tensor] = {}
-        for name, index, tensor in tensors:
-            if tensor.requires_grad or (tensor.is_floating_point() and not self.asked):
+        for name, index, tensor in signature.each_tensor(sample.arguments):
+            is_float = tensor.is_floating_point() and tensor.itemsize > 1
+            if tensor.requires_grad or (is_float and not self.asked):
                 self.leaves[item_name(name, index)] = leaf = tensor.detach().requires_grad_()
                 put(self.arguments, name, index, leaf)
-        copies = signature.map_tensors(torch.clone, self.arguments)
-        results = results_of(signature, copies, entry.op(**copies))
+        results = self._run(sample.subject.op)
         outputs = {k: v for k, v in results.items() if isinstance(v, Tensor) and v.requires_grad}
         if any(v.grad_fn and "NotImplemented" in v.grad_fn.name() for v in outputs.values()):
             raise NotImplementedError("no autograd formula is registered")
-        self.weights = {key: torch.randn_like(value) for key, value in outputs.items()}
-        with _Recorder() as recorder:
-            self.expected = self._of(list(outputs.values())) if outputs else []
-        self.calls = recorder.calls
+        self.weights = {key: torch.randn(v.shape).to(v) for key, v in outputs.items()}
+        self.rtol = 2 * tolerance_for([*self.leaves.values(), *self.weights.values()])
+        with Recorder() as self.recorder:
+            self.expected = self._of(outputs)
+        self.recorder.meet(list(self.expected.values()))
 
-    def _of(self, outputs: list[Tensor]) -> list[Tensor]:
-        weights, leaves = list(self.weights.values()), list(self.leaves.values())
-        return list(torch.autograd.grad(outputs, leaves, weights, materialize_grads=True))
+    def _run(self, function: Callable[..., Any], device: Any = None) -> Results:
+        signature = self.sample.signature
+        copies = signature.map_tensors(lambda t: t.to(device, copy=True), self.arguments)
+        return results_of(signature, copies, function(**copies))
+
+    def _of(self, results: Results) -> dict[str, Tensor]:
+        """Return the gradients that there are. A derivative may overwrite the ones that it gets."""
+        keys = [key for key in self.weights if results[key].requires_grad]
+        if not keys:
+            return {}
+        weights = [self.weights[key].to(results[key], copy=True) for key in keys]
+        outputs, leaves = [results[key] for key in keys], list(self.leaves.values())
+        found = torch.autograd.grad(outputs, leaves, weights, allow_unused=True)
+        return {name: g for name, g in zip(self.leaves, found, strict=True) if g is not None}
+
+    def _differences(self, found: dict[str, Tensor]) -> Iterator[tuple[str, str, int, float]]:
+        for name, expected in self.expected.items():
+            actual = found[name] if name in found else torch.zeros_like(expected)
+            if not (d := compare(actual, expected, self.rtol)).ok:
+                yield str(d), f"the gradient of {name}", d.differing, d.absolute
+
+    def missing(self) -> Iterator[str]:
+        """Yield each input that gets no gradient, though a differentiable output follows it."""
+        sample = self.sample
+        for name in (name for name in self.leaves if self.weights and name not in self.expected):
+            other = sample.scaled([name], 1.25)
+            if other and not all(sample.judge(k, other.expected[k]).ok for k in self.weights):
+                yield name
+
+    def against(self, reference: Callable[..., Any]) -> list[Failure] | None:
+        """Hold the derivative against the reference's autograd. None if that cannot run."""
+        for device in (None, "cpu"):
+            with caught():
+                results = self._run(reference, device)
+                if not any(results[key].requires_grad for key in self.weights):
+                    return None
+                op, start = self.sample.signature.name, "the derivative is not the reference's"
+                return [
+                    Failure(op, f"{start}: {text}", output=name, differing=count, largest=largest)
+                    for text, name, count, largest in self._differences(self._of(results))
+                ]
+        return None
 
     def applies_to(self, plan: Plan) -> bool:
-        """Bodies, kernels and padded shards run below autograd."""
-        has_empty = any(0 in plan.shard_sizes(dim) for dim in plan.cuts)
-        return bool(self.weights) and not (plan.runs_body or plan.call.form.kernel or has_empty)
+        """An op's bodies and kernels run below autograd, and a function's above it."""
+        is_below = self.sample.subject.is_op and (plan.runs_body or plan.call.form.kernel)
+        return bool(self.weights) and not (is_below or plan.empties)
 
-    def failures(self, plan: Plan) -> Iterator[Failure]:
-        try:
-            run = Simulation(self.entry.op, plan, self.arguments)
-            found = self._of([run.whole(key) for key in self.weights])
-        except Exception as error:
-            yield failure(plan, f"the derivative raises {type(error).__name__}: {error}")
-            return
-        rtol = 2 * tolerance_for([*self.leaves.values(), *self.weights.values()])
-        for name, actual, expected in zip(self.leaves, found, self.expected, strict=True):
-            if not (d := compare(actual, expected, rtol)).ok:
-                yield failure(plan, str(d), f"the gradient of {name}", d.differing, d.absolute)
+    def failures(self, plan: Plan) -> list[Failure]:
+        with caught() as errors:
+            run = Simulation(self.sample.subject.op, plan, self.arguments)
+            found = self._of({key: run.whole(key) for key in self.weights})
+            return [failure(plan, *difference) for difference in self._differences(found)]
+        return [failure(plan, f"the derivative raises {type(e).__name__}: {e}") for e in errors]

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ..._adapter.record import OpRecord
 from ..._errors import ShardingError
 from ..._notation.checked import check_form
-from ..._notation.signature import Arguments
+from ..._notation.form import Form
+from ..._notation.signature import Arguments, Signature
 from ..._notation.spec import example_arguments
-from .check import check
-from .compare import compare, is_left_out, tolerance_for
+from .check import check, kernel_failures
 from .findings import Failure, Report
-from .simulate import name_of, run_whole
+from .simulate import run_whole
+from .subject import Sample, Subject
 
 
 def samples_of(entry: OpRecord) -> list[Arguments]:
@@ -23,79 +28,78 @@ def samples_of(entry: OpRecord) -> list[Arguments]:
         torch.default_generator.manual_seed(0)
         if spec.samples is not None:
             calls = list(spec.samples())
-        elif spec.function is None:
-            checked = check_form(spec.signature, spec.form)
-            calls = [example_arguments(checked, lambda dim: 6, torch.randn)]
         else:
-            calls = []
-    return [
-        spec.signature.bind((), call)
-        if isinstance(call, dict)
-        else spec.signature.bind([call] if isinstance(call, Tensor) else call, {})
-        for call in calls
-    ]
+            calls = [_made_up(spec.signature, form) for form in spec.forms]
+    return [bound(spec.signature, call) for call in calls]
+
+
+def bound(signature: Signature, call: Any) -> Arguments:
+    """Name the arguments of a sample, which is a tuple, a dict by name, or a single tensor."""
+    if isinstance(call, dict):
+        return signature.bind((), call)
+    if not isinstance(call, (Tensor, tuple, list)):
+        raise ShardingError(f"{signature.name}: {call!r} is no sample. Write each call as a tuple.")
+    return signature.bind([call] if isinstance(call, Tensor) else call, {})
+
+
+def _made_up(signature: Signature, form: Form) -> Arguments:
+    call = example_arguments(check_form(signature, form), lambda dim: 6, torch.randn)
+    for name, wanted in form.when.items() if isinstance(form.when, Mapping) else ():
+        if name not in signature.tensors:
+            call[name] = wanted[0] if isinstance(wanted, tuple) else wanted
+        elif not wanted:
+            call[name] = None
+    return call
 
 
 def to_device(entry: OpRecord, arguments: Arguments, device: str) -> Arguments:
-    def move(tensor: Tensor) -> Tensor:
-        return tensor.detach().to(device).requires_grad_(tensor.requires_grad)
-
-    return entry.spec.signature.map_tensors(move, arguments)
+    return Subject.of(entry).on(device, arguments)
 
 
-def check_samples(entry: OpRecord, device: str = "cpu") -> Report:
-    total = Report(entry.spec.signature.name)
+def check_samples(
+    entry: OpRecord, device: str = "cpu", skip: Callable[[Any, Arguments], str | None] | None = None
+) -> Report:
+    """`skip(op, sample)` returns the reason why a sample is not to be run, or None."""
+    total, reports = Report(entry.spec.signature.name), []
     try:
         samples = samples_of(entry)
     except ShardingError as error:
         samples = []
         total.notes.append(str(error))
-    reports = [check(entry.op, **to_device(entry, sample, device)) for sample in samples]
-    for report in reports:
+    for sample in samples:
+        if reason := skip and skip(entry.op, sample):
+            total.notes.append(f"a sample was skipped: {reason}")
+            continue
+        reports.append(report := check(entry.op, **to_device(entry, sample, device)))
+        if device != "cpu" and not Subject.of(entry).reference:
+            _compare_with_cpu(report, entry, sample, device)
         total.cases += report.cases
         total.gradient_cases += report.gradient_cases
+        total.finished &= report.finished
         total.failures += report.failures
-        total.notes += [note for note in report.notes if note not in total.notes]
+        total.notes += report.notes
+        total.basis += report.basis
     if reports:  # what holds on one sample only may be an accident of it
         total.advice = [a for a in reports[0].advice if all(a in r.advice for r in reports)]
     if not total.cases and entry.spec.samples is None:
         total.failures.append(
             Failure(total.op, "no sample call could be made up. Pass samples= to spec().")
         )
-    for sample in samples if device != "cpu" else ():
-        _compare_with_reference(total, entry, sample, device)
+    total.drop_repeats()
     return total
 
 
-def _compare_with_reference(
-    report: Report, entry: OpRecord, sample: Arguments, device: str
-) -> None:
-    signature, reference = entry.spec.signature, entry.reference
+def _compare_with_cpu(report: Report, entry: OpRecord, sample: Arguments, device: str) -> None:
+    subject = Subject.of(entry)
     try:
-        expected = run_whole(reference or entry.op, signature, to_device(entry, sample, "cpu"))
+        on_cpu = subject.on("cpu", sample)
+        expected = run_whole(entry.reference or entry.op, subject.signature, on_cpu)
     except Exception:
-        if reference:
+        if entry.reference:
             raise
-        if (
-            note := f"it does not run on the CPU, so its {device} kernel has no reference."
-        ) not in report.notes:
-            report.notes.append(note)
+        report.notes.append(f"it does not run on the CPU, so its {device} kernel has no reference.")
         return
-    try:
-        actual = run_whole(entry.op, signature, to_device(entry, sample, device))
-    except Exception:  # check has reported it
-        return
-    inputs = [tensor for _, _, tensor in signature.each_tensor(sample)]
-    for key, value in expected.items():
-        d = compare(actual.get(key), value, tolerance_for([*inputs, value]))
-        if not d.ok and not is_left_out(actual.get(key), value):
-            problem = f"the {device} kernel is not the reference: {d}"
-            report.failures.append(
-                Failure(
-                    report.op,
-                    problem,
-                    output=name_of(None, key),
-                    differing=d.differing,
-                    largest=d.absolute,
-                )
-            )
+    with suppress(ShardingError):  # check has reported it
+        on_device = Sample(subject, subject.on(device, sample))
+        report.failures += kernel_failures(on_device, expected, f"the {device} kernel")
+        report.basis.append("the values on the CPU")

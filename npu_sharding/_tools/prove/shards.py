@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from ..._notation.rules import Place
-from ..._planning.chunks import Mesh
-from .compare import is_inexact
+from ..._planning.chunks import Mesh, chunk, shard_size
+from .compare import is_inexact, sizes_of
 
 Rank = tuple[int, ...]
 
@@ -46,14 +46,20 @@ def _indices(size: int, place: Place, count: int) -> list[Tensor]:
 
 
 def _pieces(tensor: Tensor, place: Place, count: int, generator: torch.Generator) -> list[Tensor]:
+    if place.kind == "S" and place.blocks == 1:
+        lengths = [chunk(tensor.shape[place.dim], count, i)[1] for i in range(count)]
+        return [piece.contiguous() for piece in tensor.split(lengths, place.dim)]
     if place.kind == "S":
         indices = _indices(tensor.shape[place.dim], place, count)
         return [tensor.index_select(place.dim, index.to(tensor.device)) for index in indices]
     if place.kind == "R" or count == 1:
         return [tensor] * count
-    noise = torch.randn(count, *tensor.shape, generator=generator)
-    size = tensor.detach().abs().nan_to_num(0, 0) if is_inexact(tensor) else 3
-    noise = (noise.to(tensor.device) * size / 2).to(tensor.dtype)
+    if tensor.itemsize == 1 and place.op == "sum":  # any other terms could overflow or round
+        holder = torch.randint(count, tensor.shape, generator=generator).to(tensor.device)
+        return [(tensor.float() * (holder == i)).to(tensor.dtype) for i in range(count)]
+    noise = torch.randn(count, *tensor.shape, generator=generator).to(tensor.device)
+    size = tensor.detach().abs().nan_to_num_(0, 0).div_(2) if is_inexact(tensor) else 1.5
+    noise = (noise * size).to(tensor.dtype)
     if place.op in ("max", "min"):
         holder = torch.randint(count, tensor.shape, generator=generator).to(tensor.device)
         sign = 1 if place.op == "min" else -1
@@ -68,41 +74,61 @@ def assemble(
     parts: Mapping[Rank, Tensor], places: Sequence[Place], mesh: Mesh, shape: Sequence[int]
 ) -> Iterator[Tensor]:
     """Yield the whole tensor once for each replica, since those may disagree."""
-
-    def join(rank: Rank, size: list[int], replica: Rank) -> Tensor:
-        m = len(rank)
-        if m == len(mesh):
-            if list(parts[rank].shape) != size:
-                raise Misshapen(f"rank {list(rank)} holds {list(parts[rank].shape)}, not {size}")
-            return parts[rank]
-        place, dim = places[m], places[m].dim
-        if place.kind == "R":
-            return join((*rank, replica[m]), size, replica)
-        if place.kind == "P":
-            return reduce([join((*rank, i), size, replica) for i in range(mesh[m])], place.op)
-        indices = _indices(size[dim], place, mesh[m])
-        sizes = [[*size[:dim], len(index), *size[dim + 1 :]] for index in indices]
-        whole = torch.cat([join((*rank, i), own, replica) for i, own in enumerate(sizes)], dim)
-        return whole.index_select(dim, torch.cat(indices).argsort().to(whole.device))
-
     copies = tuple(n if place.kind == "R" else 1 for n, place in zip(mesh, places, strict=True))
-    return (join((), list(shape), replica) for replica in ranks_of(copies))
+    for replica in ranks_of(copies):
+        yield _join(
+            parts.__getitem__, list(zip(places, mesh, replica, strict=True)), (), list(shape)
+        )
+
+
+def _join(
+    part_of: Callable[[Rank], Tensor],
+    cuts: Sequence[tuple[Place, int, int]],
+    rank: Rank,
+    size: list[int],
+) -> Tensor:
+    """`cuts` has the place, the size and the chosen replica of each mesh dim that is left."""
+    if not cuts:
+        if list((part := part_of(rank)).shape) != size:
+            raise Misshapen(f"rank {list(rank)} holds {list(part.shape)}, not {size}")
+        return part
+    (place, count, replica), *rest = cuts
+    if place.kind == "R":
+        return _join(part_of, rest, (*rank, replica), size)
+    if place.kind == "P":
+        return reduce((_join(part_of, rest, (*rank, i), size) for i in range(count)), place.op)
+    dim = place.dim
+    lengths = [shard_size(size[dim], place.blocks, count, i) for i in range(count)]
+    sizes = [[*size[:dim], length, *size[dim + 1 :]] for length in lengths]
+    whole = torch.cat([_join(part_of, rest, (*rank, i), own) for i, own in enumerate(sizes)], dim)
+    if place.blocks == 1:
+        return whole
+    order = torch.cat(_indices(size[dim], place, count)).argsort()
+    return whole.index_select(dim, order.to(whole.device))
 
 
 def magnitudes(
     parts: Mapping[Rank, Tensor], places: Sequence[Place], mesh: Mesh, shape: Sequence[int]
 ) -> Tensor | None:
-    """Return the sum of the terms' absolute values, if the tensor is partial."""
-    if all(place.kind != "P" for place in places):
+    """Return the sum of the terms' absolute values, if the tensor is a partial sum."""
+    if all(place.op in ("", "max", "min") for place in places):
         return None
-    return next(assemble({r: t.detach().abs() for r, t in parts.items()}, places, mesh, shape))
+    cuts = [(place, count, 0) for place, count in zip(places, mesh, strict=True)]
+    return _join(lambda rank: sizes_of(parts[rank]), cuts, (), list(shape))
 
 
-def reduce(terms: Sequence[Tensor], op: str) -> Tensor:
+def reduce(terms: Iterable[Tensor], op: str) -> Tensor:
+    if op == "sum":  # term by term, to save memory
+        total = next(terms := iter(terms))
+        dtype, is_narrow = total.dtype, total.is_floating_point() and total.itemsize < 4
+        for term in terms:
+            total = total.float() + term.float() if is_narrow else total + term
+        return total.to(dtype)
     stacked = torch.stack(list(terms))
     if op == "gather":
         return stacked
     if op.startswith("norm"):
         return torch.linalg.vector_norm(stacked, float(op.split()[1]), 0)
     method = {"avg": "mean", "max": "amax", "min": "amin", "product": "prod"}.get(op, op)
-    return getattr(stacked, method)(0).to(stacked.dtype)
+    wide = stacked.float() if stacked.itemsize == 1 and is_inexact(stacked) else stacked
+    return getattr(wide, method)(0).to(stacked.dtype)

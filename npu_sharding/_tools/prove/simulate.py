@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -15,10 +14,10 @@ from ..._notation.pattern import item_name
 from ..._notation.rules import Places
 from ..._notation.signature import Arguments, Signature, get, put
 from ..._planning.plan import Plan
-from ..._planning.routes import all_reduce_bytes
 from ..._runtime.rank import RankRun, slot_number
 from . import shards
-from .compare import Difference, Key, compare, each_return, is_left_out, tolerance_for
+from .compare import Difference, Key, each_return, is_identical, is_left_out
+from .lockstep import run_ranks
 from .shards import Rank
 
 Results = dict[Key | str, Any]  # the returns, and the inputs that the op writes to
@@ -28,10 +27,6 @@ class Sharded(NamedTuple):
     parts: dict[Rank, Tensor]
     places: Places
     shape: tuple[int, ...]
-
-
-class _Waiting(BaseException):
-    """A rank has reached a collective. It starts again once the result is known."""
 
 
 def fresh(tensor: Tensor) -> Tensor:
@@ -66,68 +61,48 @@ def name_of(plan: Plan | None, key: Key | str) -> str:
 
 
 class Simulation:
+    """`sent` counts the bytes of the first rank's collectives. `overwritten` names the inputs that
+    a rank wrote to, though the op does not declare it."""
+
     def __init__(self, op: Callable[..., Any], plan: Plan, arguments: Arguments) -> None:
         self.op, self.plan, self.arguments = op, plan, arguments
         self.mesh, self.signature = plan.call.mesh, plan.call.signature
         self.ranks = shards.ranks_of(self.mesh)
-        self.body_bytes = 0
-        self._reduced: list[dict[Rank, Tensor]] = []
-        self._offered: dict[Rank, tuple[Tensor, str, int]] = {}
+        self.sent = 0
         self._shares: dict[Rank, RankRun] = {}
+        self._copies: dict[int, tuple[str, Tensor, Tensor]] = {}  # of the inputs that are just read
         generator = torch.Generator().manual_seed(0)
+        wholes = [get(arguments, slot.key, slot.index) for slot in plan.call.expanded.inputs]
         self._inputs = [
-            shards.scatter(get(arguments, slot.key, slot.index), places, self.mesh, generator)
-            for slot, places in zip(plan.call.expanded.inputs, plan.inputs, strict=True)
+            shards.scatter(whole, places, self.mesh, generator)
+            for whole, places in zip(wholes, plan.inputs, strict=True)
         ]
-        self.results = self._run()
+        if plan.runs_body or plan.borrows:
+            peers = run_ranks(self.mesh, lambda p: self._run_rank(p.rank, p), wholes[0].device)
+            done, self.sent = {peer.rank: peer.result for peer in peers}, peers[0].sent
+        else:
+            done = {rank: self._run_rank(rank, None) for rank in self.ranks}
+        self.results = {key: self._collect(key, done) for key in done[self.ranks[0]]}
+        copies = self._copies.values()
+        self.overwritten = sorted({name for name, old, new in copies if not is_identical(old, new)})
+        del self._inputs, self._copies
 
-    def _run(self) -> Results:
-        while True:
-            self._offered, done = {}, {}
-            for rank in self.ranks:
-                try:
-                    done[rank] = self._run_rank(rank)
-                except _Waiting:
-                    continue
-            if not self._offered:
-                return {key: self._collect(key, done) for key in done[self.ranks[0]]}
-            if done or len({offer[1:] for offer in self._offered.values()}) > 1:
-                raise SpecError("the ranks of its body make different collectives, and would hang")
-            self._finish_collective()
-
-    def _run_rank(self, rank: Rank) -> Results:
-        known = iter(self._reduced)
-
-        def all_reduce(tensor: Tensor, op: str, m: int) -> Tensor:
-            if (result := next(known, None)) is None:
-                self._offered[rank] = tensor, op, m
-                raise _Waiting
-            return result[rank].clone()
-
-        peers: Any = SimpleNamespace(
-            all_reduce=all_reduce, all_gather=lambda tensor, m: all_reduce(tensor, "gather", m)
-        )
+    def _run_rank(self, rank: Rank, peers: Any) -> Results:
         local = dict(self.arguments)
         for slot, parts in zip(self.plan.call.expanded.inputs, self._inputs, strict=True):
-            tensor = parts[rank].clone()
+            part = parts[rank]
+            if self.signature.parameters[slot.key].mutated or torch.is_grad_enabled():
+                tensor = part.clone()
+            elif id(part) in self._copies:  # replicas share one copy, to save memory
+                tensor = self._copies[id(part)][2]
+            else:
+                tensor = part.clone()
+                self._copies[id(part)] = slot.name, part, tensor
             if not torch.is_grad_enabled():
                 tensor.requires_grad_(get(local, slot.key, slot.index).requires_grad)
             put(local, slot.key, slot.index, tensor)
         self._shares[rank] = share = RankRun(self.plan, rank, peers)
         return results_of(self.signature, local, share.run(self.op, dict(local)))
-
-    def _finish_collective(self) -> None:
-        first, op, m = self._offered[self.ranks[0]]
-        self.body_bytes += (op != "gather") * all_reduce_bytes(
-            first.numel() * torch.float32.itemsize, self.mesh[m]
-        )
-        groups = {r: [(*r[:m], i, *r[m + 1 :]) for i in range(self.mesh[m])] for r in self.ranks}
-        self._reduced.append(
-            {
-                r: shards.reduce([self._offered[p][0] for p in peers], op)
-                for r, peers in groups.items()
-            }
-        )
 
     def _collect(self, key: Key | str, done: dict[Rank, Results]) -> Any:
         values = {rank: results[key] for rank, results in done.items()}
@@ -146,11 +121,12 @@ class Simulation:
             return found[0]
         return next(shards.assemble(found.parts, found.places, self.mesh, found.shape))
 
-    def differences(self, expected: Results) -> Iterator[tuple[Key | str, Difference]]:
-        """Yield each result that is not the expected one."""
-        inputs = [tensor for _, _, tensor in self.signature.each_tensor(self.arguments)]
+    def differences(
+        self, expected: Results, judge_of: Callable[..., Difference]
+    ) -> Iterator[tuple[Key | str, Difference]]:
+        """Yield each result that is not the expected one, by `judge_of(key, actual, terms=)`."""
         for key, wanted in expected.items():
-            judge = partial(compare, expected=wanted, rtol=tolerance_for([*inputs, wanted]))
+            judge = partial(judge_of, key)
             found = self.results.get(key, [None])
             if isinstance(found, Sharded):
                 verdict = compare_shards(found, self.mesh, judge)

@@ -1,70 +1,142 @@
-"""One sample call, and the meshes on which its rules are tried."""
+"""Try the rules of one form on one sample. Nothing here needs a registered spec."""
 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
+from torch import Tensor
 
 from ..._adapter.dry_run import DryRun
-from ..._adapter.record import OpRecord
+from ..._notation.binding import bind
+from ..._notation.checked import check_form
 from ..._notation.form import Form
 from ..._notation.rules import Rule, rules_of
-from ..._notation.signature import Arguments, TensorInfo
 from ..._planning.call import GlobalCall
 from ..._planning.chunks import Mesh, distinct_sizes
 from ..._planning.plan import Plan
-from .findings import Failure
-from .simulate import Results, Simulation, name_of
+from .findings import Failure, Report, caught
+from .harsh import ODD_INTEGERS
+from .simulate import Simulation, name_of
+from .subject import Sample
+from .witness import Opaque, objection
+
+_MOST_RANKS = 64
 
 
 class Trial:
-    def __init__(
-        self, entry: OpRecord, form: Form, arguments: Arguments, expected: Results
-    ) -> None:
-        self.entry, self.form, self.arguments, self.expected = entry, form, arguments, expected
-        self.infos = entry.spec.signature.map_tensors(TensorInfo.of, arguments)
-        self.binding = entry.spec.bind(form, self.infos)
+    """Raises `SpecError` or `ShardingError` if the form does not fit. `report` gets the counts."""
+
+    def __init__(self, sample: Sample, form: Form, report: Report | None = None) -> None:
+        self.sample, self.form = sample, form
+        self.report = Report(sample.signature.name) if report is None else report
+        self.binding = bind(check_form(sample.signature, form), sample.infos)
         self.rules = rules_of(self.binding)[1:]
+        self.unwitnessed = False  # whether the reference could not be read for a rule
 
     def plan(self, rules: Sequence[Rule], mesh: Mesh) -> Plan | None:
         """Return the plan for inputs that fit these rules, unless the spec refuses it."""
         places = tuple(zip(*(rule.inputs for rule in rules), strict=True))
-        dry = DryRun(self.entry.op)
-        plan = Plan(GlobalCall(self.form, self.binding, self.infos, mesh, places, dry), rules)
+        dry = DryRun(self.sample.subject.op)
+        plan = Plan(
+            GlobalCall(self.form, self.binding, self.sample.infos, mesh, places, dry), rules
+        )
         return None if plan.refusal() else plan
 
     def size(self, rule: Rule) -> int:
-        return 2 if rule.dim is None else self.binding.sizes[rule.dim]
+        return min((self.binding.sizes[dim] for dim in rule.dims), default=2)
 
-    def plans_of(self, rule: Rule) -> list[Plan]:
-        """Return 1-D plans: even, uneven, empty and strided shards, or sums and averages."""
+    def plans_of(self, rule: Rule) -> Iterator[Plan]:
+        """Yield 1-D plans: even, uneven, empty and strided shards, or sums and averages."""
         if rule.dim is None:
-            tries = [(rule, 2), (rule, 3), (rule.averaged(), 2)]
+            tries = [(rule, 2)] if self.sample.is_large else [(rule, 2), (rule, 3)]
+            inputs = zip(self.sample.tensors.values(), rule.inputs, strict=True)
+            if all(t.is_floating_point() and t.itemsize > 1 for t, p in inputs if p.kind == "P"):
+                tries.append((rule.averaged(), 2))
         else:
-            tries = [(rule, ranks) for ranks in _rank_counts(self.size(rule))]
-            tries += [] if rule.body else [(rule.strided(2), 2)]
-        return [plan for r, ranks in tries if (plan := self.plan([r], (ranks,)))]
-
-    def pairs(self, rules: Sequence[Rule]) -> Iterator[Plan]:
-        for pair in itertools.combinations_with_replacement(rules, 2):
-            if plan := self.plan(pair, (2, 3)) or self.plan(pair, (2, 2)):
+            is_packed = any(map(self.binding.must_divide, rule.dims))
+            tries = [(rule, ranks) for ranks in _rank_counts(self.size(rule), is_packed)]
+            if not rule.body or (self.form.body and self.form.body.strided):
+                tries.append((rule.strided(2), 2))
+        for tried, ranks in tries:
+            if ranks > 3 and not self._fits_in_memory(rule, ranks):
+                self._note(rule, f"was not tried on {ranks} ranks. Add a smaller sample.")
+            elif plan := self.plan([tried], (ranks,)):
                 yield plan
 
-    def failures(self, plan: Plan) -> list[Failure]:
-        try:
-            with torch.no_grad():
-                run = Simulation(self.entry.op, plan, self.arguments)
+    def _fits_in_memory(self, rule: Rule, ranks: int) -> bool:
+        """Each rank has a result of its own for an output that is not sharded."""
+        outputs = zip(self.binding.expanded.outputs, rule.outputs, strict=True)
+        whole = {slot.key for slot, place in outputs if place.kind != "S"}
+        results = self.sample.expected.items()
+        size = sum(v.nbytes for k, v in results if k[0] in whole and isinstance(v, Tensor))
+        return ranks <= 4 * _MOST_RANKS and ranks * size <= max(2**23, 3 * self.sample.bytes)
+
+    def pairs(self, rules: Sequence[Rule]) -> Iterator[Plan]:
+        mesh = (2, 2) if self.sample.is_large else (2, 3)
+        for pair in itertools.combinations_with_replacement(rules, 2):
+            if plan := self.plan(pair, mesh) or self.plan(pair, (2, 2)):
+                yield plan
+
+    def refute(self, rule: Rule, is_harsh: bool = True) -> list[Failure] | None:
+        """Return the first evidence against a rule: none if it holds, None if it was not tried."""
+        first = None
+        for plan in self.plans_of(rule):
+            first = first or plan
+            if failures := self.failures(plan):
+                return failures
+        if first is None or self.size(rule) < 2:
+            self._note(rule, "was not tried: this sample is too small for it.")
+            return None
+        if (finest := self.sample.finest) is not self.sample:
+            finer = Trial(finest, self.form, self.report)
+            if failures := next(filter(None, map(finer.failures, finer.plans_of(rule))), []):
+                return failures
+            first = next(finer.plans_of(rule), None) or first
+        for sample in finest.harsher() if is_harsh else ():
+            if not (rule.body and sample.kind == ODD_INTEGERS):
+                self.report.basis.append(sample.kind)
+                if failures := self.failures(first, sample):
+                    return failures
+        return self._by_structure(first)
+
+    def _by_structure(self, plan: Plan) -> list[Failure]:
+        (rule,), reference = plan.rules, self.sample.subject.reference
+        if reference is not None and rule.body:
+            self._note(rule, "rests on values alone, as every body does.")
+        elif reference is not None:
+            try:
+                if found := objection(reference, plan, self.sample.arguments):
+                    return [failure(plan, found[1], name_of(plan, found[0]))]
+                self.report.basis.append("the structure of the reference")
+            except Opaque as error:
+                self.unwitnessed = True
+                self._note(rule, f"rests on values alone: {error}")
+        return []
+
+    def _note(self, rule: Rule, text: str) -> None:
+        self.report.notes.append(f"'{rule.name}' of {self.sample.signature.name} {text}")
+
+    def failures(self, plan: Plan, sample: Sample | None = None) -> list[Failure]:
+        sample = sample or self.sample
+        self.report.cases += any(self.size(rule) > 1 for rule in plan.rules)
+        data = f"with {sample.kind}, " if sample.kind else ""
+        judge = partial(sample.judge, may_spread=plan.runs_body and "values" not in sample.kind)
+        with caught() as errors, torch.no_grad():
+            run = Simulation(sample.subject.op, plan, sample.arguments)
             found = [
-                failure(plan, str(d), name_of(plan, key), d.differing, d.absolute)
-                for key, d in run.differences(self.expected)
+                failure(plan, f"{data}{d}", name_of(plan, key), d.differing, d.absolute)
+                for key, d in run.differences(sample.expected, judge)
             ]
-        except Exception as error:  # whatever a kernel makes of shards that it should never get
-            return [failure(plan, f"a rank raises {type(error).__name__}: {error}")]
-        declared = sum(transfer.bytes for transfer in plan.body_transfers())
-        if run.body_bytes != declared:
-            problem = f"its body sends {run.body_bytes} bytes, and all_reduces= says {declared}"
+        for error in errors:
+            return [failure(plan, f"{data}a rank raises {type(error).__name__}: {error}")]
+        for name in run.overwritten:
+            found.append(failure(plan, f"a rank writes to the input '{name}'. Work on a copy."))
+        if run.sent != (declared := sum(transfer.bytes for transfer in plan.body_transfers())):
+            problem = f"its body sends {run.sent} bytes, and all_reduces= says {declared}"
             found.append(failure(plan, problem))
         return found
 
@@ -84,12 +156,23 @@ def failure(
     return Failure(name, problem, rule, mesh, " -> ".join(sides), output, differing, largest)
 
 
-def _rank_counts(size: int) -> list[int]:
-    """Return the fewest ranks that give even shards, uneven ones, and an empty one."""
+def _rank_counts(size: int, is_packed: bool) -> list[int]:
+    """Return the fewest ranks that give even shards, uneven ones and an empty one.
+
+    Then add ranks until no block of several items could have survived all of the cuts.
+    """
     kinds: dict[str, int] = {}
     for ranks in range(2, size + 3):
         sizes = distinct_sizes(size, [(1, ranks)])
         kinds.setdefault("empty" if 0 in sizes else "uneven" if sizes[1:] else "even", ranks)
         if "empty" in kinds and ranks > 16:
             break
-    return sorted(kinds.values())
+    counts = set(kinds.values())
+    if is_packed:
+        return sorted(counts | {max(size, 2)})
+    block = math.gcd(*(-(-size // ranks) for ranks in counts))
+    for ranks in range(2, _MOST_RANKS):
+        if (smaller := math.gcd(block, -(-size // ranks))) < block:
+            counts.add(ranks)
+            block = smaller
+    return sorted(counts)

@@ -1,0 +1,217 @@
+"""What is on trial: an op, and one call of it with the results on whole tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._adapter import ops
+from ..._adapter.record import OpRecord
+from ..._errors import ShardingError
+from ..._notation.pattern import item_name
+from ..._notation.signature import Arguments, Signature, TensorInfo
+from . import harsh
+from .compare import (
+    Difference,
+    Key,
+    compare,
+    gaps,
+    is_identical,
+    is_inexact,
+    tolerance_for,
+    widen,
+)
+from .findings import caught
+from .simulate import fresh, results_of, run_whole
+
+
+class Subject(NamedTuple):
+    """An op or a function. `reference` is its formula, if that is not the kernel itself."""
+
+    op: Callable[..., Any]
+    signature: Signature
+    reference: Callable[..., Any] | None = None
+
+    @classmethod
+    def of(cls, entry: OpRecord) -> Subject:
+        return cls(entry.op, entry.spec.signature, None if entry.schema else entry.reference)
+
+    @property
+    def is_op(self) -> bool:
+        return isinstance(self.op, ops.Op)
+
+    def tensors(self, arguments: Arguments) -> dict[str, Tensor]:
+        return {item_name(n, i): tensor for n, i, tensor in self.signature.each_tensor(arguments)}
+
+    def require_values(self, arguments: Arguments) -> None:
+        for name, tensor in self.tensors(arguments).items():
+            if hasattr(tensor, "placements") or tensor.is_meta:
+                what = "a meta tensor" if tensor.is_meta else "a DTensor"
+                raise ShardingError(f"'{name}' is {what}. Pass plain, whole tensors with values.")
+
+    def on(self, device: str, arguments: Arguments) -> Arguments:
+        return self.signature.map_tensors(
+            lambda t: t.detach().to(device).requires_grad_(t.requires_grad), arguments
+        )
+
+
+@contextmanager
+def seeded(seed: int = 0) -> Iterator[None]:
+    """Make a proof repeatable, and leave the caller's random numbers as they were."""
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+class Sample:
+    """Raises `ShardingError` if the call cannot serve. `kind` names the harsher data in it."""
+
+    def __init__(self, subject: Subject, arguments: Arguments, kind: str = "") -> None:
+        self.subject, self.arguments, self.kind = subject, arguments, kind
+        self.signature, self.tensors = subject.signature, subject.tensors(arguments)
+        self.infos = self.signature.map_tensors(TensorInfo.of, arguments)
+        self.bytes = sum(tensor.nbytes for tensor in self.tensors.values())
+        self.is_large = self.bytes >= 2**20
+        self._harsher: dict[int, Sample | None] = {}
+        copies, states = self.signature.map_tensors(fresh, arguments), self._random_states()
+        try:
+            with torch.no_grad():
+                self.expected = results_of(self.signature, copies, subject.op(**copies))
+        except Exception as error:
+            raise ShardingError(f"the op raises on the whole sample: {error}") from error
+        self.draws = not all(map(torch.equal, states, self._random_states()))
+        for name, copy in subject.tensors(copies).items():
+            if name not in self.expected and not is_identical(copy, self.tensors[name]):
+                fix = "Declare that in its schema" if subject.is_op else "Let it work on a copy"
+                raise ShardingError(f"the op writes to its input '{name}'. {fix}.")
+
+    @classmethod
+    def given(cls, subject: Subject, arguments: Arguments) -> Sample:
+        """Take a user's call. A constant tensor, such as a weight of ones, would hide a fault."""
+        noisy = harsh.on_floats(lambda t: t + torch.rand(t.shape) if harsh.is_constant(t) else t)
+        sample = cls(subject, harsh.changed(subject.signature, arguments, noisy))
+        if sample.is_random():
+            raise ShardingError(
+                "it draws random numbers, or two calls on one sample differ. No split can be "
+                "proven for such randomness: leave these calls out of the spec, with when=."
+            )
+        values = [v for v in sample.expected.values() if isinstance(v, Tensor)]
+        if not any(widen(value).isfinite().any() for value in values):
+            raise ShardingError("its outputs hold no finite value to compare. Change the sample.")
+        return sample
+
+    def _random_states(self) -> list[Tensor]:
+        devices = {t.device for t in self.tensors.values() if t.device.type != "cpu"}
+        others = [torch.get_device_module(device).get_rng_state(device) for device in devices]
+        return [torch.get_rng_state(), *others]
+
+    def is_random(self) -> bool:
+        again = run_whole(self.subject.op, self.signature, self.arguments)
+        return self.draws or not all(self.judge(key, again[key]).ok for key in again)
+
+    def with_arguments(self, arguments: Arguments, kind: str = "") -> Sample | None:
+        """Return None if the op refuses them."""
+        with caught():
+            return Sample(self.subject, arguments, kind)
+        return None
+
+    def scaled(self, names: Collection[str], factor: float) -> Sample | None:
+        chosen = {id(self.tensors[name]) for name in names}
+        return self.with_arguments(
+            self.signature.map_tensors(
+                lambda t: (
+                    (t.detach() * factor).requires_grad_(t.requires_grad) if id(t) in chosen else t
+                ),
+                self.arguments,
+            )
+        )
+
+    @cached_property
+    def finest(self) -> Sample:
+        """The tolerance of a 16-bit type can hide a wrong rule. Use fp32, if the op takes it."""
+
+        def is_coarse(tensor: Tensor) -> bool:
+            return tensor.dtype in (torch.float16, torch.bfloat16)
+
+        if not any(map(is_coarse, self.tensors.values())):
+            return self
+        wider = self.signature.map_tensors(
+            lambda t: t.detach().float().requires_grad_(t.requires_grad) if is_coarse(t) else t,
+            self.arguments,
+        )
+        return self.with_arguments(wider) or self
+
+    def harsher(self) -> Iterator[Sample]:
+        """Yield the harsher samples that the op takes. Those of a large sample are never kept."""
+        kept = self._harsher
+        for n, (kind, change) in enumerate(harsh.variants(self.signature, self.arguments)):
+            if n in kept:
+                sample = kept[n]
+            else:
+                with seeded(n):
+                    arguments = harsh.changed(self.signature, self.arguments, change)
+                pairs = self.subject.tensors(arguments).values(), self.tensors.values()
+                is_new = not all(map(is_identical, *pairs))
+                sample = self.with_arguments(arguments, kind) if is_new else None
+                if not self.is_large:
+                    kept[n] = sample
+            if sample:
+                yield sample
+
+    def before(self, key: Key | str) -> Tensor | None:
+        """Return what a result has replaced, if it is an input that the op writes to."""
+        return self.tensors[key] if isinstance(key, str) else None
+
+    def tolerance(self, result: Any) -> float:
+        """An 8-bit input is exact, and does not make a wider result coarse."""
+        return tolerance_for([*(t for t in self.tensors.values() if t.itemsize > 1), result])
+
+    def judge(
+        self, key: Key | str, actual: Any, terms: Tensor | None = None, may_spread: bool = False
+    ) -> Difference:
+        """Compare a result with the expected one.
+
+        On harsher data, an overflow in the whole call is no verdict. Neither is one in a sum's
+        terms, nor with `may_spread` any other, nor what the last bits of the inputs decide.
+        """
+        wanted, before = self.expected[key], self.before(key)
+        rtol = self.tolerance(wanted)
+        found = compare(actual, wanted, rtol, None, terms, before)
+        if found.ok or found.mismatch or not self.kind:
+            return found
+        noise = self._noise.get(key, 0.0)
+        if not is_inexact(wanted):
+            return Difference(0, 0) if noise else found
+        unknown = ~widen(wanted).isfinite()
+        if terms is not None or may_spread:
+            unknown |= ~widen(actual).isfinite()
+        floor = torch.tensor(8 * noise / rtol, dtype=torch.float64)
+        floor = floor if terms is None else floor.maximum(terms)
+        mended = torch.where(unknown, widen(wanted), widen(actual)).to(wanted)
+        return compare(mended, wanted, rtol, None, floor, before)
+
+    @cached_property
+    def _noise(self) -> dict[Key | str, float]:
+        """How far each result moves when the floats are off in their last bits."""
+
+        def nudge(tensor: Tensor) -> Tensor:
+            if not tensor.is_floating_point() or tensor.itemsize == 1:
+                return tensor
+            steps = torch.randint(-2, 3, tensor.shape).to(tensor) * torch.finfo(tensor.dtype).eps
+            return (tensor.detach() * (1 + steps)).requires_grad_(tensor.requires_grad)
+
+        noise: dict[Key | str, float] = {}
+        for seed in range(2):
+            with seeded(seed):
+                other = self.with_arguments(self.signature.map_tensors(nudge, self.arguments))
+            for key, value in other.expected.items() if other else ():
+                wanted = self.expected.get(key)
+                if isinstance(wanted, Tensor) and wanted.numel() and value.shape == wanted.shape:
+                    moved = float(gaps(value, wanted).nan_to_num_(0, 0).max())
+                    noise[key] = max(moved, noise.get(key, 0.0))
+        return noise
