@@ -1,4 +1,4 @@
-"""A Triton kernel, y = silu(x) * gate, made DTensor-capable by one spec.
+"""A Triton kernel, y = silu(x) * gate, made DTensor-capable: as a function, and as an op.
 
 npu-sharding check examples/triton_gate.py --device cuda
 TRITON_INTERPRET=1 npu-sharding check examples/triton_gate.py
@@ -52,6 +52,25 @@ def launch(kernel, inputs: list[Tensor], results: int) -> list[Tensor]:
     per_core = triton.cdiv(x.numel(), cores * SUB_BLOCK) * SUB_BLOCK
     kernel[(cores,)](*(t.contiguous() for t in inputs), *outputs, x.numel(), per_core, SUB_BLOCK)
     return outputs
+
+
+class SiluGate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, gate):
+        ctx.save_for_backward(x, gate)
+        return launch(forward_kernel, [x, gate], 1)[0]
+
+    @staticmethod
+    def backward(ctx, dy):
+        return tuple(launch(backward_kernel, [dy, *ctx.saved_tensors], 2))
+
+
+@npu_sharding.sharded("x: *b, gate: *b -> y: *b", split="b", linear="gate")
+def gated(x: Tensor, gate: Tensor) -> Tensor:
+    return SiluGate.apply(x, gate)
+
+
+# The same kernels as registered ops, which need fake kernels and a spec for the backward op.
 
 
 @custom_op("example::silu_gate", mutates_args=())
