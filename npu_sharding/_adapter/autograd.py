@@ -8,7 +8,7 @@ schema is worked out once.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from itertools import islice
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -18,11 +18,12 @@ from torch.autograd import forward_ad
 from .._errors import SpecError, suggest
 from .._notation.signature import Signature, TensorInfo, parameters_of
 from . import internals, ops
-from .internals import any_requires_grad, below_autograd, without_autocast
+from .internals import any_requires_grad, below_autograd, records_nothing, without_autocast
 
 __all__ = ["borrow", "make_kernel", "without_autocast"]
 
-Lengths = Sequence[int | None] | None
+Lengths = list[int | None]
+Layout = dict[str, int | None]
 
 
 def make_kernel(
@@ -30,70 +31,77 @@ def make_kernel(
 ) -> Callable[..., Any]:
     """Return a kernel for an autograd key. `library.Operator.derivative` describes `derivative`."""
     signature, wanted, run = ops.signature_of(op), parameters_of(derivative), op._op
-    names, tensors, defaults = tuple(signature.parameters), signature.tensors, signature.defaults
-    kinds = {name: p.kind for name, p in signature.parameters.items()}
-    kinds.update(zip(outputs, signature.returns, strict=True))
-    has_lists = "tensors" in (*kinds.values(), *(signature.parameters[n].kind for n in tensors))
-    is_single = len(outputs) == 1
-    saved = [name for name in wanted if kinds.get(name, "").startswith("tensor")]
-    others = [name for name in wanted if name in kinds and name not in saved]
-    infos = [(f"{name}_info", name) for name in tensors if f"{name}_info" in wanted]
-    grads = [(f"grad_{name}", i) for i, name in enumerate(outputs) if f"grad_{name}" in wanted]
-    constant = [i for i, name in enumerate(outputs) if grads and f"grad_{name}" not in wanted]
-    # An output that the derivative reads stays in the graph, and the caller gets it detached. So
-    # a second derivative, which must pass through it, is seen and refused.
-    read = [i for i in constant if outputs[i] in wanted]
-    unread = [i for i in constant if i not in read]
-    written = list(signature.returned_inputs)
-    known_inputs = frozenset(tensors)
+    parameters, tensors = signature.parameters.values(), signature.tensors
+    defaults = tuple(p.default for p in parameters if not p.keyword_only)
+    keywords = {p.name: p.default for p in parameters if p.keyword_only}
+    # A call is one tuple: all of its arguments, then its results.
+    at = {name: i for i, name in enumerate((*signature.parameters, *outputs))}
+    kinds = [*(p.kind for p in parameters), *signature.returns]
+    has_lists, is_single = "tensors" in kinds, len(outputs) == 1
+    saved = [name for name in wanted if name in at and kinds[at[name]].startswith("tensor")]
+    others = [name for name in wanted if name in at and name not in saved]
+    infos = [name for name in tensors if f"{name}_info" in wanted]
+    grads = [name for name in outputs if f"grad_{name}" in wanted]
+    asked = (*saved, *others, *(f"{name}_info" for name in infos), *(f"grad_{y}" for y in grads))
+    inputs_of, infos_of = (_picker(names, [*signature.parameters]) for names in (tensors, infos))
+    saved_of, others_of = _picker(saved, at), _picker(others, at)
+    written, inputs_by_name = list(signature.returned_inputs), frozenset(tensors)
+    # The ops that a derivative calls would pass through here again. One of ours skips that, by
+    # running below autograd. A user's may not, since it could use autograd itself.
+    is_built_in = getattr(derivative, "__module__", "").startswith("npu_sharding.")
+    # Outputs without a gradient stay out of the graph, unless a second derivative would then lack
+    # a term in silence. Those go in, and the caller gets them detached: so it is seen and refused.
+    constant = [name for name in outputs if grads and name not in grads and name in wanted]
+    if is_built_in and not _reads_constants_only(signature, outputs, wanted):
+        constant = []
+    tracked = [*(grads or outputs), *constant]
+    tracked += [outputs[i] for i in written if outputs[i] not in tracked]
+    tracked_of, places = _picker(tracked, outputs), [outputs.index(name) for name in tracked]
+    detached, count = [outputs.index(name) for name in constant], len(grads)
 
     def forward(ctx: Any, call: list[Any], *inputs: Any) -> Any:
-        args, kwargs, known, ctx.input_lengths = call
+        args, kwargs, values, layout = call
         with below_autograd():
             result = run(*args, **kwargs)
-        results = (result,) if is_single else result or ()
-        ctx.known = {}
-        for key, name in infos:
-            ctx.known[key] = _each(TensorInfo.of, known[name])
-        known.update(zip(outputs, results, strict=False))
-        for name in others:
-            ctx.known[name] = known[name]
-        kept = [known[name] for name in saved]
-        ctx.set_materialize_grads(False)
-        if unread:
-            constants = _flat([results[i] for i in unread])[0]
-            ctx.mark_non_differentiable(*[t for t in constants if isinstance(t, Tensor)])
+        call[0] = results = (result,) if is_single else result or ()
+        values += results
+        kept, known, flat = saved_of(values), others_of(values), tracked_of(results)
+        if infos:
+            known += tuple([_each(TensorInfo.of, value) for value in infos_of(values)])
         if written:
             ctx.mark_dirty(*[results[i] for i in written])
         if has_lists:
-            kept, ctx.kept_lengths = _flat(kept)
-            results, ctx.output_lengths = _flat(results)
-            call.append(ctx.output_lengths)
+            (kept, kept_lengths), (flat, call[1]) = _flat(kept), _flat(flat)
+            ctx.lengths, flat = (kept_lengths, call[1]), tuple(flat)
+        ctx.known = known, layout
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(*kept)
-        return tuple(results)
+        return flat
 
     def backward(ctx: Any, *incoming: Any) -> tuple[Any, ...]:
-        for grad in incoming:
-            if grad is not None:
+        for first in incoming:
+            if first is not None:
                 break
         else:
             return (None,) * len(ctx.needs_input_grad)
-        kept = ctx.saved_tensors
+        kept, (known, layout) = ctx.saved_tensors, ctx.known
         if has_lists:
-            kept, incoming = _nested(kept, ctx.kept_lengths), _nested(incoming, ctx.output_lengths)
-        for i in read:
-            if incoming[i] is not None and any(g is not None for g in _flat([incoming[i]])[0]):
-                raise _no_second_derivative(signature)
-        known = dict(zip(saved, kept, strict=False), **ctx.known)
-        for key, i in grads:
-            known[key] = incoming[i]
-        found = derivative(**known)
-        if has_lists or type(found) is not dict or not known_inputs.issuperset(found):
-            flat = _gradients(signature, found, ctx.input_lengths)
-            needs = ctx.needs_input_grad[1:]
-            return None, *[g if needed else None for g, needed in zip(flat, needs, strict=True)]
-        pairs = zip(tensors, ctx.needs_input_grad[1:], strict=False)
-        return None, *[found.get(name) if needed else None for name, needed in pairs]
+            kept, incoming = _nested(kept, ctx.lengths[0]), _nested(incoming, ctx.lengths[1])
+        if constant and any(grad is not None for grad in _flat(incoming[count:])[0]):
+            raise _no_second_derivative(signature)
+        arguments = dict(zip(asked, (*kept, *known, *incoming)))  # noqa: B905
+        if is_built_in and type(first) is Tensor and records_nothing():
+            with below_autograd():
+                found = derivative(**arguments)
+        else:
+            found = derivative(**arguments)
+        if type(found) is not dict or not inputs_by_name.issuperset(found):
+            _check_keys(signature, found)
+        return (
+            (None, *map(found.get, tensors))
+            if layout is None
+            else _listed(signature, found, layout)
+        )
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     node = type(signature.name.split("::")[1], (torch.autograd.Function,), methods)
@@ -109,21 +117,42 @@ def make_kernel(
             raise NotImplementedError(
                 f"{signature.name} has no derivative under torch.func. Use torch.autograd.grad."
             )
-        known = {**defaults, **kwargs}
-        known.update(zip(names, args, strict=False))
-        inputs, lengths = [known[name] for name in tensors], None
+        values = args + defaults[len(args) :]
+        if keywords:
+            values += tuple((keywords | kwargs).values())
+        inputs, layout = inputs_of(values), None
+        for value in inputs:
+            if value is None or type(value) is list:
+                inputs, layout = _present(tensors, inputs)
+                break
+        flat = apply(call := [args, kwargs, values, layout], *inputs)
         if has_lists:
-            inputs, lengths = _flat(inputs)
-        results = apply(call := [args, kwargs, known, lengths], *inputs)
-        if has_lists:
-            results = _nested(results, call[-1])
-        if read:
-            results = list(results)
-            for i in read:
-                results[i] = _each(Tensor.detach, results[i])
-        return results[0] if is_single else tuple(results) or None
+            flat = _nested(flat, call[1])
+        if is_single:
+            return flat[0]
+        results = list(call[0])
+        for i, place in enumerate(places):
+            results[place] = _each(Tensor.detach, flat[i]) if place in detached else flat[i]
+        return tuple(results) or None
 
     return kernel
+
+
+def _reads_constants_only(signature: Signature, outputs: Sequence[str], wanted: Any) -> bool:
+    """Whether a derivative reads an output without a gradient in the place of the main input.
+
+    Else its backward op gets a tensor with a gradient, and itself refuses to be differentiated.
+    """
+    has_gradient = [f"grad_{name}" in wanted for name in outputs if name in wanted]
+    return bool(has_gradient) and not any(has_gradient) and signature.tensors[0] not in wanted
+
+
+def _picker(names: Sequence[str], among: Any) -> Callable[[Any], Any]:
+    """Return a function that picks a tuple of these from values in the order of `among`."""
+    places = [among[name] if isinstance(among, dict) else among.index(name) for name in names]
+    if len(places) > 1:
+        return itemgetter(*places)
+    return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
 def borrow(
@@ -131,12 +160,10 @@ def borrow(
 ) -> Callable[..., Any]:
     """Guard the vendor's autograd kernel, to register it under other keys `with_keyset`.
 
-    Our `derivative` tells what such a formula reads. If that is an output without a gradient,
-    in the place of an input, then the formula's own derivative would lack a term.
+    Our `derivative` tells what such a formula reads, and so whether a second one would lack a term.
     """
     signature, wanted = ops.signature_of(op), parameters_of(derivative)
-    reads_constant = any(name in wanted and f"grad_{name}" not in wanted for name in outputs)
-    loses_a_term = reads_constant and signature.tensors[0] not in wanted
+    loses_a_term = _reads_constants_only(signature, outputs, wanted)
 
     def first_order_only(grads: Any) -> None:
         if torch.is_grad_enabled():
@@ -178,8 +205,7 @@ def _has_tangent(tensor: Tensor) -> bool:
         return False
 
 
-def _gradients(signature: Signature, found: Any, lengths: Lengths) -> list[Any]:
-    """Hold what a derivative returned against the inputs, and give one entry for each tensor."""
+def _check_keys(signature: Signature, found: Any) -> None:
     whose = f"the derivative of {signature.name} returns"
     if not isinstance(found, dict):
         raise SpecError(f"{whose} {type(found).__name__}. Return a dict of gradients by input.")
@@ -187,16 +213,37 @@ def _gradients(signature: Signature, found: Any, lengths: Lengths) -> list[Any]:
         if name not in signature.tensors and grad is not None:
             hint = suggest(str(name), signature.tensors)
             raise SpecError(f"{whose} a gradient for '{name}', which is no tensor input. {hint}")
+
+
+def _present(names: Sequence[str], values: Sequence[Any]) -> tuple[list[Any], Layout]:
+    """Return the tensors of a call, and for each argument that has some, its list's length."""
     flat: list[Any] = []
-    for i, name in enumerate(signature.tensors):
-        grad, length = found.get(name), lengths[i] if lengths else None
+    layout: Layout = {}
+    for i, value in enumerate(values):
+        if type(value) is list:
+            flat += value
+            layout[names[i]] = len(value)
+        elif value is not None:
+            flat.append(value)
+            layout[names[i]] = None
+    return flat, layout
+
+
+def _listed(signature: Signature, found: dict[str, Any], layout: Layout) -> tuple[Any, ...]:
+    """Return what `backward` does: nothing for the call, then a gradient for each tensor."""
+    flat: list[Any] = [None]
+    for name, length in layout.items():
+        grad = found.get(name)
         if length is None:
             flat.append(grad)
         elif grad is None or (isinstance(grad, (list, tuple)) and len(grad) == length):
             flat += grad or [None] * length
         else:
-            raise SpecError(f"{whose} no list of {length} for '{name}'. Give one for each item.")
-    return flat
+            raise SpecError(
+                f"the derivative of {signature.name} returns no list of {length} for '{name}'. "
+                "Give one gradient for each item."
+            )
+    return tuple(flat)
 
 
 def _each(function: Callable[[Tensor], Any], value: Any) -> Any:
@@ -207,14 +254,21 @@ def _each(function: Callable[[Tensor], Any], value: Any) -> Any:
 
 def _flat(values: Iterable[Any]) -> tuple[list[Any], Lengths]:
     """Put the items of each list in its place. Return them, and the lengths that undo it."""
-    flat, lengths = [], []
+    flat: list[Any] = []
+    lengths: Lengths = []
     for value in values:
-        is_list = isinstance(value, (list, tuple))
-        flat += value if is_list else [value]
-        lengths.append(len(value) if is_list else None)
+        if type(value) is list:
+            flat += value
+            lengths.append(len(value))
+        else:
+            flat.append(value)
+            lengths.append(None)
     return flat, lengths
 
 
-def _nested(flat: Iterable[Any], lengths: Any) -> Any:
-    items = iter(flat)
-    return [next(items) if n is None else list(islice(items, n)) for n in lengths]
+def _nested(flat: Sequence[Any], lengths: Lengths) -> Any:
+    values, start = [], 0
+    for length in lengths:
+        values.append(flat[start] if length is None else list(flat[start : start + length]))
+        start += 1 if length is None else length
+    return values

@@ -154,12 +154,19 @@ _clear_cpp_cache = _find("torch._C:_clear_DTensor_sharding_propagator_cache", de
 
 _FAKE = _find("torch._C:_TorchDispatchModeKey.FAKE")
 _PYTHON_DISPATCHER = _find("torch._C:DispatchKey.PythonDispatcher")
+_forward_ad = _find("torch.autograd:forward_ad")
+_count_modes = _find("torch._C:_len_torch_dispatch_stack")
 _mode = _find("torch._C:_get_dispatch_mode")
 _is_included = _find("torch._C:_dispatch_tls_is_dispatch_key_included")
 
 
 def is_tracing() -> bool:
     return _mode(_FAKE) is not None or _is_included(_PYTHON_DISPATCHER)
+
+
+def records_nothing() -> bool:
+    """Whether autograd, in either mode, and every dispatch mode would let an op pass unseen."""
+    return not (torch.is_grad_enabled() or _forward_ad._current_level >= 0 or _count_modes())
 
 
 def handler_tables() -> list[dict[Any, Any]]:

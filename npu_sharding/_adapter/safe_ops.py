@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from .._notation.form import Form
 from .._notation.spec import Spec
@@ -39,7 +40,10 @@ registry.register([(ops.overload_of(_op), _spec)])
 
 def add(terms: list[Tensor], constant: float = 0.0) -> Any:
     """Add tensors of one shape, and a constant."""
-    return (_op if any(hasattr(t, "placements") for t in terms) else _total)(terms, constant)
+    for term in terms:
+        if isinstance(term, DTensor):
+            return _op(terms, constant)
+    return _total(terms, constant)
 
 
 def transposable(tensor: Any) -> Any:
@@ -47,8 +51,9 @@ def transposable(tensor: Any) -> Any:
 
     The first may mistake a strided shard for a plain one, and the second takes no Partial(avg).
     """
-    if not hasattr(tensor, "placements"):
+    if not isinstance(tensor, DTensor):
         return tensor
-    before, after = ([*map(type, t.placements)] for t in (tensor, tensor.mT))
+    turned: Any = tensor.mT
+    before, after = ([*map(type, t.placements)] for t in (tensor, turned))
     is_sum = all(getattr(p, "reduce_op", "sum") == "sum" for p in tensor.placements)
     return tensor if before == after and is_sum else _op([tensor], 0.0, True)
