@@ -32,6 +32,10 @@ def check_mesh(mesh: Sequence[Any], ranks: int) -> None:
 
 def type_of(entry: OpRecord, name: str) -> str:
     """Return an argument's type as the op's schema spells it, such as `int[]?`."""
+    if isinstance(entry.op, ops.Function):  # it has no schema, so a default is the only sign
+        parameter = entry.spec.signature.parameters[name]
+        kinds = {"tensor": "Tensor?", "tensors": "Tensor[]?"}
+        return kinds.get(parameter.kind, "str?" if isinstance(parameter.default, str) else "")
     found = re.search(rf"([\w\[\]?]+) {name}[=,)]", ops.schema_text(entry.op))
     return found[1] if found else ""
 
@@ -41,7 +45,7 @@ def fits(value: Any, kind: str, name: str) -> bool:
         return kind.endswith("?") or kind in ("", "Tensor")  # an undefined tensor is None too
     item, bracket, _ = kind.removesuffix("?").partition("[")
     if bracket:
-        return isinstance(value, list) and all(fits(v, item, name) for v in value)
+        return isinstance(value, (list, tuple)) and all(fits(v, item, name) for v in value)
     if item == "int" and isinstance(value, torch.dtype):  # as torch_npu types its dtypes
         return "type" in name
     if type(value) is int and abs(value) >= 2**63:

@@ -7,7 +7,7 @@ import torch
 from support.processes import python
 from support.user_ops import head_means
 
-from npu_sharding import Form, spec
+from npu_sharding import Form, sharded, spec
 from npu_sharding._tools.cli import main
 from npu_sharding._tools.cli.typed_call import parse_call
 from npu_sharding._tools.names import entries_named
@@ -181,6 +181,15 @@ def test_scalar_is_read_by_the_schemas_type(op, word, value):
     ]
     found = parse_call(entry, [*rest, word], (2,))[0][name]
     assert (found, type(found)) == (value, type(value))
+
+
+def test_explain_takes_a_sharded_function(run):
+    @sharded("x: b d -> y: b d", split="b", requires=lambda mode: mode == "half")
+    def cli_function(x, times=1, mode="full"):
+        return x * times
+
+    words = "cli_function", "x=4,4:S0", "times=2", "mode=half", "--mesh=2", "--json"
+    assert run("explain", *words)[1]["outputs"] == {"y": ["S(0)"]}
 
 
 SPEC = "npu_sharding.spec(softmax, 'x: b d -> y: b d', split='b', samples=samples)"

@@ -63,7 +63,7 @@ def save(path: Path, diagnosis: Diagnosis, verdict: Verdict, limit: int) -> str 
     try:
         torch.save(record, path.with_suffix(".part"))
         path.with_suffix(".part").replace(path)
-    except (OSError, RuntimeError) as error:  # a full disk must not end the run
+    except Exception as error:  # a full disk, or an argument that does not pickle, ends no run
         return str(error)
     return None
 
