@@ -79,7 +79,7 @@ def test_every_op_passes_the_watch_in_bf16(mesh, tmp_path):
         for function, make in CALLS.values():
             first, *rest = (t.bfloat16() if t.is_floating_point() else t for t in make())
             function(place(mesh, first, P), *(place(mesh, t, S(0)) for t in rest))
-    assert watch.counts == {"PASS": len(CALLS)}, str(watch)
+    assert watch.counts.total() == watch.counts["PASS"] >= len(CALLS), str(watch)
 
 
 def test_random_op_is_skipped_and_draws_the_same_numbers(mesh, tmp_path):

@@ -9,6 +9,7 @@ from support.placing import P, S, assert_values, place
 from support.processes import ROOT
 
 from npu_sharding._tools.harness.ranks import default_device, world
+from npu_sharding.testing import assert_matches_whole
 
 
 def test_cpu_and_device_meshes_share_a_test(make_mesh):
@@ -46,3 +47,10 @@ def test_example_of_the_testing_page_passes(mesh):
     scope = {}
     exec((ROOT / "docs" / "testing.md").read_text().split("```python")[1].split("```")[0], scope)
     scope["test_norm_of_a_partial_sum"](mesh)
+
+
+def test_output_that_one_rank_lacks_is_named(mesh):
+    with pytest.raises(AssertionError, match=r"output\[1\]: a DTensor on some ranks"):
+        assert_matches_whole(
+            lambda x: (x, x if dist.get_rank() else None), place(mesh, torch.ones(4))
+        )

@@ -64,7 +64,7 @@ def assert_matches_whole(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -
         failure = traceback.format_exc()
     if failure := world.first_failure(mesh.mesh.flatten().tolist(), failure):
         raise AssertionError(failure)
-    given, found = _collect((call, found), mesh)
+    given, found = _collect(call, found, mesh)
     wholes = pytree.tree_map(partial(_whole, mesh), call, given)
     expected = _run(op, wholes)[1]
     if problems := list(_problems(found, expected, mesh, _inputs(wholes))):
@@ -128,11 +128,15 @@ def _weights(output: Tensor, seed: int) -> Tensor:
     return distribute(whole, output.device_mesh, placements)
 
 
-def _collect(tree: Any, mesh: DeviceMesh) -> Any:
+def _collect(call: Any, found: dict[str, Any], mesh: DeviceMesh) -> Any:
     """Replace each DTensor by the local tensors of all ranks."""
-    tensors = [t for t in pytree.tree_leaves(tree) if isinstance(t, DTensor)]
+    tensors = [t for t in pytree.tree_leaves((call, found)) if isinstance(t, DTensor)]
     packed = [_pack(collectives.waited(dtensors.local_of(t))) for t in tensors]
-    columns = zip(*collectives.every_object(packed, mesh), strict=True)
+    names = [name for name, value in found.items() if isinstance(value, DTensor)]
+    every_names, every_packed = zip(*collectives.every_object((names, packed), mesh), strict=True)
+    if odd := {n for own in every_names for n in own if any(n not in o for o in every_names)}:
+        raise AssertionError(f"{', '.join(sorted(odd))}: a DTensor on some ranks, but not on all")
+    columns = zip(*every_packed, strict=True)
     ranks = shards.ranks_of(tuple(mesh.shape))
 
     def box(tensor: DTensor) -> _Box:
@@ -140,7 +144,7 @@ def _collect(tree: Any, mesh: DeviceMesh) -> Any:
         parts = {rank: _unpack(*part) for rank, part in zip(ranks, next(columns), strict=True)}
         return _Box(Sharded(parts, places, tuple(tensor.shape)))
 
-    return pytree.tree_map_only(DTensor, box, tree)
+    return pytree.tree_map_only(DTensor, box, (call, found))
 
 
 def _pack(tensor: Tensor) -> tuple[bytearray, torch.dtype, tuple[int, ...]]:

@@ -36,6 +36,9 @@ def _backend(*devices: str) -> str:
         module = getattr(torch, device, None)
         if device not in known or module is None or not module.is_available():
             raise ValueError(f"there is no '{device}' device here. Name cpu, cuda or npu.")
+        # Otherwise a collective that times out raises nothing, and its rank hangs or is killed.
+        for switch in ("TORCH_NCCL_BLOCKING_WAIT", "HCCL_BLOCKING_WAIT"):
+            os.environ.setdefault(switch, "1")
         module.set_device(int(os.environ.get("LOCAL_RANK", "0")) % module.device_count())
     return ",".join(["cpu:gloo", *(f"{d}:{known[d]}" for d in others)]) if others else "gloo"
 
