@@ -41,6 +41,22 @@ swiglu_backward = declare(
     "npu_swiglu_backward(Tensor grad_output, Tensor input, int dim=-1) -> Tensor", "dx"
 )
 
+fast_gelu = declare("fast_gelu(Tensor input) -> Tensor", "y")
+npu_fast_gelu = declare("npu_fast_gelu(Tensor input) -> Tensor", "y")
+fast_gelu_backward = declare("npu_fast_gelu_backward(Tensor grad, Tensor input) -> Tensor", "dx")
+_GELU = 'Tensor input, *, str approximate="none") -> Tensor'
+gelu = declare(f"npu_gelu({_GELU}", "y")
+gelu_backward = declare(
+    f"npu_gelu_backward(Tensor grad_output, {_GELU}",
+    "dx",
+    dx=lambda grad_output, input: torch.promote_types(grad_output.dtype, input.dtype),
+)
+_GEGLU = "int dim=-1, int approximate=1, bool activate_left=False)"
+geglu = declare(f"npu_geglu(Tensor input, {_GEGLU} -> {_TWO}", "y gelu")
+geglu_grad = declare(
+    f"npu_geglu_grad(Tensor grad_output, Tensor input, Tensor gelu, {_GEGLU} -> Tensor", "dx"
+)
+
 
 def cast_target(dtype: Any) -> torch.dtype:
     if not isinstance(dtype, torch.dtype) and dtype not in DTYPES:

@@ -156,6 +156,23 @@ def _swiglu(chip: str, input: Any, grad_output: Any = None, **_: Any) -> Limits:
         yield input.shape[-1] * input.dtype.itemsize % 64 == 0, "rows of a multiple of 64 bytes"
 
 
+@_limits("npu_gelu", "npu_gelu_backward")
+def _gelu(chip: str, input: Any, grad_output: Any = None, **_: Any) -> Limits:
+    yield _floats(input, grad_output)
+
+
+@_limits("fast_gelu", "npu_fast_gelu", "npu_fast_gelu_backward")
+def _fast_gelu(chip: str, input: Any, **_: Any) -> Limits:
+    yield _floats(input)
+    yield _rank(input, 0)
+
+
+@_limits("npu_geglu", "npu_geglu_grad")
+def _geglu(chip: str, input: Any, **_: Any) -> Limits:
+    yield _floats(input)
+    yield _rank(input, 1)
+
+
 def _slots(count: int, top_k: int) -> Limits:
     yield top_k <= 512, "a top-k of at most 512"
     yield count < 2**24 - 1, "fewer than 16777215 pairs of token and expert"

@@ -17,6 +17,12 @@ from npu_sharding._tools.prove.samples import samples_of
 gradcheck = partial(torch.autograd.gradcheck, check_undefined_grad="torch_npu" not in sys.modules)
 
 
+def assert_same_with_gradients(y, expected, *inputs):
+    seed = torch.randn_like(y)
+    assert_close(y, expected)
+    assert_close(*(torch.autograd.grad(t, inputs, seed) for t in (y, expected)))
+
+
 @pytest.mark.parametrize("dims", [1, 2, 3])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_norms(dims, dtype):
@@ -110,6 +116,34 @@ def test_swiglu(dim):
     x = torch.randn(2, 4, 6)
     a, b = x.chunk(2, dim)
     assert_close(npu.npu_swiglu(x, dim), a / (1 + (-a).exp()) * b)
+
+
+@pytest.mark.parametrize("op", ["fast_gelu", "npu_fast_gelu"])
+def test_fast_gelu(op):
+    x = leaf(3, 4)
+    assert_same_with_gradients(getattr(npu, op)(x), x * (1 + (0.851 * x).tanh()) / 2, x)
+
+
+@pytest.mark.parametrize("kind", ["none", "tanh"])
+def test_gelu(kind):
+    x = torch.linspace(-12, 12, 49, requires_grad=True)
+    assert_same_with_gradients(npu.npu_gelu(x, approximate=kind), F.gelu(x, approximate=kind), x)
+
+
+def test_gelu_backward_broadcasts_and_promotes():
+    grad, x = torch.randn(3, 1), torch.randn(4).bfloat16()
+    expected = torch.ops.aten.gelu_backward(grad.expand(3, 4), x.float().expand(3, 4))
+    assert_close(npu.npu_gelu_backward(grad, x), expected)
+
+
+@pytest.mark.parametrize(("dim", "tanh", "left"), [(-1, 1, False), (0, 0, True), (1, 0, False)])
+def test_geglu(dim, tanh, left):
+    x = leaf(2, 4, 6)
+    plain, gated = x.chunk(2, dim)[:: -1 if left else 1]
+    factor = F.gelu(gated, approximate="tanh" if tanh else "none")
+    y, gelu = npu.npu_geglu(x, dim, tanh, left)
+    assert_close(gelu, factor)
+    assert_same_with_gradients(y, plain * factor, x)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int32, torch.bool, torch.float32])
@@ -223,7 +257,7 @@ def test_opcheck(entry):
     # op that returns its input.
     if entry.spec.signature.name in ("npu::npu_fusion_attention", "npu::npu_dtype_cast_"):
         checks.pop()
-    if "backward" in entry.spec.signature.name:
+    if "backward" in entry.spec.signature.name or "_grad" in entry.spec.signature.name:
         sample = entry.spec.signature.map_tensors(torch.Tensor.detach, sample)
     assert set(torch.library.opcheck(entry.op, (), sample, test_utils=checks).values()) == {
         "SUCCESS"

@@ -118,6 +118,9 @@ CALLS = {
     ),
     "swiglu": (npu.npu_swiglu, lambda: (leaf(2, 5, 32),)),
     "swiglu, dim 1": (lambda x: npu.npu_swiglu(x, dim=1), lambda: (leaf(3, 4, 32),)),
+    "fast_gelu": (lambda x: npu.fast_gelu(npu.npu_fast_gelu(x)), lambda: (leaf(5, 3),)),
+    "gelu": (lambda x: npu.npu_gelu(x, approximate="tanh"), lambda: (leaf(5, 3),)),
+    "geglu": (lambda x: npu.npu_geglu(x, 1, 0, True), lambda: (leaf(3, 8, 2),)),
     "dtype_cast": (lambda x: npu.npu_dtype_cast(x, torch.bfloat16), lambda: (leaf(5, 3),)),
     "attention, BSH": (
         attention("BSH", 8),
