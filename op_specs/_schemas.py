@@ -57,6 +57,17 @@ geglu_grad = declare(
     f"npu_geglu_grad(Tensor grad_output, Tensor input, Tensor gelu, {_GEGLU} -> Tensor", "dx"
 )
 
+masked_softmax = declare(
+    "npu_scaled_masked_softmax(Tensor x, Tensor mask, Scalar scale=1, bool fixed_triu_mask=False)"
+    " -> Tensor",
+    "y",
+)
+masked_softmax_backward = declare(
+    "npu_scaled_masked_softmax_backward(Tensor y_grad, Tensor y, Tensor mask, Scalar scale,"
+    " bool fixed_triu_mask) -> Tensor",
+    "dx",
+)
+
 
 def cast_target(dtype: Any) -> torch.dtype:
     if not isinstance(dtype, torch.dtype) and dtype not in DTYPES:

@@ -27,3 +27,5 @@ def _is_bnsd(input: Any, r1: Any) -> bool:
 
 _keep_within_limits(ops.rotary_mul, _is_bnsd)
 _keep_within_limits(ops.rotary_mul_backward, _is_bnsd)
+_keep_within_limits(ops.masked_softmax)
+_keep_within_limits(ops.masked_softmax_backward)

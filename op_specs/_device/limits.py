@@ -173,6 +173,15 @@ def _geglu(chip: str, input: Any, **_: Any) -> Limits:
     yield _rank(input, 1)
 
 
+@_limits("npu_scaled_masked_softmax", "npu_scaled_masked_softmax_backward")
+def _masked_softmax(chip: str, **call: Any) -> Limits:
+    x = call["x"] if "x" in call else call["y"]
+    yield _floats(x)
+    yield _filled(x)
+    fits = x.ndim > 1 and all(n % 32 == 0 and n <= 4096 for n in x.shape[-2:])
+    yield fits, "two last dims that are multiples of 32, up to 4096"
+
+
 def _slots(count: int, top_k: int) -> Limits:
     yield top_k <= 512, "a top-k of at most 512"
     yield count < 2**24 - 1, "fewer than 16777215 pairs of token and expert"

@@ -104,6 +104,8 @@ LIMITS = [
     ("8 dims", ALL, lambda n: npu.npu_fast_gelu(t(*[1] * n)), 8, 9),
     ("8 dims", ALL, lambda n: npu.npu_geglu(t(*[2] * n)), 8, 9),
     ("fp16, bf16 or fp32", ALL, npu.npu_gelu, bf(2), t(2).double()),
+    ("of 32", ALL, lambda s: npu.npu_scaled_masked_softmax(t(s, 32), mask(s, 32)), 64, 48),
+    ("4096", ALL, lambda s: npu.npu_scaled_masked_softmax(t(32, s), mask(32, s)), 4096, 4128),
     ("top-k", ALL, lambda k: permute(t(1, k).int()), 512, 513),
     ("expert ids", ALL, lambda i: permute(torch.tensor([0, i]).int()), 2**31 - 1, -1),
     ("expert ids", ALL, lambda i: permute(torch.tensor([0, i])), 2**24 - 2, 2**24 - 1),
@@ -214,6 +216,7 @@ def test_no_plan_makes_a_shard_that_a_chip_refuses():
         (npu.npu_rotary_mul, [x, table, table], 2),  # S = 2 is too short for B * N = 32
         (npu.npu_rotary_mul_backward, [x, x, (2, 1, 4, 16), (2, 1, 4, 16)], 2),  # B < S fails
         (npu.npu_rotary_mul, [(2, 33, 4, 16), (2, 1, 4, 16), (2, 1, 4, 16)], 0),  # becomes 11SD
+        (lambda x, y: npu.npu_scaled_masked_softmax(x, y.bool()), [(2, 1, 32, 32)] * 2, 2),
     ]
     with fake_mesh(2) as mesh, chip_kernels("A2"):
         for op, shapes, dim in cases:

@@ -146,6 +146,21 @@ def test_geglu(dim, tanh, left):
     assert_same_with_gradients(y, plain * factor, x)
 
 
+def test_scaled_masked_softmax():
+    x, mask = leaf(2, 3, 4, 5), torch.rand(2, 1, 4, 5) < 0.4
+    mask[..., 0] = False
+    weights = (0.3 * x).exp() * ~mask
+    y = npu.npu_scaled_masked_softmax(x, mask, 0.3)
+    assert_same_with_gradients(y, weights / weights.sum(3, True), x)
+
+
+def test_a_fully_masked_row_is_uniform_and_has_no_gradient():
+    x = leaf(1, 4)
+    y = npu.npu_scaled_masked_softmax(x, torch.ones(1, 4).bool())
+    y[0, 0].backward()
+    assert (y.tolist(), x.grad.tolist()) == ([[0.25] * 4], [[0] * 4])
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int32, torch.bool, torch.float32])
 def test_casts(dtype):
     x = torch.randn(3, 4).t() * 5

@@ -121,6 +121,10 @@ CALLS = {
     "fast_gelu": (lambda x: npu.fast_gelu(npu.npu_fast_gelu(x)), lambda: (leaf(5, 3),)),
     "gelu": (lambda x: npu.npu_gelu(x, approximate="tanh"), lambda: (leaf(5, 3),)),
     "geglu": (lambda x: npu.npu_geglu(x, 1, 0, True), lambda: (leaf(3, 8, 2),)),
+    "scaled_masked_softmax": (
+        lambda x, mask: npu.npu_scaled_masked_softmax(x, mask, 0.5),
+        lambda: (leaf(2, 3, 64, 32), torch.rand(2, 1, 64, 32) < 0.3),
+    ),
     "dtype_cast": (lambda x: npu.npu_dtype_cast(x, torch.bfloat16), lambda: (leaf(5, 3),)),
     "attention, BSH": (
         attention("BSH", 8),
