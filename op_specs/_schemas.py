@@ -130,6 +130,41 @@ unpermute_grad_v2 = declare(
     grad_rows="permuted_tokens_dtype",
 )
 
+_PAD = "bool drop_and_pad"
+permute_by_map = declare(
+    "npu_moe_token_permute_with_routing_map(Tensor tokens, Tensor routing_map, *,"
+    f" Tensor? probs=None, int? num_out_tokens=None, {_PAD}=False) -> {_THREE}",
+    "rows row_probs sorted_indices",
+    row_probs="probs",
+    sorted_indices=torch.int32,
+)
+permute_by_map_grad = declare(
+    "npu_moe_token_permute_with_routing_map_grad(Tensor permuted_token_out_grad,"
+    " Tensor? probs_grad, Tensor sorted_indices, Tensor routing_map, SymInt experts_num,"
+    f" SymInt tokens_num, {_PAD}) -> {_TWO}",
+    "grad_tokens grad_probs",
+    grad_probs="probs_grad",
+)
+_BY_MAP = (
+    "npu_moe_token_unpermute_with_routing_map(Tensor permuted_tokens, Tensor sorted_indices,"
+    f" int[] restore_shape, *, Tensor? probs=None, Tensor? routing_map=None, {_PAD}=False)"
+)
+unpermute_by_map = declare(f"{_BY_MAP} -> Tensor", "y")
+inner_unpermute_by_map = declare(
+    f"_{_BY_MAP} -> (Tensor, Tensor, Tensor, Tensor)",
+    "y out_index token_ids row_probs",
+    out_index=torch.int32,
+    token_ids=torch.int32,
+    row_probs="probs",
+)
+unpermute_by_map_grad = declare(
+    "npu_moe_token_unpermute_with_routing_map_grad(Tensor unpermuted_tokens_grad, Tensor out_index,"
+    " Tensor permuted_token_id, Tensor? routing_map, Tensor? permuted_tokens, Tensor? probs,"
+    f" {_PAD}, int[] restore_shape) -> {_TWO}",
+    "grad_rows grad_probs",
+    grad_probs="unpermuted_tokens_grad",
+)
+
 _LOSS = (
     "str reduction='mean', int ignore_index=-100, float label_smoothing=0.0,"
     " float lse_square_scale_for_zloss=0.0"

@@ -53,6 +53,11 @@ def _unpermute_grad(chip: str, reference: Reference, call: Call) -> Any:
     return rows, call["grad_unpermuted_tokens"].new_full((), torch.nan) if probs is None else probs
 
 
+def _inner_unpermute_by_map(chip: str, reference: Reference, call: Call) -> Any:
+    y, *indices, probs = reference(**call)
+    return y, *(indices if call["drop_and_pad"] else map(_unwritten, indices)), probs
+
+
 def _grouped_matmul(chip: str, reference: Reference, call: Call) -> Any:
     y = reference(**call)
     return y if any(x.numel() for x in call["x"]) else [*map(_unwritten, y)]
@@ -77,6 +82,7 @@ _QUIRKS: dict[str, Callable[[str, Reference, Call], Any]] = {
     "_npu_moe_token_unpermute": _inner_unpermute,
     "npu_moe_token_unpermute_grad": _unpermute_grad,
     "npu_moe_token_unpermute_grad_v2": _unpermute_grad,
+    "_npu_moe_token_unpermute_with_routing_map": _inner_unpermute_by_map,
     "npu_grouped_matmul": _grouped_matmul,
     "npu_grouped_matmul.List": _grouped_matmul,
     "npu_fusion_attention_grad": _attention_grad,

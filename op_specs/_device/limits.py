@@ -231,6 +231,38 @@ def _unpermute_grad(chip: str, grad_unpermuted_tokens: Any, **call: Any) -> Limi
         yield rows == call["sorted_indices"].shape[0], "no dropped slots: a row for each index"
 
 
+def _routing_map(rows: Any, routing_map: Any, count: int, tokens: int, pads: bool) -> Limits:
+    yield _floats(rows)
+    yield _filled(rows, routing_map)
+    is_map = routing_map is None or routing_map.dtype in (torch.bool, torch.int8)
+    yield is_map, "a bool or int8 routing_map"
+    yield pads or count < 512 * tokens, "a top-k below 512"
+
+
+@_limits("npu_moe_token_permute_with_routing_map")
+def _permute_by_map(chip: str, tokens: Any, routing_map: Any, **call: Any) -> Limits:
+    count, pads = call["num_out_tokens"] or 0, call["drop_and_pad"]
+    yield from _routing_map(tokens, routing_map, count, tokens.shape[0], pads)
+
+
+@_limits("npu_moe_token_permute_with_routing_map_grad")
+def _permute_by_map_grad(chip: str, probs_grad: Any, routing_map: Any, **call: Any) -> Limits:
+    rows, tokens = call["permuted_token_out_grad"], call["tokens_num"]
+    yield from _routing_map(rows, routing_map, rows.shape[0], tokens, call["drop_and_pad"])
+    yield probs_grad is None or probs_grad.dtype == rows.dtype, "both gradients in one dtype"
+
+
+@_limits(
+    "npu_moe_token_unpermute_with_routing_map",
+    "_npu_moe_token_unpermute_with_routing_map",
+    "npu_moe_token_unpermute_with_routing_map_grad",
+)
+def _unpermute_by_map(chip: str, routing_map: Any, restore_shape: Any, **call: Any) -> Limits:
+    rows = call.get("unpermuted_tokens_grad", call["permuted_tokens"])
+    count = call.get("out_index", call.get("sorted_indices")).shape[0]
+    yield from _routing_map(rows, routing_map, count, restore_shape[0], call["drop_and_pad"])
+
+
 def _is_transposed(tensor: Any) -> bool:
     is_matrix = isinstance(tensor, Tensor) and tensor.ndim > 1 and not tensor.is_contiguous()
     return is_matrix and tensor.stride()[-2:] == (1, tensor.shape[-2])

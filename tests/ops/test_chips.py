@@ -54,6 +54,17 @@ def permute(ids):
     return npu.npu_moe_token_permute(t(len(ids), 2), ids)
 
 
+def by_map(chosen):
+    return npu.npu_moe_token_permute_with_routing_map(
+        t(1, 2), chosen, num_out_tokens=chosen.numel()
+    )
+
+
+def by_map_grad(probs_grad):
+    routed = routing(1), t(1, 1).bool(), 1, 1, False
+    return npu.npu_moe_token_permute_with_routing_map_grad(t(1, 2), probs_grad, *routed)
+
+
 def mask(*shape):
     return torch.zeros(shape, dtype=torch.bool)
 
@@ -119,6 +130,9 @@ LIMITS = [
     ("no empty", ALL, lambda r: unpermute_grad(r, permuted_tokens=t(r, 2)), 4, 0),
     ("no dropped", ("950",), lambda r: unpermute_grad(r, permuted_tokens=t(r, 2)), 4, 3),
     ("also without", ("950",), lambda r: unpermute_grad(4, permuted_tokens=r), t(4, 2), None),
+    ("below 512", ALL, lambda k: by_map(t(1, k).bool()), 511, 512),
+    ("bool or int8", ALL, by_map, t(1, 2, dtype=torch.int8), t(1, 2).int()),
+    ("one dtype", ALL, by_map_grad, t(1), bf(1)),
     ("bias", ALL, lambda b: grouped(bf(2, 4), bf(1, 4, 3), [2], bias=[b]), t(1, 3), bf(1, 3)),
     ("1024 groups", ALL, lambda g: grouped(t(1, 2), t(g, 2, 2), [1] * g), 1024, 1025),
     ("65536", ALL, lambda k: grouped(t(1, k), t(1, k, 1), [1]), 65535, 65536),
@@ -183,6 +197,15 @@ def test_what_a_chip_leaves_unwritten_is_nan(chips, call):
 def test_one_empty_group_among_others_is_zeroed():
     with chip_kernels("A2"):
         assert grouped(t(2, 1).mT, t(2, 1), [0, 2], 2).flatten().tolist() == [0, 2]
+
+
+def test_unpermute_by_map_writes_its_indices_only_when_it_pads():
+    def token_ids(pads):
+        op, order = npu._npu_moe_token_unpermute_with_routing_map, torch.tensor([1, 0]).int()
+        return op(t(2, 3), order, [2, 3], drop_and_pad=pads)[2].tolist()
+
+    with chip_kernels("A2"):
+        assert (token_ids(True), token_ids(False)) == ([0, 1], [-(2**31)] * 2)
 
 
 def test_cast_into_the_same_dtype_copies_nothing():

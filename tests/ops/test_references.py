@@ -20,7 +20,7 @@ gradcheck = partial(torch.autograd.gradcheck, check_undefined_grad="torch_npu" n
 def assert_same_with_gradients(y, expected, *inputs):
     seed = torch.randn_like(y)
     assert_close(y, expected)
-    assert_close(*(torch.autograd.grad(t, inputs, seed) for t in (y, expected)))
+    assert_close(*(torch.autograd.grad(t, inputs, seed, retain_graph=True) for t in (y, expected)))
 
 
 @pytest.mark.parametrize("dims", [1, 2, 3])
@@ -109,6 +109,45 @@ def test_older_moe_backward_ops_equal_autograd():
     expected = torch.autograd.grad(y, (rows, probs, tokens), seed)
     assert_close(npu.npu_moe_token_unpermute_grad(rows, seed, slots, probs), expected[:2])
     assert_close(npu.npu_moe_token_permute_grad(tokens, expected[0], experts, slots), expected[2])
+
+
+MAP = torch.tensor([[1, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 1]]).bool()
+#: drop_and_pad, num_out_tokens, and on paper each row's token and expert, and the indices.
+BY_MAP = [
+    (False, 9, [0, 2, 3, 1, 2, 0, 1, 3], [0, 0, 0, 1, 1, 2, 2, 2], [0, 5, 3, 6, 1, 4, 2, 7]),
+    (True, 7, [0, 2, 1, 2, 0, 1], [0, 0, 1, 1, 2, 2], None),
+    (True, 9, [0, 2, 3, 1, 2, 0, 0, 1, 3], [0, 0, 0, 1, 1, 1, 2, 2, 2], None),
+]
+
+
+@pytest.mark.parametrize("with_probs", [False, True])
+@pytest.mark.parametrize(("pad", "count", "token", "expert", "indices"), BY_MAP)
+def test_routing_map(pad, count, token, expert, indices, with_probs):
+    tokens, probs, rows = leaf(4, 5), leaf(4, 3), leaf(len(token), 5)
+    options = {"probs": probs if with_probs else None, "drop_and_pad": pad}
+    permuted, row_probs, order = npu.npu_moe_token_permute_with_routing_map(
+        tokens, MAP, num_out_tokens=count, **options
+    )
+    assert_close(order, torch.tensor(indices or token).int())
+    y = npu.npu_moe_token_unpermute_with_routing_map(
+        rows, order, [4, 5], routing_map=MAP, **options
+    )
+    spread = F.one_hot(torch.tensor(token), 4).T.float()
+    if with_probs:
+        weights = probs[token, expert][:, None]
+        assert_same_with_gradients(
+            permuted * row_probs[:, None], tokens[token] * weights, tokens, probs
+        )
+        assert_same_with_gradients(y, spread @ (rows * weights), rows, probs)
+    else:
+        assert row_probs is None
+        assert_same_with_gradients(permuted, tokens[token], tokens)
+        assert_same_with_gradients(y, spread @ rows, rows)
+
+
+def test_routing_map_needs_the_row_count_for_more_than_one_expert():
+    with pytest.raises(ValueError, match="num_out_tokens"):
+        npu.npu_moe_token_permute_with_routing_map(torch.ones(4, 2), MAP)
 
 
 @pytest.mark.parametrize("dim", [0, 1, -1])
@@ -282,3 +321,15 @@ def test_opcheck(entry):
 def test_backward_op_has_no_derivative_and_says_so():
     with pytest.raises(NotImplementedError, match="no derivative"):
         npu.npu_moe_token_unpermute_grad(leaf(2, 3), leaf(2, 3), routing(2))[0].sum().backward()
+
+
+@pytest.mark.skipif("torch_npu" in sys.modules, reason="torch_npu's own Meta kernels")
+@pytest.mark.parametrize("entry", registry.entries.values(), ids=lambda e: e.spec.signature.name)
+def test_fake_kernel_gives_the_references_shapes_and_dtypes_on_every_sample(entry):
+    def described(arguments):
+        outputs = (t for t in tree_leaves(entry.op(**arguments)) if not isinstance(t, int))
+        return [t if t is None else (t.shape, t.dtype) for t in outputs]
+
+    for sample in samples_of(entry):
+        metas = entry.spec.signature.map_tensors(lambda t: t.to("meta"), sample)
+        assert described(metas) == described(sample)

@@ -56,6 +56,28 @@ def unpermute_grad_v2(grad, slots, probs, rows):
     )
 
 
+def chosen():
+    """A routing map of 5 tokens, each with 2 of 3 experts."""
+    return torch.rand(5, 3).argsort(1) < 2
+
+
+def permute_by_map(pads):
+    return lambda tokens, routing_map, probs=None: npu.npu_moe_token_permute_with_routing_map(
+        tokens, routing_map, probs=probs, num_out_tokens=10, drop_and_pad=pads
+    )
+
+
+def unpermute_by_map(pads):
+    def call(rows, routing_map, probs):
+        order = permute_by_map(pads)(probs.detach(), routing_map)[2]
+        options = {"probs": probs, "routing_map": routing_map, "drop_and_pad": pads}
+        return npu.npu_moe_token_unpermute_with_routing_map(
+            rows, order, [5, rows.shape[1]], **options
+        )
+
+    return call
+
+
 def targets():
     return torch.tensor([3, -100, 0, 8, -100])
 
@@ -115,6 +137,13 @@ CALLS = {
     "unpermute_grad_v2": (
         unpermute_grad_v2,
         lambda: (torch.randn(3, 6), routing(9), torch.randn(3, 3), torch.randn(9, 6)),
+    ),
+    "permute by map": (permute_by_map(False), lambda: (leaf(5, 6), chosen(), leaf(5, 3))),
+    "permute by map, padded": (permute_by_map(True), lambda: (leaf(5, 3), chosen())),
+    "unpermute by map": (unpermute_by_map(False), lambda: (leaf(10, 6), chosen(), leaf(5, 3))),
+    "unpermute by map, padded": (
+        unpermute_by_map(True),
+        lambda: (leaf(9, 3), chosen(), leaf(5, 3)),
     ),
     "swiglu": (npu.npu_swiglu, lambda: (leaf(2, 5, 32),)),
     "swiglu, dim 1": (lambda x: npu.npu_swiglu(x, dim=1), lambda: (leaf(3, 4, 32),)),
