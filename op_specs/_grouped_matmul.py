@@ -109,8 +109,13 @@ def _sizes(call: Call, total: int) -> list[int]:
     groups = call["group_list"]
     if groups is None:
         return [total]
+    are_ends = isinstance(groups, list) or not call["group_list_type"] or not has_one_output(call)
+    return group_sizes(groups, total, are_ends)
+
+
+def group_sizes(groups: Tensor | list[int], total: int, are_ends: bool) -> list[int]:
     sizes = groups if isinstance(groups, list) else groups.tolist()
-    if isinstance(groups, list) or not call["group_list_type"] or not has_one_output(call):
+    if are_ends:
         sizes = [end - start for start, end in pairwise([0, *sizes])]
     if sum(sizes) != total or min(sizes, default=0) < 0:
         raise ValueError(

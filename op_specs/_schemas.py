@@ -195,6 +195,12 @@ _TUNED = (
     " int? scale_dtype=None, int? per_token_scale_dtype=None"
 )
 grouped_matmul = declare("npu_grouped_matmul" + _GROUPED.format("Tensor", _TUNED), "y")
+grouped_matmul_add = declare(
+    "npu_grouped_matmul_add_(Tensor(a!) input, Tensor x, Tensor weight, Tensor group_list, *,"
+    " bool transpose_x=True, bool transpose_weight=False, int group_type=2,"
+    " int? group_list_type=0) -> Tensor(a!)",
+    "y",
+)
 grouped_matmul_by_list = declare(
     "npu_grouped_matmul.List" + _GROUPED.format("int[]", "ScalarType? output_dtype=None"), "y"
 )

@@ -298,6 +298,14 @@ def _grouped_matmul_by_list(chip: str, **call: Any) -> Limits:
     yield from _grouped_matmul(chip, **call | {"group_type": None})
 
 
+@_limits("npu_grouped_matmul_add_")
+def _grouped_matmul_add(chip: str, input: Any, x: Any, weight: Any, **call: Any) -> Limits:
+    yield x.dtype in _HALVES and weight.dtype in _HALVES, "'x' and 'weight' in fp16 or bf16"
+    yield input.dtype == torch.float32, "an fp32 input"
+    is_read = chip == "950" or not call.get("group_list_type")
+    yield is_read, "cumulative ends only: it would ignore group_list_type"
+
+
 @_limits("npu_fusion_attention", "npu_fusion_attention_grad")
 def _attention(chip: str, query: Any, key: Any, value: Any, head_num: int, **call: Any) -> Limits:
     layout, mode, heads = call["input_layout"].upper(), call["sparse_mode"], head_num

@@ -40,6 +40,10 @@ def grouped(x, weight, groups, kind=0, **options):
     )[0]
 
 
+def add_(total, x, **options):
+    return npu.npu_grouped_matmul_add_(total, x, x, torch.tensor([3]), **options)
+
+
 def by_list(x, groups):
     weights = [x.new_ones(4, 3)] * len(groups)
     return npu.npu_grouped_matmul([x], weights, group_list=groups, split_item=2)
@@ -142,6 +146,9 @@ LIMITS = [
     ("no fp32", ALL, lambda x: by_list(x, [1, 2]), bf(2, 4), t(2, 4)),
     ("single group", ALL, lambda groups: by_list(bf(2, 4), groups), [1, 2], [2]),
     ("128 tensors", ALL, lambda g: by_list(bf(2, 4), [2] * g), 128, 129),
+    ("fp16 or bf16", ALL, lambda x: add_(t(1, 2, 2), x), bf(3, 2), t(3, 2)),
+    ("fp32 input", ALL, lambda total: add_(total, bf(3, 2)), t(1, 2, 2), bf(1, 2, 2)),
+    ("cumulative", BEFORE_950, lambda n: add_(t(1, 2, 2), bf(3, 2), group_list_type=n), 0, 1),
     ("256 heads", ALL, lambda n: attention(heads=n), 256, 257),
     ("768", ALL, attention, 768, 772),
     ("4 divides", ALL, attention, 4, 6),

@@ -251,6 +251,17 @@ def test_grouped_matmul(form):
     assert_close(*(torch.autograd.grad(t, (x, weight, bias), seed) for t in (y, expected)))
 
 
+@pytest.mark.parametrize("shape", [(3, 4, 5), (12, 5)])
+@pytest.mark.parametrize(("groups", "kind"), [([2, 2, 7], 0), ([2, 0, 5], 1)])
+def test_grouped_matmul_add_accumulates_in_fp32(shape, groups, kind):
+    total, x, grad = torch.randn(shape), torch.randn(7, 4).bfloat16(), torch.randn(7, 5).bfloat16()
+    member = F.one_hot(torch.tensor([0, 0, 2, 2, 2, 2, 2])).float()
+    expected = total + torch.einsum("kg,km,kn->gmn", member, x.float(), grad.float()).reshape(shape)
+    groups = torch.tensor(groups)
+    assert npu.npu_grouped_matmul_add_(total, x, grad, groups, group_list_type=kind) is total
+    assert_close(total, expected)
+
+
 def test_grouped_matmul_over_the_inner_dim():
     x, grad = torch.randn(5, 3), torch.randn(5, 4)
     (y,) = npu.npu_grouped_matmul(
@@ -309,7 +320,7 @@ def test_opcheck(entry):
     ]
     # As on the device, attention's fake kernel gives numels=0, and torch cannot compile a custom
     # op that returns its input.
-    if entry.spec.signature.name in ("npu::npu_fusion_attention", "npu::npu_dtype_cast_"):
+    if entry.op.name() == "npu::npu_fusion_attention" or entry.spec.signature.returned_inputs:
         checks.pop()
     if "backward" in entry.spec.signature.name or "_grad" in entry.spec.signature.name:
         sample = entry.spec.signature.map_tensors(torch.Tensor.detach, sample)

@@ -43,6 +43,14 @@ def grouped(kind, **options):
     return call
 
 
+def grouped_add(total, x, weight, groups):
+    """The chips take 16-bit operands only. Whole numbers are exact there."""
+    x, weight = (
+        npu.npu_dtype_cast(npu.npu_dtype_cast(t, torch.int32), torch.bfloat16) for t in (x, weight)
+    )
+    return npu.npu_grouped_matmul_add_(npu.npu_dtype_cast(total, torch.float32), x, weight, groups)
+
+
 def cross_entropy(reduction, **options):
     def call(x, target, weight=None):
         return npu.npu_cross_entropy_loss(x, target, fp32(weight), reduction, **options)[:2]
@@ -186,6 +194,19 @@ CALLS = {
     "grouped_matmul, inner": (
         grouped(2),
         lambda: (leaf(7, 5), leaf(7, 6), torch.tensor([2, 2, 7])),
+    ),
+    "grouped_matmul_add": (
+        grouped_add,
+        lambda: (
+            torch.randn(3, 5, 6),
+            torch.randn(7, 5),
+            torch.randn(7, 6),
+            torch.tensor([2, 2, 7]),
+        ),
+    ),
+    "grouped_matmul_add, 2-D": (
+        grouped_add,
+        lambda: (torch.randn(8, 6), torch.randn(7, 4), torch.randn(7, 6), torch.tensor([2, 7])),
     ),
     "cross_entropy, mean": (cross_entropy("mean"), lambda: (leaf(5, 9), targets())),
     "cross_entropy, none": (cross_entropy("none"), lambda: (leaf(5, 9), targets())),
