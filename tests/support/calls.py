@@ -1,6 +1,12 @@
 """Calls of every op, for the placement sweeps. Sizes leave uneven and empty shards on 4 ranks."""
 
 import torch
+import torch.nn.functional as F
+from torch.distributed.tensor import DTensor
+
+from npu_sharding._tools.watch.diagnosis import gather
+
+from .placing import R, S, place
 
 npu = torch.ops.npu
 
@@ -48,6 +54,9 @@ def grouped_add(total, x, weight, groups):
     x, weight = (
         npu.npu_dtype_cast(npu.npu_dtype_cast(t, torch.int32), torch.bfloat16) for t in (x, weight)
     )
+    if isinstance(total, DTensor):  # a tensor that is written to is never moved for the op
+        kept = [p if p in (S(1), S(2)) else R for p in total.placements]
+        total = place(total.device_mesh, gather(total), *kept)
     return npu.npu_grouped_matmul_add_(npu.npu_dtype_cast(total, torch.float32), x, weight, groups)
 
 
@@ -56,6 +65,14 @@ def cross_entropy(reduction, **options):
         return npu.npu_cross_entropy_loss(x, target, fp32(weight), reduction, **options)[:2]
 
     return call
+
+
+def smoothed_cross_entropy(x, target, weight):
+    """On plain tensors A2 leaves this gradient unwritten, so torch's own loss stands for it."""
+    if isinstance(x, DTensor):
+        return cross_entropy("sum", label_smoothing=0.1)(x, target, weight)
+    loss = F.cross_entropy(fp32(x), target, fp32(weight), reduction="sum", label_smoothing=0.1)
+    return loss.view(1).to(x.dtype), x.detach().log_softmax(1)
 
 
 def unpermute_grad_v2(grad, slots, probs, rows):
@@ -146,10 +163,10 @@ CALLS = {
         unpermute_grad_v2,
         lambda: (torch.randn(3, 6), routing(9), torch.randn(3, 3), torch.randn(9, 6)),
     ),
-    "permute by map": (permute_by_map(False), lambda: (leaf(5, 6), chosen(), leaf(5, 3))),
-    "permute by map, padded": (permute_by_map(True), lambda: (leaf(5, 3), chosen())),
-    "unpermute by map": (unpermute_by_map(False), lambda: (leaf(10, 6), chosen(), leaf(5, 3))),
-    "unpermute by map, padded": (
+    "permute, by map": (permute_by_map(False), lambda: (leaf(5, 6), chosen(), leaf(5, 3))),
+    "permute, by map and padded": (permute_by_map(True), lambda: (leaf(5, 3), chosen())),
+    "unpermute, by map": (unpermute_by_map(False), lambda: (leaf(10, 6), chosen(), leaf(5, 3))),
+    "unpermute, by map and padded": (
         unpermute_by_map(True),
         lambda: (leaf(9, 3), chosen(), leaf(5, 3)),
     ),
@@ -195,7 +212,7 @@ CALLS = {
         grouped(2),
         lambda: (leaf(7, 5), leaf(7, 6), torch.tensor([2, 2, 7])),
     ),
-    "grouped_matmul_add": (
+    "grouped_matmul_add, 3-D": (
         grouped_add,
         lambda: (
             torch.randn(3, 5, 6),
@@ -211,7 +228,7 @@ CALLS = {
     "cross_entropy, mean": (cross_entropy("mean"), lambda: (leaf(5, 9), targets())),
     "cross_entropy, none": (cross_entropy("none"), lambda: (leaf(5, 9), targets())),
     "cross_entropy, sum": (
-        cross_entropy("sum", label_smoothing=0.1),
+        smoothed_cross_entropy,
         lambda: (leaf(5, 9), targets(), torch.rand(9) + 0.5),
     ),
 }
