@@ -94,6 +94,8 @@ for _op, _sizes, _samples in (
     (unpermute_grad, {}, _grad_samples),
     (unpermute_grad_v2, {"permuted_tokens_size_0": "p"}, _grad_v2_samples),
 ):
+    # Without probs the device returns a 0-dim tensor, and a rank that runs no kernel None.
+    _op.amend({"probs": False}, kernel=lambda op=_op, **call: (op(**call)[0], None))
     _op.spec(
         [
             Form(

@@ -12,6 +12,7 @@ import os
 import sys
 import traceback
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from ..._adapter.internals import pytree
 from ..._adapter.record import OpRecord
 from ..._errors import ShardingError, SpecError
 from ..._planning.search import choose
-from ..._stand_in import CHIPS, strict_wrappers, wrapped_kernels
+from ..._stand_in import CHIPS, reason_to_skip, strict_wrappers, wrapped_kernels
 from ..explain import describe
 from ..names import entries_named, split_names
 from ..prove.samples import check_samples
@@ -128,11 +129,11 @@ def _check(options: argparse.Namespace) -> Outcome:
     entries = list(
         dict.fromkeys(e for target in options.targets or ["all"] for e in _targets(target))
     )
-    reports = []
+    reports, skip = [], partial(reason_to_skip, options.chip, device)
     for number, entry in enumerate(entries, 1):
         print(f"[{number}/{len(entries)}] {entry.spec.signature.name}", file=sys.stderr, flush=True)
         with wrapped_kernels(strict_wrappers(options.chip) if options.chip else {}):
-            reports.append(check_samples(entry, device))
+            reports.append(check_samples(entry, device, skip))
     passed = sum(report.ok for report in reports)
     ok = 0 < passed == len(reports)
     on = f"{device}, as strict as Ascend {options.chip}" if options.chip else device
