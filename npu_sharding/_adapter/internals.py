@@ -241,3 +241,10 @@ def compiler_names() -> tuple[Any, Any]:
     """Return `maybe_mark_dynamic` and `TracingContext`. The compiler takes seconds to import, so
     these are looked up when the module that needs them is imported."""
     return _find("torch._dynamo:maybe_mark_dynamic"), _find("torch._guards:TracingContext")
+
+
+#: Tell the compiler what it cannot see of a count that was read from a tensor.
+assume = _find("torch:_check")
+assume_size = (
+    _find("torch:_check_is_size") if torch.__version__ < "2.10" else lambda n: assume(n >= 0)
+)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from .._adapter.collectives import every_copy
+from .._adapter.internals import assume_size
 from .._errors import ShardingError
 from ._compiling import opaque
 
@@ -46,7 +47,7 @@ def read_headers(
     if torch.compiler.is_compiling():
         sizes = _sizes_in_graph(told, heard, min_rows, problem).tolist()
         for size in sizes:
-            torch._check(size >= 0)
+            assume_size(size)
     else:
         sizes, got = _read_sizes(told, heard, min_rows, problem)
         needs = [any(row[column] for row in got) for column in (_TOKENS_GRAD, _PROBS_GRAD)]

@@ -6,15 +6,16 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
-from torch._dynamo import maybe_mark_dynamic
-from torch._guards import TracingContext
+
+from .._adapter.internals import compiler_names
 
 F = TypeVar("F", bound=Callable[..., Any])
+maybe_mark_dynamic, TracingContext = compiler_names()
 
 
 @torch.compiler.assume_constant_result
 def _captures_scalars() -> bool:
-    return cast(Any, TracingContext.get().fake_mode).shape_env.allow_scalar_outputs
+    return TracingContext.get().fake_mode.shape_env.allow_scalar_outputs
 
 
 def whole_or_not_at_all(function: F) -> Callable[[], F]:

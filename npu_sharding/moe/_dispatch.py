@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from .._adapter.collectives import all_to_all, every_copy
+from .._adapter.internals import assume
 from .._errors import ShardingError
 from ._agreement import agree_on_rows, columns, read_headers, with_grad
 from ._compiling import length_varies, whole_or_not_at_all
@@ -153,9 +154,8 @@ def _dispatch(
     if mesh is not None:
         sent, slots, taken = Spread.apply(tokens, targets, sum(send), sum(send))
         crossing, sources = (send, receive, (slots, taken, sum(send))), taken // max(top_k, 1)
-        ids = all_to_all(ids.index_select(0, sources), receive, send, mesh)
-        ids = ids - own * mesh.get_local_rank()
-        ids = ids.masked_fill((ids < 0) | (ids >= own), own)
+        ids = ids.index_select(0, sources) - own * targets.flatten().index_select(0, taken)[:, None]
+        ids = all_to_all(ids.masked_fill((ids < 0) | (ids >= own), own), receive, send, mesh)
         sent, probs = with_grad(sent, needs[0]), with_grad(probs.index_select(0, sources), needs[1])
         tokens, probs = Exchange.apply(mesh, receive, send, sent, probs)
         del sent
@@ -181,7 +181,7 @@ def _combine(rows: Tensor, route: Route, apply_probs: bool) -> Tensor:
     (slots, taken, count), probs, mesh, problem = route._order, route._probs, route._mesh, ""
     is_placed = (rows.device_mesh if isinstance(rows, DTensor) else None) == route._tp_mesh
     if torch.compiler.is_compiling():  # a graph may not know that two counts are one
-        torch._check(rows.shape[0] == taken.shape[0])
+        assume(rows.shape[0] == taken.shape[0])
     if not is_placed or rows.ndim != 2 or rows.shape[0] != taken.shape[0]:
         kind = "a DTensor on 'tp_mesh'" if route._tp_mesh else "a plain tensor"
         problem = (

@@ -5,7 +5,7 @@ import warnings
 import pytest
 import torch
 from support.calls import leaf, npu
-from support.device_kernels import device_kernels
+from support.device_kernels import device_kernels, replaced_kernels
 from support.placing import P, R, S, assert_values, place
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
@@ -249,6 +249,7 @@ def test_ranks_may_differ_in_their_probs(mesh):
         (lambda rows: rows[1:], "each of the 8 that dispatch|rank 3 of the mesh passed"),
     ],
 )
+@pytest.mark.cpu_only  # on a device, the failed assertion ends the process
 def test_ranks_that_disagree_in_combine_all_raise(mesh, change, message):
     rows, route = moe.dispatch(**call(), mesh=mesh)
     with pytest.raises(ShardingError, match=message):
@@ -259,7 +260,7 @@ def test_ranks_that_disagree_in_combine_all_raise(mesh, change, message):
 def test_rank_that_skips_its_experts_takes_on_the_others_dtype_and_width(mesh, learns_tokens):
     tokens = torch.ones(2, 4, requires_grad=learns_tokens)
     weight = torch.eye(4, 3, requires_grad=True)
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(mesh.device_type, torch.bfloat16):
         rows, route = moe.dispatch(tokens, torch.zeros(2).long(), None, num_experts=8, mesh=mesh)
         y = moe.combine(rows @ weight if len(rows) else rows, route)
     torch.testing.assert_close(y, torch.ones(2, 3, dtype=torch.bfloat16))
@@ -323,6 +324,13 @@ def test_cuda_waits_for_the_device_once(make_mesh):
     tokens, probs = (torch.rand(8, n, device="cuda", requires_grad=True) for n in (4, 3))
     ids = torch.arange(24, device="cuda").view(8, 3) % 8
 
+    def unwatched(reference, call):
+        """The CUDA kernels of the fused ops are the references, which an NPU does not run."""
+        torch.cuda.set_sync_debug_mode("default")
+        result = reference(**call)
+        torch.cuda.set_sync_debug_mode("warn")
+        return result
+
     def waits():
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -330,11 +338,12 @@ def test_cuda_waits_for_the_device_once(make_mesh):
             moe.combine(rows, route).sum().backward()
         return [w.filename for w in caught if "called a synchronizing" in str(w.message)]
 
+    kernels = "npu_moe_token_permute", "npu_moe_token_unpermute", "_npu_moe_token_unpermute"
     waits()  # the first collective sets up NCCL
     torch.cuda.set_sync_debug_mode("warn")
     try:
-        files = waits()
+        with replaced_kernels(dict.fromkeys(kernels, unwatched)):
+            files = waits()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    # The CUDA kernels of the fused ops are the references, which an NPU does not run.
-    assert len([file for file in files if "op_specs" not in file]) == 1, files
+    assert len(files) == 1, files

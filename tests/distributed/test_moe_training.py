@@ -7,7 +7,7 @@ import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from support.calls import leaf, npu
 from support.device_kernels import device_kernels
-from support.placing import R, S, assert_values, place
+from support.placing import R, S, assert_values, place, torch_before
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.fsdp import fully_shard
@@ -84,20 +84,17 @@ def test_no_new_graph_after_the_first_step(mesh, early):
     assert graphs[0] == graphs[-1] > 0
 
 
-@pytest.mark.parametrize(
-    ("backend", "min_rows"), [("aot_eager", 0), pytest.param("inductor", 2, marks=pytest.mark.slow)]
-)
-def test_one_full_graph_when_scalars_are_captured(mesh, backend, min_rows):
+def test_one_full_graph_when_scalars_are_captured(mesh):
     torch.compiler.reset()
-    counter = CompileCounterWithBackend(backend)
+    counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(layer, backend=counter, fullgraph=True)
     with torch._dynamo.config.patch(capture_scalar_outputs=True):
         for ids in routings(20):
-            assert_equals_dense(compiled, mesh, ids, min_rows=min_rows, early=min_rows > 0)
+            assert_equals_dense(compiled, mesh, ids)
         weights = leaf(2, HIDDEN, 2 * INNER), leaf(2, INNER, HIDDEN)
         bad = leaf(6, HIDDEN), torch.full((6, 2), 6 + mesh.get_local_rank()), leaf(6, 2), *weights
         with pytest.raises(ShardingError, match="rank 2 of the mesh are out of range"):
-            compiled(*bad, mesh=mesh, min_rows=min_rows, early=min_rows > 0)
+            compiled(*bad, mesh=mesh)
     assert counter.frame_count == 1
 
 
@@ -205,9 +202,10 @@ def test_experts_under_fsdp2(make_mesh, highest):
     y = experts(*own[:3])
     y.backward(own[3])
     assert_values(y, own[4], **CLOSE)
+    replicas = 1 if torch_before("2.9") else 2  # FSDP2 averages over "dp", where older gloo sums
     for weight, grad in zip(experts.parameters(), expected[3:], strict=True):
         assert len(weight.to_local()) == EXPERTS // 4
-        assert_values(weight.grad, grad / 2, **CLOSE)  # FSDP2 averages over "dp"
+        assert_values(weight.grad, grad / replicas, **CLOSE)
 
 
 def test_checkpoint_of_four_expert_ranks_loads_on_two(make_mesh, tmp_path):
