@@ -47,7 +47,11 @@ def fused_copy(original):
     model = Transformer(
         Config(*sizes, c.num_attention_heads, c.num_key_value_heads, theta, c.rms_norm_eps)
     )
-    model.load_state_dict({k.removeprefix("model."): v for k, v in original.state_dict().items()})
+    weights = {k.removeprefix("model."): v for k, v in original.state_dict().items()}
+    for mlp in (f"layers.{n}.mlp" for n in range(c.num_hidden_layers)):
+        halves = [weights.pop(f"{mlp}.{name}_proj.weight") for name in ("gate", "up")]
+        weights[f"{mlp}.gate_up"] = torch.stack(halves)
+    model.load_state_dict(weights)
     return model
 
 

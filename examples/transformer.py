@@ -1,6 +1,6 @@
 """A Llama or Qwen3-MoE decoder, written with the fused ops. It runs on tensors and on DTensors.
 
-Its parameters are named as in transformers.
+Its parameters are named as in transformers, but the gate and up projections are fused.
 """
 
 from dataclasses import dataclass
@@ -74,14 +74,16 @@ class Attention(nn.Module):
 class Dense(nn.Module):
     def __init__(self, config):
         super().__init__()
-        self.gate_proj = nn.Linear(config.hidden, config.inner, bias=False)
-        self.up_proj = nn.Linear(config.hidden, config.inner, bias=False)
+        self.gate_up = nn.Parameter(
+            torch.randn(2, config.inner, config.hidden) / config.hidden**0.5
+        )
         self.down_proj = nn.Linear(config.inner, config.hidden, bias=False)
 
     def forward(self, x):
-        # Stacked, the gate and the value leave the inner dim free to be sharded.
-        both = torch.stack((self.gate_proj(x), self.up_proj(x)), 2)
-        return self.down_proj(npu.npu_swiglu(both, dim=2).squeeze(2))
+        # With the inner dim sharded, each rank has its part of both halves of [gate | up]. That is
+        # _StridedShard(2, split_factor=2), for which npu_swiglu sends nothing.
+        both = nn.functional.linear(x, self.gate_up.flatten(0, 1))
+        return self.down_proj(npu.npu_swiglu(both))
 
 
 class Experts(nn.Module):
@@ -162,12 +164,8 @@ def parallelize(model, mesh):
         plan = {"*_layernorm": SequenceParallel(), "self_attn": whole_sequence}
         plan |= {"self_attn.[qkv]_proj": by_column, "self_attn.o_proj": by_row}
         if isinstance(layer.mlp, Dense):
-            plan |= {
-                "mlp": whole_sequence,
-                "mlp.gate_proj": by_column,
-                "mlp.up_proj": by_column,
-                "mlp.down_proj": by_row,
-            }
+            plan |= {"mlp": whole_sequence, "mlp.down_proj": by_row}
+            layer.mlp.gate_up = nn.Parameter(distribute_tensor(layer.mlp.gate_up, mesh, [Shard(1)]))
         else:
             plan |= {
                 "self_attn.?_norm": SequenceParallel(sequence_dim=2),
