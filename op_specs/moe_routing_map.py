@@ -15,7 +15,6 @@ from torch import Tensor
 from npu_sharding import TensorInfo
 
 from ._common import leaf, wide
-from ._routing import inverse
 from ._schemas import (
     inner_unpermute_by_map,
     permute_by_map,
@@ -111,6 +110,13 @@ unpermute_by_map_grad.spec(
 )
 
 
+def _inverse(order: Tensor) -> Tensor:
+    rows, inverse = order.sort()
+    if (rows != torch.arange(len(rows), device=rows.device)).any():
+        raise ValueError("the indices do not name each row once. Check 'drop_and_pad'.")
+    return inverse
+
+
 def _tokens_of(sorted_indices: Tensor, tokens: int, drop_and_pad: bool) -> Tensor:
     """Return each row's token."""
     if drop_and_pad:
@@ -119,7 +125,7 @@ def _tokens_of(sorted_indices: Tensor, tokens: int, drop_and_pad: bool) -> Tenso
         raise ValueError(
             f"there are {len(sorted_indices)} rows. Pass as many for each of {tokens} tokens."
         )
-    return inverse(sorted_indices).long() // (len(sorted_indices) // tokens)
+    return _inverse(sorted_indices) // (len(sorted_indices) // tokens)
 
 
 def _experts_of(
@@ -213,7 +219,7 @@ def _unpermute_grad(
     drop_and_pad: bool,
     **call: Any,
 ) -> Any:
-    indices = permuted_token_id[inverse(out_index)] if drop_and_pad else out_index
+    indices = permuted_token_id[_inverse(out_index)] if drop_and_pad else out_index
     token = _tokens_of(indices, len(unpermuted_tokens_grad), drop_and_pad)
     spread = wide(unpermuted_tokens_grad)[token]
     if probs is None:
