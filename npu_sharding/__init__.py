@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ._stand_in import stand_in
     from ._tools.explain import explain
     from ._tools.prove.check import check
+    from ._tools.prove.draft import draft
 
 __version__ = "0.1.0"
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "check",
     "debug",
     "disable",
+    "draft",
     "enable",
     "explain",
     "moe",
@@ -39,7 +41,12 @@ __all__ = [
     "spec",
     "stand_in",
 ]
-_TOOLS = {"stand_in": "._stand_in", "check": "._tools.prove.check", "explain": "._tools.explain"}
+_TOOLS = {
+    "stand_in": "._stand_in",
+    "check": "._tools.prove.check",
+    "draft": "._tools.prove.draft",
+    "explain": "._tools.explain",
+}
 
 
 def __getattr__(name: str) -> Any:

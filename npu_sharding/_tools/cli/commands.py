@@ -30,6 +30,7 @@ from ..names import entries_named, split_names
 from ..prove.samples import check_samples
 from ..watch.replay import replay
 from ..watch.replay_file import ReplayError
+from .drafting import EXAMPLE, add_arguments, run_draft
 from .listing import format_records, record_of
 from .typed_call import parse_call, parse_mesh
 
@@ -198,6 +199,7 @@ def _parser() -> argparse.ArgumentParser:
         "--device", default="cpu", help="npu or cuda: also compare its kernels with the references"
     )
     sub.add_argument("--chip", choices=CHIPS, help="make the references as strict as this chip")
+    add_arguments(command("draft", partial(run_draft, _load, _usable), "write a spec", EXAMPLE))
     sub = command("replay", _replay, "run the accuracy watch's failing call again")
     sub.add_argument("file", type=Path)
     sub.add_argument("--device", default="cpu", help="where to run the kernel")

@@ -38,7 +38,9 @@ def advice_for(trial: Trial) -> Iterator[Advice]:
 def linear_groups(trial: Trial) -> Iterator[Advice]:
     expanded = trial.binding.expanded
     inputs = zip(expanded.inputs, trial.sample.tensors.values(), strict=True)
-    labels = [s.operand.label for s, t in inputs if t.is_floating_point() and t.itemsize > 1]
+    labels = [
+        s.operand.label for s, t in inputs if t.is_floating_point() and t.itemsize > 1 and t.numel()
+    ]
     floats = list(dict.fromkeys(labels))
     known = [{name for name in group.inputs if name in floats} for group in expanded.checked.linear]
     for group in dict.fromkeys([*combinations(floats, 1), *combinations(floats, 2), tuple(floats)]):
@@ -116,11 +118,11 @@ def _with_linear(trial: Trial, group: tuple[str, ...]) -> Advice | None:
             if old.itemsize == 1 or not compare(new, old * 2, sample.tolerance(old)).ok:
                 return None
             outputs.append(slot.operand.label)
-    if not outputs:
-        return None
+    if not outputs and (group[1:] or not sample.subject.reference):
+        return None  # only a reference can show that an input is never read
     text = " ".join(group)
     if any(slot.operand.label not in (*outputs, *blank) for slot in expanded.outputs):
-        text += f" -> {' '.join(dict.fromkeys(outputs))}"
+        text = " ".join([text, "->", *dict.fromkeys(outputs)])
     known = [known] * bool(known) if isinstance(known, str) else known
     form = replace(trial.form, linear=(*known, text))
     if _wrong_outputs(trial, form) != set():

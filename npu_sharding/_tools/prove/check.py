@@ -30,7 +30,10 @@ def check(op: Any, /, *args: Any, **kwargs: Any) -> Report:
     The arguments are plain tensors on any device, and no process group is needed. Give each dim
     that splits a size of 2 or more. Set `requires_grad` to insist that the backward pass works.
     """
-    entry, arguments = entry_for_call(op, args, kwargs)
+    return check_call(*entry_for_call(op, args, kwargs))
+
+
+def check_call(entry: OpRecord, arguments: Arguments, advise: bool = True) -> Report:
     Subject.of(entry).require_values(arguments)
     report = Report(entry.spec.signature.name)
     with seeded(), _reported(report, report.op):
@@ -43,7 +46,7 @@ def check(op: Any, /, *args: Any, **kwargs: Any) -> Report:
             report.failures.append(Failure(report.op, problem))
         if not report.failures:
             _try_switches(report, entry, trial.sample)
-        report.advice += [advice.text for advice in advice_for(trial)]
+        report.advice += [advice.text for advice in advice_for(trial)] if advise else []
         if gradients and trial.sample.subject.is_op:
             recorder, asked = gradients.recorder, gradients.asked
             del trial, gradients  # to save memory

@@ -66,7 +66,11 @@ class Gradients:
                 self.leaves[item_name(name, index)] = leaf = tensor.detach().requires_grad_()
                 put(self.arguments, name, index, leaf)
         results = self._run(sample.subject.op)
-        outputs = {k: v for k, v in results.items() if isinstance(v, Tensor) and v.requires_grad}
+        outputs = {
+            k: v
+            for k, v in results.items()
+            if getattr(v, "requires_grad", False) and v.itemsize > 1
+        }
         if any(v.grad_fn and "NotImplemented" in v.grad_fn.name() for v in outputs.values()):
             raise NotImplementedError("no autograd formula is registered")
         self.weights = {key: torch.randn(v.shape).to(v) for key, v in outputs.items()}

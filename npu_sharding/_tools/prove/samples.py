@@ -15,7 +15,7 @@ from ..._notation.checked import check_form
 from ..._notation.form import Form
 from ..._notation.signature import Arguments, Signature
 from ..._notation.spec import example_arguments
-from .check import check, kernel_failures
+from .check import check_call, kernel_failures
 from .findings import Failure, Report
 from .simulate import run_whole
 from .subject import Sample, Subject
@@ -60,7 +60,8 @@ def check_samples(
     entry: OpRecord, device: str = "cpu", skip: Callable[[Any, Arguments], str | None] | None = None
 ) -> Report:
     """`skip(op, sample)` returns the reason why a sample is not to be run, or None."""
-    total, reports = Report(entry.spec.signature.name), []
+    total = Report(entry.spec.signature.name)
+    advice: list[str] | None = None
     try:
         samples = samples_of(entry)
     except ShardingError as error:
@@ -70,7 +71,9 @@ def check_samples(
         if reason := skip and skip(entry.op, sample):
             total.notes.append(f"a sample was skipped: {reason}")
             continue
-        reports.append(report := check(entry.op, **to_device(entry, sample, device)))
+        report = check_call(entry, to_device(entry, sample, device), advice != [])
+        # What holds on one sample only may be an accident of it.
+        advice = [text for text in report.advice if advice is None or text in advice]
         if device != "cpu" and not Subject.of(entry).reference:
             _compare_with_cpu(report, entry, sample, device)
         total.cases += report.cases
@@ -79,8 +82,7 @@ def check_samples(
         total.failures += report.failures
         total.notes += report.notes
         total.basis += report.basis
-    if reports:  # what holds on one sample only may be an accident of it
-        total.advice = [a for a in reports[0].advice if all(a in r.advice for r in reports)]
+    total.advice = advice or []
     if not total.cases and entry.spec.samples is None:
         total.failures.append(
             Failure(total.op, "no sample call could be made up. Pass samples= to spec().")

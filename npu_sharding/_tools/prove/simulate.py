@@ -21,6 +21,7 @@ from .lockstep import run_ranks
 from .shards import Rank
 
 Results = dict[Key | str, Any]  # the returns, and the inputs that the op writes to
+SEED = 0x5EED  # not one that users pick, or our random numbers would be their sample's
 
 
 class Sharded(NamedTuple):
@@ -71,7 +72,7 @@ class Simulation:
         self.sent = 0
         self._shares: dict[Rank, RankRun] = {}
         self._copies: dict[int, tuple[str, Tensor, Tensor]] = {}  # of the inputs that are just read
-        generator = torch.Generator().manual_seed(0)
+        generator = torch.Generator().manual_seed(SEED)
         wholes = [get(arguments, slot.key, slot.index) for slot in plan.call.expanded.inputs]
         self._inputs = [
             shards.scatter(whole, places, self.mesh, generator)

@@ -27,7 +27,7 @@ from .compare import (
     widen,
 )
 from .findings import caught
-from .simulate import fresh, results_of, run_whole
+from .simulate import SEED, fresh, results_of, run_whole
 
 
 class Subject(NamedTuple):
@@ -64,7 +64,7 @@ class Subject(NamedTuple):
 def seeded(seed: int = 0) -> Iterator[None]:
     """Make a proof repeatable, and leave the caller's random numbers as they were."""
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
-        torch.default_generator.manual_seed(seed)
+        torch.default_generator.manual_seed(SEED + seed)
         yield
 
 

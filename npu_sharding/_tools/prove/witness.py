@@ -32,7 +32,7 @@ _LINEAR = """index index_put index_put_impl add sub rsub mul div neg addcmul add
     masked_fill to_copy sum mean cumsum mm bmm mv dot addmm addmv baddbmm addbmm convolution cat
     stack flip roll repeat tril triu constant_pad_nd index_select gather embedding index_add view
     index_copy scatter scatter_add nll_loss_forward bincount count_nonzero avg_pool2d
-    embedding_dense_backward softmax_backward_data silu_backward gelu_backward
+    embedding_bag embedding_bag_forward_only embedding_dense_backward softmax_backward_data
 """.split()  # noqa: SIM905
 _EXTREMES = {
     "max": ("amax", "max", "maximum", "any", "logical_or", "bitwise_or"),
@@ -219,7 +219,7 @@ def _results(steps: Sequence[Step], values: Sequence[_Value]) -> list[_Value]:
     is_small = any(math.prod(ref.shape) < 64 for ref in step.inputs) and not step.op.is_view
     for _ in range(6 if is_small and torch.Tag.pointwise not in step.op.tags else 1):
         new: list[Place | None] = [None] * count
-        for low in (0, 1):  # an integer may be an index of a dim of 1, or a divisor
+        for low in (1,) if step.name == "div" else (0, 1):  # an index of a dim of 1, or a divisor
             with caught():
                 runs = zip(*_run(steps, values, low), strict=True)
                 new = [_place_of(tensors, blocks, allowed) for tensors in runs]

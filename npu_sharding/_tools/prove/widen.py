@@ -1,0 +1,131 @@
+"""Widen a sketch from the sample's sizes to all sizes, as far as other samples bear it out."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+from ..._errors import ShardingError, SpecError
+from ..._notation.pattern import ANY
+from .sketch import Factors, Site, Sketch, shapes_of
+from .subject import Sample
+from .trials import Trial
+
+
+def widened(sketch: Sketch) -> Sketch:
+    return _with_run(_with_broadcasts(_with_names(_at_other_sizes(sketch))))
+
+
+def _holds(sketch: Sketch, sample: Sample, is_harsh: bool = False) -> bool:
+    try:
+        trial = Trial(sample, sketch.form())
+    except (SpecError, ShardingError):
+        return False
+    return not any(trial.refute(rule, is_harsh) for rule in trial.rules) and not trial.unwitnessed
+
+
+def _at_other_sizes(sketch: Sketch) -> Sketch:
+    """Drop a split that holds by a chance of the sample's sizes."""
+    for name in sketch.split:
+        sizes = (2 * sketch.sizes[name] + 1, 2 * sketch.sizes[name])
+        grown = next(filter(None, (sketch.resized({name: size}) for size in sizes)), None)
+        if grown and not _holds(sketch, grown):
+            dims = {site: factors for site, factors in sketch.dims.items() if name not in factors}
+            split = tuple(other for other in sketch.split if other != name)
+            hows = tuple(how for how in sketch.hows if how[1] != name)
+            sketch = replace(sketch, dims=dims, split=split, hows=hows)
+    return sketch
+
+
+def _numbers(sketch: Sketch, counted: Collection[object]) -> dict[int, dict[Site, Factors]]:
+    """Return for each size that may vary the dims that end in it, with the factors before it."""
+    found: dict[int, dict[Site, Factors]] = {}
+    for holder, shape in shapes_of(sketch.sample).items():
+        is_tensor = holder in sketch.sample.tensors or holder in sketch.sample.expected
+        for d, size in enumerate(shape if is_tensor else ()):
+            *rest, last = sketch.dims.get(Site(holder, d), (size,))
+            if isinstance(last, int) and last > 1 and (not rest or rest[-1] in counted):
+                found.setdefault(last, {})[Site(holder, d)] = tuple(rest)
+    return found
+
+
+def _with_names(sketch: Sketch) -> Sketch:
+    """Name the sizes that may vary. Equal sizes are one dim, unless a tensor has two of them.
+
+    A block's size is fixed, unless an argument counts the blocks.
+    """
+    counted = [f[0] for name in sketch.size_arguments for f in sketch.factors(name) if not f[1:]]
+    has_blocks = any(isinstance(f[-1], int) and f[-2] not in counted for f in sketch.dims.values())
+    numbers, shapes = _numbers(sketch, counted), shapes_of(sketch.sample)
+    plain = [site for sites in numbers.values() for site, rest in sites.items() if not rest]
+    results = [site for site in plain if site.holder not in sketch.sample.tensors]
+    sketch = sketch.plus(dict.fromkeys(results, (ANY,)), {})
+    for size, sites in numbers.items():
+        own = [site for site in sites if site not in results]
+        if not (inputs := [site for site in own if site.holder in sketch.sample.tensors]):
+            continue
+        first, axis = inputs[0]
+        name = sketch.new_name("d" if axis == len(shapes[first]) - 1 else "b" * (axis == 0))
+        named = sketch.plus({site: (*sites[site], name) for site in own}, {name: size})
+        grown = named.resized({name: 2 * size})
+        if has_blocks if grown is None else not _holds(named, grown):
+            continue
+        if len({site.holder for site in inputs}) < len(inputs) and not any(sites.values()):
+            for site in inputs:
+                sketch = sketch.plus({site: (name := sketch.new_name(),)}, {name: size})
+            continue
+        after = shapes_of(grown) if grown else {}
+        follow = [s for s in results if after.get(s.holder, ())[s.axis :][:1] == (2 * size,)]
+        sketch = named.plus({site: (name,) for site in follow if site in sites}, {})
+    return sketch
+
+
+def _with_broadcasts(sketch: Sketch) -> Sketch:
+    """A dim of 1 may take the size of the dim that faces it in the tensor with the most dims."""
+    tensors = sketch.sample.tensors
+    widest = sketch.factors(max(tensors, key=lambda n: (tensors[n].ndim, tensors[n].numel())))
+    ones: dict[str, dict[Site, Factors]] = {}
+    for name, tensor in tensors.items():
+        for d, facing in enumerate(widest[len(widest) - tensor.ndim :]):
+            if tensor.shape[d] == 1 and facing[0] in sketch.split and not facing[1:]:
+                ones.setdefault(str(facing[0]), {})[Site(name, d)] = (f"#{facing[0]}",)
+    for dims in ones.values():
+        wider = sketch.plus(dims, {})
+        if (full := wider.resized({})) is None or not _holds(wider, full, is_harsh=True):
+            continue
+        mixed = (sketch.plus({site: dims[site]}, {}).resized({}) for site in dims if len(dims) > 1)
+        if all(sample is None or _holds(wider, sample) for sample in mixed):
+            sketch = wider
+    return sketch
+
+
+def _runs(sketch: Sketch) -> Iterator[tuple[str, ...]]:
+    """Yield the split dims that lead every tensor that has one of them, the longest row first."""
+    holders = [*dict.fromkeys(site.holder for site in sketch.dims)]
+    shapes = [sketch.factors(holder) for holder in holders]
+    first = sketch.factors(next(iter(sketch.sample.tensors)))
+    for length in range(len(first), 0, -1):
+        names = tuple(str(factors[0]) for factors in first[:length])
+        words = [{(label, w) for label, dim, w in sketch.hows if dim == name} for name in names]
+        having = [s for s in shapes if any(str(f).lstrip("#") in names for dim in s for f in dim)]
+        leads = all(shape[:length] == [(name,) for name in names] for shape in having)
+        if leads and set(names) <= set(sketch.split) and all(w == words[0] for w in words):
+            yield names
+
+
+def _with_run(sketch: Sketch) -> Sketch:
+    for names in _runs(sketch):
+        name, *rest = names
+        dims = {s: (f"*{name}",) * (f == (name,)) for s, f in sketch.dims.items() if f[0] in names}
+        run = replace(
+            sketch.plus(dims, {f"*{name}": ()}),
+            split=tuple(other for other in sketch.split if other not in rest),
+            hows=tuple(how for how in sketch.hows if how[1] not in rest),
+        )
+        more = run.resized({f"*{name}": (4, *(2 + n % 2 for n in range(len(names))))})
+        if more is None or not _holds(run, more, is_harsh=True):
+            continue
+        fewer = (run.resized({f"*{name}": (5, 4, 3, 2)[:n]}) for n in range(len(names)))
+        if all(sample is None or _holds(run, sample) for sample in fewer):
+            return run
+    return sketch
