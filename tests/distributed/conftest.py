@@ -1,11 +1,12 @@
 """NPU_SHARDING_TEST_DEVICE puts these tests' meshes, and the tensors they make, on a device."""
 
 import os
+import sys
 
 import pytest
 import torch
 
-from npu_sharding._tools.harness.ranks import default_device
+from npu_sharding._tools.harness.ranks import default_device, world
 from npu_sharding.testing import make_mesh, mesh  # noqa: F401
 
 DEVICE = default_device()
@@ -28,3 +29,12 @@ def _on_the_device(request, monkeypatch):
         torch.set_default_device(DEVICE)
     yield
     torch.set_default_device(None)
+
+
+def pytest_unconfigure():
+    """torchrun ends all ranks once one exits with a failure, so wait for rank 0's report."""
+    if world._rendezvous:
+        store, rank, _ = world._rendezvous
+        sys.stdout.flush()
+        store.set(f"reported/{rank}", "")
+        store.wait(["reported/0"])
