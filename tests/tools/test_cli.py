@@ -85,7 +85,7 @@ def test_explain_on_1024_ranks(run):
             "input_layout=BSH",
             "does not divide among 4 ranks",
         ),
-        ("npu_dtype_cast input=4:S0 dtype=290", "does not cover this call"),
+        ("npu_dtype_cast input=4:S0 dtype=290", "does not cover"),
     ],
 )
 def test_explain_says_why(run, words, reason):

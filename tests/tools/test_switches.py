@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 import torch
 from support.processes import python, torchrun
-from support.user_ops import softmax
+from support.user_ops import softmax, totals
 
 from npu_sharding import SpecError, debug, spec
 from npu_sharding._adapter import handler, record, registry
@@ -36,6 +36,14 @@ def test_version_1_replays(tmp_path, capsys):
     assert main(["replay", str(tmp_path / "call.pt"), "--json"]) == 0
     largest = json.loads(capsys.readouterr().out)["largest"]
     assert largest == [{"index": [1, 0], "actual": 2.0, "expected": 0.75, "difference": 1.25}]
+
+
+def test_replay_finds_a_fault_that_only_a_later_replica_has(tmp_path):
+    spec(totals, "x: b d -> y: d | same b", split="b")
+    x = torch.tensor([[1.0], [0.0]])  # the first rank's sum is the whole one
+    call = {"op": "tests::totals", "arguments": {"x": x}, "placements": {"x": [["S", 0, 1, ""]]}}
+    torch.save(VERSION_1 | call, tmp_path / "call.pt")
+    assert main(["replay", str(tmp_path / "call.pt")]) == 1
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from ..._notation.signature import Arguments, TensorInfo
 from ..._planning.plan import Plan
 from ..._planning.search import choose
 from ..given import fits, type_of
-from ..prove.compare import gaps, index_of
+from ..prove.compare import Difference, gaps, index_of
 from ..prove.samples import to_device
 from ..prove.simulate import Simulation, name_of, run_whole
 from . import replay_file
@@ -116,12 +116,14 @@ def _rerun(
         with torch.no_grad():
             simulation = Simulation(entry.op, plan, arguments)
         runs["rule"] = {key: simulation.whole(key) for key in simulation.results}
+
+    def judge(key: Any, actual: Any, terms: Any = None) -> Difference:
+        return worst_of({key: actual}, expected, arguments, tolerance, {key: terms})[1]
+
     for cause, actual in runs.items():
         key, difference = worst_of(judged(plan, actual), expected, arguments, tolerance)
-        if cause == "rule" and difference.ok and tolerance == Tolerance():
-            key, difference = next(
-                simulation.differences(expected), (key, difference)
-            )  # of replicas
+        if cause == "rule" and difference.ok:  # that was the first replica only
+            key, difference = next(simulation.differences(expected, judge), (key, difference))
         if not difference.ok:
             found.cause = cause
             found.finding = (
