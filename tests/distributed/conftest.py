@@ -10,6 +10,8 @@ from npu_sharding._tools.harness.ranks import default_device, world
 from npu_sharding.testing import make_mesh, mesh  # noqa: F401
 
 DEVICE = default_device()
+#: These name the CPU themselves, and count as marked `cpu_only`.
+ON_CPU = "test_training_with_clipping[fsdp from meta]", "test_ranks_outside_the_mesh"
 
 if DEVICE == "cuda" and torch.cuda.device_count() < int(os.environ.get("LOCAL_WORLD_SIZE", 0)):
     # NCCL lets ranks share a GPU only if it takes them for hosts, which then talk over loopback.
@@ -23,7 +25,7 @@ def _on_the_device(request, monkeypatch):
         yield
         return
     request.getfixturevalue("make_mesh")()  # picks this rank's device, and starts both back ends
-    if request.node.get_closest_marker("cpu_only"):
+    if request.node.get_closest_marker("cpu_only") or request.node.name.startswith(ON_CPU):
         monkeypatch.setenv("NPU_SHARDING_TEST_DEVICE", "cpu")
     else:
         torch.set_default_device(DEVICE)
