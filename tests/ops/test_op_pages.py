@@ -1,0 +1,53 @@
+"""What docs/ops.md claims."""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.calls import npu
+from support.placing import S, torch_before
+from support.processes import ROOT
+from torch.distributed.tensor import distribute_tensor
+
+from benchmarks.host_time import fake_mesh, placed
+from benchmarks.wire import Wire
+from examples import transformer
+from npu_sharding._adapter import registry
+
+PAGE = (ROOT / "docs" / "ops.md").read_text()
+needs_strided_views = pytest.mark.skipif(torch_before("2.13"), reason="no view makes a stride")
+
+
+def test_every_forward_op_is_on_the_page():
+    names = {op.name().removeprefix("npu::") for op in registry.entries if op.namespace == "npu"}
+    forward = {n for n in names if not re.search(r"^_|_grad|_backward|\.|cast_$", n)}
+    assert {name for name in forward if f"`{name}`" not in PAGE} == set()
+
+
+@needs_strided_views
+def test_a_fused_projection_reaches_swiglu_without_traffic():
+    with fake_mesh(2) as mesh:
+        gate_up = distribute_tensor(torch.ones(2, 32, 8), mesh, [S(1)])
+        with Wire() as wire:
+            y = npu.npu_swiglu(F.linear(placed(mesh, torch.ones(4, 8)), gate_up.flatten(0, 1)))
+    assert (wire.sent, y.placements) == ([], (S(1),))
+
+
+@needs_strided_views
+def test_cat_before_swiglu_costs_what_the_page_says(monkeypatch):
+    def step():
+        model = transformer.parallelize(transformer.Transformer(config), mesh)
+        with Wire() as wire:
+            model(torch.zeros(1, 4).long()).to_local().sum().backward()
+        return wire.bytes
+
+    def with_cat(self, x):
+        gate, up = (placed(mesh, torch.ones(32, 24, requires_grad=True), [S(0)]) for _ in range(2))
+        return self.down_proj(npu.npu_swiglu(torch.cat((F.linear(x, gate), F.linear(x, up)), -1)))
+
+    config = transformer.Config(vocabulary=8, hidden=24, inner=64, layers=3, heads=2, key_heads=2)
+    with fake_mesh(2) as mesh:
+        fused = step()
+        monkeypatch.setattr(transformer.Dense, "forward", with_cat)
+        assert f"sends {step() / fused:.2f} times the bytes" in PAGE
