@@ -26,6 +26,7 @@ _SHARED = "'num_experts'", "the dtype of 'tokens'", "the width", "top-k", "the d
 _NEEDS = "whether 'tokens' needs a gradient", "whether 'probs' needs a gradient"
 _OF_ROWS = "the dtype of 'rows'", "the width of 'rows'", "whether 'rows' needs a gradient"
 _UNFIT = "moe.combine: the ranks' rows differ in dtype, width or requires_grad, or are miscounted."
+_agreed: set[tuple[Any, ...]] = set()
 
 
 def columns(device: torch.device, length: int, *facts: Any) -> Tensor:
@@ -99,6 +100,9 @@ def agree_on_rows(
         dtype, width, is_needed = _read_rows(heard, problem)
         with torch.set_grad_enabled(bool(is_needed)):
             return with_grad(rows.sum().to(_DTYPES[dtype]).expand(0, width), bool(is_needed)), slots
+    if not torch.compiler.is_compiling() and not rows.is_cpu and facts not in _agreed:
+        _read_rows(heard, problem)  # wait this once: a fault in the code shows at the first step
+        _agreed.add(facts)
     return rows, _checked(slots, heard, problem)
 
 

@@ -198,6 +198,6 @@ def _combine(rows: Tensor, route: Route, apply_probs: bool) -> Tensor:
     sums = Collect.apply(rows, (slots, taken, count), probs, apply_probs, route._learns_probs)
     if route._crossing is not None:
         send, receive, order = route._crossing
-        (sums,) = Exchange.apply(mesh, send, receive, sums)
+        (sums,) = Exchange.apply(mesh, send, receive, sums, None)
         sums = Collect.apply(sums, order, None, False, False)
     return route._layout.wrap(sums)

@@ -78,10 +78,11 @@ class Collect(torch.autograd.Function):
 
 
 class Exchange(torch.autograd.Function):
-    """All-to-all of several tensors. One node for all keeps their backward order fixed."""
+    """All-to-all of rows, and of probs if given. One node keeps their backward order fixed."""
 
     @staticmethod
-    def forward(ctx: Any, mesh: Any, receive: list[int], send: list[int], *tensors: Tensor) -> Any:
+    def forward(ctx: Any, mesh: Any, receive: Any, send: Any, rows: Tensor, probs: Any) -> Any:
+        tensors = [rows] if probs is None else [rows, probs]
         ctx.way_back, ctx.needed = (send, receive, mesh), [t.requires_grad for t in tensors]
         return tuple(all_to_all(tensor, receive, send, mesh) for tensor in tensors)
 
@@ -90,4 +91,4 @@ class Exchange(torch.autograd.Function):
         with torch.no_grad():
             pairs = zip(grads, ctx.needed, strict=True)
             back = [all_to_all(grad, *ctx.way_back) if needed else None for grad, needed in pairs]
-        return None, None, None, *(_last(grad, *grads) for grad in back)
+        return None, None, None, *(_last(grad, *grads) for grad in [*back, None][:2])

@@ -244,14 +244,14 @@ def test_ranks_may_differ_in_their_probs(mesh):
     ("change", "message"),
     [
         (torch.Tensor.half, "'rows': torch.bfloat16 on rank 0 .* torch.float16 on rank 3"),
-        (lambda rows: rows[:, :3], "the width of 'rows': 4 on rank 0 .* 3 on rank 3"),
+        (lambda rows: rows[:, :3], "the width of 'rows': 19 on rank 0 .* 3 on rank 3"),
         (lambda rows: rows.clone().requires_grad_(), "needs a gradient: False on rank 0"),
         (lambda rows: rows[1:], "each of the 8 that dispatch|rank 3 of the mesh passed"),
     ],
 )
-@pytest.mark.cpu_only  # on a device, the failed assertion ends the process
 def test_ranks_that_disagree_in_combine_all_raise(mesh, change, message):
-    rows, route = moe.dispatch(**call(), mesh=mesh)
+    """No other test may use this width: on a device, only rows of a new kind are waited for."""
+    rows, route = moe.dispatch(**call(width=19), mesh=mesh)
     with pytest.raises(ShardingError, match=message):
         moe.combine(change(rows) if mesh.get_local_rank() == 3 else rows, route)
 
@@ -339,7 +339,7 @@ def test_cuda_waits_for_the_device_once(make_mesh):
         return [w.filename for w in caught if "called a synchronizing" in str(w.message)]
 
     kernels = "npu_moe_token_permute", "npu_moe_token_unpermute", "_npu_moe_token_unpermute"
-    waits()  # the first collective sets up NCCL
+    waits()  # sets up NCCL, and shows that the ranks agree on these rows
     torch.cuda.set_sync_debug_mode("warn")
     try:
         with replaced_kernels(dict.fromkeys(kernels, unwatched)):

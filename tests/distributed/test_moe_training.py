@@ -98,6 +98,22 @@ def test_one_full_graph_when_scalars_are_captured(mesh):
     assert counter.frame_count == 1
 
 
+@pytest.mark.cpu_only  # on a device, the failed assertion ends the process
+def test_full_graph_without_gradients_still_compares_the_ranks_rows(mesh):
+    torch.compiler.reset()
+
+    @torch.compile(backend="eager", fullgraph=True)
+    def round_trip(tokens, dtype):
+        rows, route = moe.dispatch(tokens, torch.arange(8), None, num_experts=8, mesh=mesh)
+        return moe.combine(rows.to(dtype), route)
+
+    tokens, dtype = torch.randn(8, 4), torch.half if mesh.get_local_rank() == 1 else torch.float
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        assert_values(round_trip(tokens, torch.float), tokens)
+        with pytest.raises(ShardingError, match="float16 on rank 1"):
+            round_trip(tokens, dtype)
+
+
 def split_layer(tokens, ids, probs, gate, value, down, grid, early):
     meshes = {"mesh": grid["ep"], "tp_mesh": grid["tp"]}
     rows, route = moe.dispatch(tokens, ids, probs, num_experts=EXPERTS, min_rows=2, **meshes)
