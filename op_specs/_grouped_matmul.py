@@ -167,7 +167,7 @@ def derivative(
     grad_y, x, weight = ([*map(transposable, tensors)] for tensors in (grad_y, x, weight))
     if len(x) > 1 or split_item not in (2, 3) or not isinstance(group_list, Tensor):
         return _group_by_group(grad_y, x, weight, bias, group_list)
-    groups = {"group_list": group_list, "group_list_type": group_list_type or 0}
+    groups: Call = {"group_list": group_list, "group_list_type": group_list_type or 0}
 
     def by_rows(a: Tensor, b: list[Tensor]) -> Tensor:
         return grouped_matmul([a.contiguous()], b, group_type=0, split_item=2, **groups)[0]

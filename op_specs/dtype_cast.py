@@ -22,13 +22,17 @@ def _foreign_codes(dtype: Any, **call: Any) -> str | None:
     return None if is_known else "types beyond torch's own dtypes"
 
 
+def _source(call: dict[str, Any]) -> Any:
+    return call["input"] if "input" in call else call["grad"]
+
+
 def _between_floats(dtype: Any, **call: Any) -> bool:
-    source = call.get("input", call.get("grad"))
+    source = _source(call)
     return all(t.is_floating_point and t.itemsize > 1 for t in (source.dtype, cast_target(dtype)))
 
 
 def _copy(**call: Any) -> Tensor:
-    return call.get("input", call.get("grad")).to(cast_target(call["dtype"]), copy=True)
+    return _source(call).to(cast_target(call["dtype"]), copy=True)
 
 
 for _ops, _x, _samples in (

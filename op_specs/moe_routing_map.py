@@ -43,7 +43,7 @@ def _requires(probs: Any, routing_map: Any, drop_and_pad: bool) -> None:
 
 
 def _permute_samples() -> list[Any]:
-    call = {"tokens": leaf(6, 8), "routing_map": torch.rand(6, 4).argsort(1) < 2}
+    call: Any = {"tokens": leaf(6, 8), "routing_map": torch.rand(6, 4).argsort(1) < 2}
     call |= {"num_out_tokens": 12, "probs": None, "drop_and_pad": False}
     return [call | {"probs": leaf(6, 4)}, call | {"drop_and_pad": True}]
 

@@ -259,7 +259,7 @@ def _permute_by_map_grad(chip: str, probs_grad: Any, routing_map: Any, **call: A
 )
 def _unpermute_by_map(chip: str, routing_map: Any, restore_shape: Any, **call: Any) -> Limits:
     rows = call.get("unpermuted_tokens_grad", call["permuted_tokens"])
-    count = call.get("out_index", call.get("sorted_indices")).shape[0]
+    count = call["out_index" if "out_index" in call else "sorted_indices"].shape[0]
     yield from _routing_map(rows, routing_map, count, restore_shape[0], call["drop_and_pad"])
 
 
