@@ -15,7 +15,7 @@ from .._notation.signature import Arguments
 from . import compiling, dtensors, plans
 from .call_site import call_site
 from .internals import is_tracing, strategies
-from .plans import forget_plans
+from .plans import ATTRIBUTE, forget_plans
 from .prepared import PreparedCall
 from .record import Hook, OpRecord, hooks
 
@@ -62,7 +62,7 @@ def prepare(
     if mesh is None:
         mesh = _first_mesh((*args, *kwargs.values()))
     try:
-        prepared: PreparedCall = vars(mesh)[plans.ATTRIBUTE][tuple(key)]
+        prepared: PreparedCall = vars(mesh)[ATTRIBUTE][tuple(key)]
     except KeyError:
         pass
     else:

@@ -23,6 +23,8 @@ from .._runtime.rank import RankRun, slot_number
 from . import collectives, dtensors, internals
 from .record import OpRecord
 
+_new = DTensor.__new__  # as in `dtensors.wrap`, less the time of calling that
+
 
 class PreparedCall:
     """`plan` is None for a call that goes to another rule, and `why_not_ours` says why."""
@@ -203,12 +205,13 @@ class PreparedCall:
         )
 
     def _wrap(self, position: int, index: int | None, tensor: Any) -> Any:
-        share = self._share
-        if tensor is None or share is None:
+        if tensor is None:
             return None
         known = self._outputs.get((position, index))
         if known and known[0] == tensor.shape and known[1] is tensor.dtype:
-            return dtensors.wrap(tensor.contiguous(), known[2])
+            return _new(DTensor, tensor.contiguous(), known[2], requires_grad=False)
+        share = self._share
+        assert share is not None
         local, places, shape = share.settle(position, index, tensor)
         spec = dtensors.make_spec(self.mesh, places, shape, tensor.dtype, self.specs.values())
         if not share.empty:

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 from support.calls import leaf
-from support.placing import P, R, S, assert_values, place, strided
+from support.placing import P, R, S, assert_values, place, strided, torch_before
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial
 from torch.distributed.tensor.experimental import implicit_replication
@@ -195,3 +195,49 @@ def test_compiled_function_gets_local_sizes_and_follows_a_new_spec(mesh):
         assert y.placements == (placement,)
         assert_values(y, x.view(3, 4, 2).mean(2))
         npu_sharding.spec(means, pattern, sizes=sizes)
+
+
+def with_a_graph_break():
+    @sharded("x: b d, w: d -> y: b d", split="b")
+    def function(x, w):
+        y = Scale.apply(x, w)
+        torch._dynamo.graph_break()
+        return y.softmax(1)
+
+    return function
+
+
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        (with_a_graph_break, {"backend": "aot_eager"}),
+        (scale_and_more, {"backend": "eager", "fullgraph": True}),
+        pytest.param(
+            scale_and_more,
+            {"backend": "aot_eager", "fullgraph": True, "dynamic": True},
+            marks=pytest.mark.skipif(torch_before("2.13"), reason="DTensor's own ops fail too"),
+        ),
+    ],
+    ids=["break", "eager", "dynamic"],
+)
+def test_other_ways_to_compile(make_mesh, make, options):
+    torch.compiler.reset()
+    mesh, function = make_mesh(timeout=240), make()
+    compiled = torch.compile(lambda x, w: function(x * 2, w), **options)
+
+    def call(x, w):
+        return compiled(x, w) if type(x) is DTensor else function(x * 2, w)
+
+    for rows in (8, 12) if "dynamic" in options else (8,):
+        assert_matches_whole(call, place(mesh, leaf(rows, 4), S(0)), place(mesh, leaf(4), S(0)))
+
+
+def test_inference_mode_and_items_that_lie_each_in_its_own_way(mesh):
+    @sharded("each xs: *b -> each ys: *b", split="b")
+    def squares(xs):
+        return [x.square() for x in xs]
+
+    xs = [place(mesh, leaf(2, 5), p) for p in (S(0), S(1), R)]
+    assert [y.placements for y in assert_matches_whole(squares, xs)] == [x.placements for x in xs]
+    with torch.inference_mode():
+        assert_values(squares([place(mesh, torch.full([5], 3.0), S(0))])[0], 9)
