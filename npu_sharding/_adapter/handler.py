@@ -51,7 +51,9 @@ def prepare(
     if not cached:
         return _prepare(entry, args, kwargs, None)
     # With the strategy in the key, a rule that is registered later is noticed.
-    key, mesh = [entry, strategies.get(entry.op), torch.is_grad_enabled(), *kwargs], None
+    key, mesh = [entry, strategies.get(entry.op), torch.is_grad_enabled()], None
+    if kwargs:
+        key += kwargs
     for value in (*args, *kwargs.values()) if kwargs else args:
         if type(value) is DTensor:  # as `_key` does, less the time of calling it
             spec = value._spec
