@@ -125,7 +125,8 @@ def make_kernel(
             if value is None or type(value) is list:
                 inputs, layout = _present(tensors, inputs)
                 break
-        flat = apply(call := [args, kwargs, values, layout], *inputs)
+        call: list[Any] = [args, kwargs, values, layout]  # `forward` puts the results in it
+        flat = apply(call, *inputs)
         if has_lists:
             flat = _nested(flat, call[1])
         if is_single:

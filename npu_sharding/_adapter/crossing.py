@@ -52,7 +52,7 @@ class Crossing:
         results = _Leave.apply(self.prepared, placed, self._twins, self.token, *shards)
         for result, shard in zip(results, shards, strict=True):
             self._watch(result, shard)
-        return results  # type: ignore[no-any-return]
+        return results
 
     def _watch(self, tensor: Tensor, shard: Tensor) -> None:
         """A write to a DTensor leaves its shard's version alone, which is the one that autograd
@@ -78,7 +78,7 @@ class Crossing:
         if not (may_need and torch.is_grad_enabled()):
             return collectives.all_reduce(tensor.detach(), op, self.mesh, m)
         self.token, total = _AllReduce.apply(self.prepared, op, m, self.token, tensor)
-        return total  # type: ignore[no-any-return]
+        return total
 
 
 def _gradient_places(plan: Plan, places: Places) -> Places:

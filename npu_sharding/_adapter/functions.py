@@ -35,7 +35,6 @@ def wrapper_for(op: ops.Function) -> Callable[..., Any]:
     torch.compiler.allow_in_graph([_enter, _leave, _run])
     run_eagerly = torch.compiler.disable(_run)
 
-    @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if not _any_dtensor((*args, *kwargs.values())):
             return function(*args, **kwargs)
@@ -70,6 +69,7 @@ def wrapper_for(op: ops.Function) -> Callable[..., Any]:
         return results[0] if is_single else tuple(results) or None
 
     wrapper.__code__ = wrapper.__code__.replace()  # the compiler counts recompilations by code
+    functools.update_wrapper(wrapper, function)
     setattr(wrapper, ops.FUNCTION, op)
     return wrapper
 
@@ -199,7 +199,7 @@ def _held_to(signature: Signature, result: Any) -> Any:
     fits = isinstance(results, (list, tuple)) and len(results) == len(kinds)
     for kind, value in zip(kinds, results, strict=True) if fits else ():
         holds_tensors = any(isinstance(v, Tensor) for v in internals.pytree.tree_leaves(value))
-        wanted = {"tensor": (Tensor, type(None)), "tensors": (list, tuple)}.get(kind)
+        wanted: Any = {"tensor": (Tensor, type(None)), "tensors": (list, tuple)}.get(kind)
         fits = fits and (isinstance(value, wanted) if wanted else not holds_tensors)
     if not fits:
         found = internals.pytree.tree_map(lambda value: type(value).__name__, result)
@@ -213,7 +213,8 @@ def _held_to(signature: Signature, result: Any) -> Any:
 def _refuse_captured_gradients(op: ops.Function, results: Any, start: Any) -> None:
     """A parameter that is no argument would get just this rank's term of its gradient."""
     leaves = internals.pytree.tree_leaves(results)
-    pending, seen = [getattr(leaf, "grad_fn", None) for leaf in leaves], {None, start}
+    pending: list[Any] = [getattr(leaf, "grad_fn", None) for leaf in leaves]
+    seen = {None, start}
     while pending:
         if (node := pending.pop()) not in seen:
             seen.add(node)

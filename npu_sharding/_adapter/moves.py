@@ -53,7 +53,7 @@ def redistribute(tensor: DTensor, places: Places, op: str, name: str) -> DTensor
     """Return the tensor in these places. Its gradient goes back to the shards that it came from."""
     if dtensors.places_of(dtensors.spec_of(tensor)) == places:
         return tensor
-    return _Redistribute.apply(tensor, places, op, name)  # type: ignore[no-any-return]
+    return _Redistribute.apply(tensor, places, op, name)
 
 
 class _Redistribute(torch.autograd.Function):

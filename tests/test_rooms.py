@@ -1,0 +1,126 @@
+"""Which part of the package may import which, read from the imports themselves."""
+
+import ast
+import re
+from importlib.util import resolve_name
+
+import pytest
+from support.processes import ROOT
+
+from npu_sharding._adapter import registry
+
+PACKAGE = ROOT / "npu_sharding"
+ENGINE = ["_errors", "_notation", "_planning", "_runtime", "_adapter"]
+SURFACE = ["", "library"]  # "" is the names that the package itself exports
+TOOLS = [*ENGINE, "", "_tools"]  # "_tools" is the modules that its products share
+#: What each room may import of the package, besides itself.
+ROOMS = {
+    **{room: ENGINE[:n] for n, room in enumerate(ENGINE)},
+    "_tools": [*ENGINE, ""],
+    "_tools.prove": [*TOOLS, "_api", "_sharded"],
+    "_tools.watch": [*TOOLS, "_tools.prove", "debug"],
+    "_tools.harness": [*TOOLS, "_tools.prove"],
+    "_tools.cli": [*TOOLS, "_tools.prove", "_tools.watch", "_stand_in", "_sharded"],
+    "moe": [*ENGINE, "op_specs"],
+    "op_specs": SURFACE,
+}
+#: What each room must not import of torch.
+BARRED = {
+    "_notation": "torch.distributed",
+    "_planning": "torch.distributed",
+    "_runtime": "torch.distributed",
+}
+#: Names that only look private: a documented function, and Python's own.
+PUBLIC = ("torch._check", "torch.__")
+
+
+def sources():
+    """Yield each module's name within the package, the package that it is in, and its tree."""
+    files = [
+        (PACKAGE, f) for f in PACKAGE.rglob("*.py") if "op_specs" not in str(f.relative_to(PACKAGE))
+    ]
+    for root, file in files + [(ROOT, f) for f in (ROOT / "op_specs").rglob("*.py")]:
+        parts = file.relative_to(root).with_suffix("").parts
+        yield ".".join(parts), ".".join(["npu_sharding", *parts[:-1]]), ast.parse(file.read_text())
+
+
+def imports(package, tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+def room_of(name):
+    """Return the room of a dotted name within the package."""
+    first, second, *_ = f"{name}.".split(".")
+    if f"{first}.{second}" in ROOMS:
+        return f"{first}.{second}"
+    return first if first in ROOMS or (PACKAGE / f"{first}.py").exists() else ""
+
+
+def trespasses(room, package, tree):
+    for name in imports(package, tree):
+        if name.startswith("npu_sharding."):
+            if room_of(name.removeprefix("npu_sharding.")) not in (room, *ROOMS[room]):
+                yield name
+        elif room in BARRED and name.startswith(BARRED[room]):
+            yield name
+
+
+def private_names(package, tree):
+    chains = [ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
+    for name in (*imports(package, tree), *chains):
+        is_private = re.fullmatch(r"torch(\.\w+)*\._\w[\w.]*", name)
+        if is_private and not name.startswith((*PUBLIC, "torch.ops.")):
+            yield name
+
+
+SOURCES = list(sources())
+
+
+@pytest.mark.parametrize("room", ROOMS)
+def test_room_imports_only_what_lies_below_it(room):
+    modules = [source for source in SOURCES if room_of(source[0]) == room]
+    assert modules
+    assert [(name, x) for name, *rest in modules for x in trespasses(room, *rest)] == []
+
+
+def test_every_folder_is_a_room():
+    assert [name for name, *_ in SOURCES if "." in name and room_of(name) not in ROOMS] == []
+    assert {name.split(".")[1] for name, *_ in SOURCES if re.match(r"_tools\.\w+\.", name)} == {
+        room.removeprefix("_tools.") for room in ROOMS if room.startswith("_tools.")
+    }
+
+
+def test_private_names_of_torch_are_looked_up_in_one_place():
+    others = [source for source in SOURCES if source[0] != "_adapter.internals"]
+    assert [(name, x) for name, *rest in others for x in private_names(*rest)] == []
+
+
+def test_no_op_is_named_in_the_engine():
+    names = {entry.schema.partition("(")[0] for entry in registry.entries.values() if entry.schema}
+    texts = {name: ast.unparse(tree) for name, _, tree in SOURCES if room_of(name) in ENGINE}
+    assert names
+    assert [(name, op) for name, text in texts.items() for op in names if op in text] == []
+
+
+@pytest.mark.parametrize(
+    ("room", "line"),
+    [
+        ("_planning", "from .._adapter import ops"),
+        ("_planning", "def late():\n from .. import _runtime"),
+        ("_runtime", "from torch import distributed"),
+        ("op_specs", "import npu_sharding._notation.form"),
+        ("moe", "from .._tools.prove import check"),
+    ],
+)
+def test_trespass_is_seen(room, line):
+    assert list(trespasses(room, f"npu_sharding.{room}", ast.parse(line)))
+
+
+@pytest.mark.parametrize("line", ["from torch.utils import _pytree", "torch._C._anything()"])
+def test_private_name_is_seen(line):
+    assert list(private_names("npu_sharding", ast.parse(line)))
