@@ -35,6 +35,9 @@ def spec(
     unless: Callable[..., Any] | None = None,
     layouts: Mapping[str, Mapping[str, str]] | None = None,
     plain: str | Mapping[str, Callable[..., Sequence[int]]] = "",
+    sequence: str = "",
+    reads: str = "",
+    empty: Callable[..., Any] | None = None,
 ) -> None:
     """Declare how an op shards, and register that with DTensor. See docs/notation.md.
 
@@ -51,6 +54,7 @@ def spec(
         where: a condition on the local arguments. A plan that breaks it is dropped.
         body: per-rank code for dims whose shards must communicate.
         kernel: what each rank calls in place of the op.
+        empty: what a rank calls in place of the op when its shard is empty.
         samples: a function that returns calls for `npu-sharding check`.
         backward: the op's backward op, whose spec is then derived from this one.
         reference: the op's formula in plain PyTorch, for `check` and the accuracy watch.
@@ -59,6 +63,8 @@ def spec(
         unless: a function that is true for a call that the spec does not cover.
         layouts: for one argument, the order that each of its values gives to dims in `<...>`.
         plain: the inputs that may be plain tensors among DTensors.
+        sequence: the dims that context parallelism shards, the first input's one first.
+        reads: the small CPU tensors whose values the spec's functions may read.
 
     Raises:
         SpecError: for a mistake in the spec. Nothing is registered then.
@@ -67,7 +73,7 @@ def spec(
     made = make_spec(
         ops.signature_of(overload), pattern, split=split, linear=linear, sizes=sizes, where=where,
         body=body, kernel=kernel, samples=samples, when=when, requires=requires, unless=unless,
-        layouts=layouts, plain=plain,
+        layouts=layouts, plain=plain, sequence=sequence, reads=reads, empty=empty,
     )  # fmt: skip
     if reference is not None and not callable(reference):
         raise SpecError(f"{made.signature.name}: reference= takes the op's formula, as a function.")
@@ -83,7 +89,7 @@ def spec(
 
 def make_spec(signature: Signature, pattern: Any, **options: Any) -> Spec:
     """Sort the options of `spec`, but for `backward` and `reference`, into a `Spec`."""
-    own = {name: options.pop(name, None) for name in ("samples", "requires", "unless")}
+    own = {name: options.pop(name, None) for name in ("samples", "requires", "unless", "reads")}
     for name in options.keys() - vars(Form("")).keys():
         hint = suggest(name, [*vars(Form("")), *own])
         raise SpecError(f"{signature.name}: {name}= is no option here. {hint}")

@@ -22,7 +22,7 @@ import torch.compiler.config
 from torch.fx.experimental import proxy_tensor
 
 from .._notation.signature import Arguments
-from . import dtensors
+from . import dtensors, internals
 from .record import OpRecord
 
 _OURS = re.compile(r"\|npu_sharding:\w+")
@@ -43,7 +43,10 @@ def specs_changed(in_force: Iterable[OpRecord], changed: Iterable[OpRecord]) -> 
 
 
 def note_trace(entry: OpRecord, arguments: Arguments) -> None:
+    global _tag
     entry.traced = True
+    if entry.spec.has_sequence:  # the same graph means something else under the balancer
+        _tag = _tag.removesuffix("_balanced") + "_balanced" * internals.balances_context()
     _write_tag()  # the user may have set a tag of their own since
     if mode := proxy_tensor.get_proxy_mode():
         for _, _, tensor in entry.spec.signature.each_tensor(arguments):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._notation.signature import Arguments, TensorInfo
+from .._notation.signature import Arguments, ReadInfo, TensorInfo
 from .._planning.call import Rehearsal
 from .._planning.plan import Plan
 from .._runtime.rank import RankRun
@@ -29,6 +29,12 @@ class _Counting:
         raise NotImplementedError("the first rank borrows nothing")
 
 
+def _without_values(x: TensorInfo) -> Tensor:
+    if isinstance(x, ReadInfo):
+        return torch.tensor(x.values, dtype=x.dtype, device="cpu")
+    return torch.empty(x.shape, dtype=x.dtype, device="meta").requires_grad_(x.requires_grad)
+
+
 class DryRun(NamedTuple):
     op: Any
 
@@ -46,12 +52,7 @@ class DryRun(NamedTuple):
 
         try:
             with ops.unobserved(), torch.no_grad():
-                metas = call.signature.map_tensors(
-                    lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta").requires_grad_(
-                        x.requires_grad
-                    ),
-                    call.shard_arguments(run.sizes),
-                )
+                metas = call.signature.map_tensors(_without_values, call.shard_arguments(run.sizes))
                 returns = described(call.signature.as_tuple(run.run(self.op, metas)))
         except Exception:  # it has no fake kernel, or it reads values
             return None

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from .._errors import ShardingError
-from .._notation.rules import REPLICATE, Place, Places
+from .._notation.rules import HEAD_TAIL, REPLICATE, Place, Places
 from . import internals
 from .internals import DTensorSpec, StridedShard, TensorMeta
 
@@ -38,7 +38,7 @@ def to_placement(place: Place) -> Placement:
     if place.kind == "S":
         return (
             Shard(place.dim)
-            if place.blocks == 1
+            if place.blocks in (1, HEAD_TAIL)
             else StridedShard(place.dim, split_factor=place.blocks)
         )
     return Partial(place.op) if place.kind == "P" else Replicate()
@@ -140,3 +140,12 @@ def unmask(tensor: DTensor) -> None:
 def may_be_plain(tensor: torch.Tensor) -> bool:
     """DTensor's convention for a plain tensor beside DTensors, which then counts as replicated."""
     return bool(internals.dispatcher._allow_implicit_replication or tensor.numel() == 1)
+
+
+def values_of(tensor: Any) -> tuple[Any, ...] | None:
+    """Return the values of a whole 1-D tensor on the CPU. Any other cannot be read for nothing."""
+    local = local_of(tensor)
+    is_whole = all(placement.is_replicate() for placement in getattr(tensor, "placements", ()))
+    if not (type(local) is torch.Tensor and local.is_cpu and local.ndim == 1 and is_whole):
+        return None
+    return tuple(local.tolist())

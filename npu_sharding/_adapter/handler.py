@@ -12,9 +12,10 @@ from torch.distributed.tensor import DTensor
 
 from .._errors import ShardingError, SpecError
 from .._notation.signature import Arguments
-from . import compiling, dtensors, plans
+from .._planning.context import ContextPlan
+from . import compiling, dtensors, plans, staging
 from .call_site import call_site
-from .internals import is_tracing, strategies
+from .internals import balances_context, is_tracing, strategies
 from .plans import ATTRIBUTE, forget_plans
 from .prepared import PreparedCall
 from .record import Hook, OpRecord, hooks
@@ -33,6 +34,8 @@ def handle(entry: OpRecord, op: Any, args: tuple[Any, ...], kwargs: dict[str, An
         arguments = prepared.signature.name_arguments(args, kwargs)
         if prepared.plan is None:
             return through_hooks(prepared, arguments, partial(prepared.run_other, args, kwargs))
+        if isinstance(prepared.plan, ContextPlan) and prepared.plan.repeats:
+            return staging.run(prepared, prepared.plan, arguments)
         return through_hooks(prepared, arguments, partial(prepared.run, arguments))
     except (SpecError, RuntimeError):
         prepared.require_chunks(prepared.signature.name_arguments(args, kwargs))
@@ -61,6 +64,12 @@ def prepare(
             mesh = spec.mesh if mesh is None else mesh
         else:
             key.append(_key(value))
+    if entry.spec.has_sequence or entry.spec.reads:
+        given = entry.spec.signature.name_arguments(args, kwargs)
+        key += (
+            balances_context(),
+            *(dtensors.values_of(given.get(n)) for n in (entry.spec.reads or "").split()),
+        )
     if mesh is None:
         mesh = _first_mesh((*args, *kwargs.values()))
     try:

@@ -248,3 +248,21 @@ assume = _find("torch:_check")
 assume_size = (
     _find("torch:_check_is_size") if torch.__version__ < "2.10" else lambda n: assume(n >= 0)
 )
+
+
+#: The one dispatch key above autograd that tensor subclasses have, and plain tensors lack.
+SUBCLASS_KEY = "PythonTLSSnapshot"
+_SUBCLASSES = _find("torch._C:DispatchKeySet")(_find(f"torch._C:DispatchKey.{SUBCLASS_KEY}"))
+_without_keys = _find("torch._C:_ExcludeDispatchKeyGuard")
+_SDPA = _find("torch:ops.aten._scaled_dot_product_flash_attention.default")
+
+
+def below_subclass_key() -> Any:
+    return _without_keys(_SUBCLASSES)
+
+
+def balances_context() -> bool:
+    """Whether torch's context parallelism is on, with its balancer. The flag alone says nothing."""
+    modules = (sys.modules.get(name) for name in _CONTEXT_PARALLEL)
+    options = next(filter(None, (getattr(module, "_cp_options", None) for module in modules)), None)
+    return bool(options and options.enable_load_balance and _SDPA in dispatcher._custom_op_handlers)

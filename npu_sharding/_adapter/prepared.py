@@ -14,13 +14,15 @@ from .._errors import ShardingError
 from .._notation.pattern import item_name
 from .._notation.rules import REPLICATE, Places
 from .._notation.signature import Arguments, TensorInfo, get, put
+from .._planning import context
 from .._planning.call import GlobalCall
 from .._planning.chunks import local_shape
 from .._planning.plan import Plan
-from .._planning.routes import effective
+from .._planning.routes import effective, route
 from .._planning.search import choose
 from .._runtime.rank import RankRun, slot_number
-from . import collectives, dtensors, internals
+from . import collectives, dtensors, internals, moves, plain
+from .dry_run import DryRun
 from .record import OpRecord
 
 _new = DTensor.__new__  # as in `dtensors.wrap`, less the time of calling that
@@ -43,34 +45,56 @@ class PreparedCall:
         self._outputs: dict[tuple[int, int | None], tuple[torch.Size, torch.dtype, Any]] = {}
 
         self.plain_error = None
+        self._home: Places | None = None  # of the first output, when another rule gets the call
         self.why_not_ours = "left to the previous rule, since the spec does not cover this call"
         if entry.is_superseded and not entry.is_replicated:
             self.why_not_ours = "left to a rule that was registered after the spec"
             return
         self._require_real_ranks(arguments)
 
-        plain = [
+        infos = signature.defaults | entry.spec.infos(arguments, dtensors.values_of)
+        sizes, places = tuple(self.mesh.shape), tuple(map(self._places, tensors))
+        for name in (
             n for n, t in tensors.items() if n not in self.specs and not dtensors.may_be_plain(t)
-        ]
-        self.plain_error = self._plain_error(plain[0]) if plain else None
-        if self.plain_error:
-            if entry.previous.handler is None or entry.is_replicated:
+        ):
+            if (doubt := plain.doubt(entry.spec, name, infos, places, sizes)) is None:
+                continue
+            self.plain_error = self._plain_error(name, doubt)
+            if doubt or entry.previous.handler is None or entry.is_replicated:
                 raise self.plain_error
-            self.why_not_ours = f"left to the previous rule, since '{plain[0]}' is a plain tensor"
-            return  # some of torch_npu's handlers take plain tensors
-        infos = signature.defaults | signature.map_tensors(TensorInfo.of, arguments)
-        call = entry.call(infos, tuple(self.mesh.shape), tuple(map(self._places, tensors)))
+            self.why_not_ours = f"left to the previous rule, since '{name}' is a plain tensor"
+            break  # some of torch_npu's handlers take plain tensors
+        call = None if self.plain_error else entry.call(infos, sizes, places)
+        if call is None and entry.spec.has_sequence:
+            self._keep_sequence(infos, sizes, places)
         if call is not None:
             if entry.is_replicated:
                 self._require_whole_if_written(call)
-            self.plan = choose(call)
+            is_balanced = call.form.sequence and internals.balances_context()
+            self.plan = choose(context.balanced(call) if is_balanced else call)
             self._set_up(self.plan)
+
+    def _keep_sequence(
+        self, infos: Arguments, mesh: tuple[int, ...], places: tuple[Places, ...]
+    ) -> None:
+        """torch's context parallelism takes the output's shard unseen, whoever's rule ran."""
+        spec = self.entry.spec
+        if (form := spec.case_for(infos)) is None or not form.sequence:
+            return
+        call = GlobalCall(form, spec.bind(form, infos), infos, mesh, places, DryRun(self.entry.op))
+        if context.sequence_cuts(call):
+            if internals.balances_context():
+                raise ShardingError(
+                    f"{self.signature.name}: this call is {self.why_not_ours}, and that rule does "
+                    "not know the order of torch's head-tail balancer. Turn the balancer off."
+                )
+            self._home = tuple(REPLICATE if place.kind == "P" else place for place in places[0])
 
     def require_chunks(self, arguments: Arguments) -> None:
         """Raise if this rank's shard of an input is not the one that its placements promise."""
         if self._share is None or internals.is_tracing():
             return
-        call = self._share.plan.call
+        call = self._share.plan.given
         tensors = self.signature.each_tensor(arguments)
         for (name, index, tensor), info, places in zip(
             tensors, call.inputs, call.places, strict=True
@@ -116,10 +140,10 @@ class PreparedCall:
                 )
         return spec.mesh
 
-    def _plain_error(self, name: str) -> ShardingError:
+    def _plain_error(self, name: str, doubt: str) -> ShardingError:
         return ShardingError(
             f"{self.signature.name}: '{name}' is a plain tensor among DTensors, and could be the "
-            "whole or this rank's slice. If it is the whole, pass "
+            f"whole or this rank's slice.{doubt} If it is the whole, pass "
             f"DTensor.from_local({name}, mesh, [Replicate()] * mesh.ndim), or make the call under "
             "implicit_replication(). If it is a slice, give from_local its Shard placement."
         )
@@ -140,7 +164,8 @@ class PreparedCall:
         self._moves = [i for i, steps in enumerate(plan.routes) if steps]
         parameters = self.signature.parameters
         self._written = [slot for slot in plan.call.expanded.inputs if parameters[slot.key].mutated]
-        stays = not (self._moves or self._written)
+        self._returns = plan.final != plan.outputs  # whether outputs go back to the inputs' shards
+        stays = not (self._moves or self._written or self._returns)
         self.is_direct = stays and self.signature.is_simple and plan.is_plain
 
     def run_direct(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -183,11 +208,21 @@ class PreparedCall:
 
     def run_other(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
-            return self.entry.run_other_rule(args, kwargs)
+            result = self.entry.run_other_rule(args, kwargs)
         except RuntimeError as error:
             if self.plain_error:
                 raise self.plain_error from error
             raise
+        if self._home is None:
+            return result
+        y, *others = self.signature.as_tuple(result)
+        y = moves.redistribute(
+            y,
+            self._home,
+            self.signature.name,
+            "the output",
+        )
+        return self.signature.as_result([y, *others])
 
     def _move(self, share: RankRun, i: int, local: Arguments) -> None:
         plan = share.plan
@@ -213,8 +248,17 @@ class PreparedCall:
         share = self._share
         assert share is not None
         local, places, shape = share.settle(position, index, tensor)
+        if (
+            self._returns
+            and places == share.plan.outputs[n := slot_number(share.plan, position, index)]
+        ):
+            steps, places = (
+                route(places, share.plan.final[n], share.plan.call.mesh, shape),
+                share.plan.final[n],
+            )
+            local = collectives.follow(local, steps, shape, self.mesh, share.rank)
         spec = dtensors.make_spec(self.mesh, places, shape, tensor.dtype, self.specs.values())
-        if not share.empty:
+        if not (share.empty or self._returns):
             self._outputs[position, index] = tensor.shape, tensor.dtype, spec
         return dtensors.wrap(local, spec)
 
@@ -229,7 +273,7 @@ class PreparedCall:
     def _wrap_nothing(
         self, plan: Plan, position: int, index: int | None, info: TensorInfo
     ) -> DTensor:
-        places = plan.outputs[slot_number(plan, position, index)]
+        places = plan.final[slot_number(plan, position, index)]
         if any(place.dim >= info.ndim for place in places):  # a placeholder
             places = (REPLICATE,) * len(places)
         spec = dtensors.make_spec(self.mesh, places, info.shape, info.dtype, self.specs.values())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from .._notation.rules import Places
@@ -98,7 +98,11 @@ class OpRecord:
         if form is None and self.had_rule and not self.is_replicated:
             return None
         if form is None or self.is_replicated:
-            form = spec.replicated_form(arguments, form.kernel if form else None)
+            case = spec.case_for(arguments) if spec.has_sequence else None
+            if case and case.sequence:  # so the output still goes back to the sequence's shards
+                form = replace(case, split="", linear=(), body=None, where=None)
+            else:
+                form = spec.replicated_form(arguments, form.kernel if form else None)
         return GlobalCall(
             form, spec.bind(form, arguments), arguments, mesh, places, DryRun(self.op)
         )

@@ -10,7 +10,7 @@ from typing import Any
 
 from .._errors import SpecError
 from .._notation.spec import Spec
-from . import compiling, handler, internals, ops, strategy
+from . import compiling, handler, internals, ops, staging, strategy
 from .record import OpRecord, Registration, in_other_handler
 
 entries: dict[ops.Op, OpRecord] = {}
@@ -34,6 +34,8 @@ def register(specs: Sequence[tuple[ops.Op, Spec]]) -> None:
                 "DTensor sees it, so a spec would never run. Call it from a function under "
                 "@npu_sharding.sharded, or define it with torch.library.custom_op."
             )
+        if spec.has_sequence and isinstance(op, ops.Function):
+            raise SpecError(f"{signature.name}: sequence= is for ops. Define it with custom_op.")
         spec.validate()
     with _lock:
         replaced = [entries[op] for op, _ in specs if op in entries]
@@ -92,10 +94,21 @@ def _strategy(op: ops.Op, schema: Any) -> Any:
     return strategy.earlier(entry.previous if entry else Registration(), schema)
 
 
+def _prepare_ahead(op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    entry = entries.get(op)
+    return (
+        handler.prepare(entry, args, kwargs, not internals.is_tracing())
+        if entry and is_in_force(entry)
+        else None
+    )
+
+
 def _install(entry: OpRecord) -> None:
     if isinstance(entry.op, ops.Function):  # its wrapper asks us, and DTensor never sees it
         entry.is_installed = True
         return
+    if entry.spec.has_sequence:
+        staging.intercept(entry.op, partial(_prepare_ahead, entry.op))
     entry.previous = entry.beneath()
     kept = entry.ours or Registration(
         None, partial(_strategy, entry.op), strategy.schema_info(entry)

@@ -135,5 +135,6 @@ def _derive(signature: Signature, form: Form, backward: Signature) -> Form:
         body=body if isinstance(body, Body) else None,
         when=form.when,
         layouts=form.layouts,
+        sequence=form.sequence if taken[0].name == signature.tensors[0] else "",
         plain={name: f for name, f in plain_inputs(form).items() if name in backward.tensors},
     )

@@ -113,10 +113,10 @@ def _check_form(
         _check_axes(source, operand, signature)
     for position, output in outputs:
         if position not in signature.returned_inputs and output.role == "tensor":
-            _check_says_how(text, output, "output", dims)
+            _check_says_how(text, output, "output", split)
     for operand in inputs.values():
         if signature.parameters[operand.name].mutated:
-            _check_says_how(text, operand, "the mutated input", dims)
+            _check_says_how(text, operand, "the mutated input", split)
 
     all_reduces = tuple((name, parse_shape(shape)) for name, shape in reduces)
     for name, axes in all_reduces:
@@ -291,8 +291,8 @@ def _item_dims(text: str, pattern: Pattern, sizes: list[Operand], has_more: bool
 
 def _check_says_how(text: str, operand: Operand, what: str, split: Sequence[str]) -> None:
     held = replace(operand, axes=tuple(axis for axis in operand.axes if not axis.broadcast)).held
-    for name in split:
-        if name not in (*held, *dict(operand.hows)):
+    for name, *others in (together.split("+") for together in split):
+        if name not in dict(operand.hows) and {name, *others}.isdisjoint(held):
             fix = f"Write '{operand} | same {name}' if each shard gives all of it."
             if what == "output":
                 fix = (

@@ -18,6 +18,8 @@ class Body:
         backward: the body of the op that `backward=` names.
         strided: whether it takes strided shards, which `Part.runs` describes.
         empty: whether it takes empty shards.
+        where: a condition for each rank, on the global arguments. It gets a function that gives
+            that rank's `Part.runs` first.
     """
 
     run: Callable[..., Any]
@@ -27,6 +29,7 @@ class Body:
     backward: Callable[..., Any] | None = None
     strided: bool = False
     empty: bool = False
+    where: Callable[..., Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -44,3 +47,5 @@ class Form:
     when: Mapping[str, Any] | Callable[..., Any] | None = None
     layouts: Mapping[str, Mapping[str, str]] | None = None
     plain: str | Mapping[str, Callable[..., Sequence[int]]] = ""
+    sequence: str = ""
+    empty: Callable[..., Any] | None = None

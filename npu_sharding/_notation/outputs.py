@@ -40,5 +40,7 @@ def blank_outputs(
         elif slot.open or any(size is None for size in shape):
             raise SpecError(f"the pattern does not tell the shape of '{slot.name}'. Attach a fake.")
         dtype = dtype_of(binding, slot, arguments, dtypes.get(slot.key))
-        outputs.append(None if shape is None else tensors[0].new_empty(shape, dtype=dtype))
+        outputs.append(
+            None if shape is None or dtype is None else tensors[0].new_empty(shape, dtype=dtype)
+        )
     return outputs

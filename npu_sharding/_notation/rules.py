@@ -10,6 +10,10 @@ from typing import Literal, NamedTuple
 from .binding import ExpandedPattern, Factors, ShapeBinding, Slot, size_of
 from .checked import Group
 
+#: In place of a split factor: rank i of W holds chunks i and 2W-1-i of 2W. torch's context
+#: parallelism balances causal attention so, and still calls it `Shard`.
+HEAD_TAIL = -2
+
 
 class Place(NamedTuple):
     """A placement, free of DTensor's classes. `blocks` is a strided shard's split factor."""
@@ -21,7 +25,8 @@ class Place(NamedTuple):
 
     def __str__(self) -> str:
         if self.kind == "S":
-            return f"S({self.dim})" if self.blocks == 1 else f"S({self.dim}/{self.blocks})"
+            blocks = {1: "", HEAD_TAIL: "/head-tail"}.get(self.blocks, f"/{self.blocks}")
+            return f"S({self.dim}{blocks})"
         return self.kind if self.op in ("", "sum") else f"P({self.op})"
 
 
@@ -60,7 +65,8 @@ class Rule:
                 p._replace(blocks=p.blocks * blocks) if p.kind == "S" else p for p in places
             )
 
-        name, cuts = f"{self.name} in {blocks} blocks", tuple((d, blocks) for d in self.dims)
+        name = f"{self.name} {'head-tail' if blocks == HEAD_TAIL else f'in {blocks} blocks'}"
+        cuts = tuple((dim, blocks) for dim in self.dims)
         return Rule(name, change(self.inputs), change(self.outputs), cuts, self.body)
 
     def averaged(self) -> Rule:

@@ -46,6 +46,16 @@ class TensorInfo:
         return math.prod(self.shape)
 
 
+@dataclass(slots=True)
+class ReadInfo(TensorInfo):
+    """A small CPU tensor that `reads=` names. Its values are part of the call, as a list's are."""
+
+    values: tuple[int, ...] = ()
+
+    def tolist(self) -> list[int]:
+        return list(self.values)
+
+
 @dataclass(frozen=True)
 class Parameter:
     name: str

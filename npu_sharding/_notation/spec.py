@@ -16,7 +16,15 @@ from .cases import arranged, check_case, holds, layout_for
 from .checked import CheckedForm, check_form
 from .form import Body, Form
 from .pattern import ANY, Operand, item_name
-from .signature import WHOLE, Arguments, Signature, TensorInfo, call_by_name, parameters_of
+from .signature import (
+    WHOLE,
+    Arguments,
+    ReadInfo,
+    Signature,
+    TensorInfo,
+    call_by_name,
+    parameters_of,
+)
 
 Condition = Callable[..., Any]
 
@@ -30,6 +38,7 @@ class Spec:
     cases: tuple[Form, ...] = ()
     requires: Condition | None = None
     unless: Condition | None = None
+    reads: str | None = None
     #: Options that replace a case's own in the calls for which a `when` holds.
     amendments: tuple[tuple[Any, Mapping[str, Any]], ...] = ()
 
@@ -41,6 +50,20 @@ class Spec:
     @property
     def form(self) -> Form:
         return self.forms[0] if self.forms else self.options
+
+    @cached_property
+    def has_sequence(self) -> bool:
+        return any(form.sequence for form in (self.options, *self.cases))
+
+    def infos(
+        self, arguments: Arguments, values_of: Callable[[Any], Any] = lambda x: x.tolist()
+    ) -> Arguments:
+        """Describe a call's tensors. Of those that the spec reads, the values count too."""
+        infos = self.signature.map_tensors(TensorInfo.of, arguments)
+        for name in (self.reads or "").split():
+            if (x := arguments.get(name)) is not None and (values := values_of(x)) is not None:
+                infos[name] = ReadInfo(tuple(x.shape), x.dtype, values=tuple(values))
+        return infos
 
     def _completed(self, form: Form) -> Form:
         """Give a case each of the spec's options that it does not set. Both conditions hold."""
@@ -62,12 +85,16 @@ class Spec:
             }
             if self.samples is not None and not callable(self.samples):
                 raise SpecError("samples= takes a function that returns the sample calls.")
+            for name in set((self.reads or "").split()) - set(self.signature.tensors):
+                hint = suggest(name, self.signature.tensors)
+                raise SpecError(f"reads= names '{name}', which is no tensor input. {hint}")
             amended = (replace(self.form, **options) for _, options in self.amendments)
             for form in (self.form, *self.forms[1:], *amended):
                 check_case(self.signature, form)
                 _check_callables(self.signature, form, own)
                 if self.function is None:
-                    _check_binds(check_form(self.signature, form), not (form.when or self.unless))
+                    _check_sequence(checked := check_form(self.signature, form), form)
+                    _check_binds(checked, not (form.when or self.unless))
         except (SpecError, Ambiguous) as error:
             raise SpecError(f"{self.signature.name}: {error}") from None
 
@@ -148,7 +175,7 @@ class Spec:
 def _check_callables(signature: Signature, form: Form, own: dict[str, Any]) -> None:
     if form.body is not None and not isinstance(form.body, Body):
         raise SpecError("body= takes a Body(function, split=...).")
-    callables = own | {"where=": form.where, "kernel=": form.kernel}
+    callables = own | {"where=": form.where, "kernel=": form.kernel, "empty=": form.empty}
     callables["when="] = form.when if callable(form.when) else None
     callables["the body"] = form.body.run if form.body else None
     for what, given in callables.items():
@@ -175,6 +202,15 @@ def plain_inputs(form: Form) -> Mapping[str, Callable[..., Any]]:
     if not isinstance(form.plain, Mapping) or not all(map(callable, form.plain.values())):
         raise SpecError("plain= takes names, as in 'cos sin', or a dict from names to functions.")
     return form.plain
+
+
+def _check_sequence(checked: CheckedForm, form: Form) -> None:
+    names, (first, *_) = form.sequence.split(), [*checked.inputs.values(), Operand("")]
+    outputs = [output for _, output in checked.outputs[:1] if output.role == "tensor"]
+    if names and not all(names[0] in operand.held for operand in (first, *outputs)):
+        raise SpecError(
+            f"sequence= starts with '{names[0]}'. Name a dim of the first input and output."
+        )
 
 
 def _check_binds(checked: CheckedForm, is_complete: bool) -> None:

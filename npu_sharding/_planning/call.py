@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
@@ -101,6 +101,10 @@ class GlobalCall:
         """Describe the call that a kernel sees when the dims have these sizes."""
         arguments = {**self.arguments, **self.size_arguments(sizes)}
         for i, (slot, info) in enumerate(zip(self.expanded.inputs, self.inputs, strict=True)):
-            local = TensorInfo(tuple(self.input_shape(i, sizes)), info.dtype, info.requires_grad)
-            put(arguments, slot.key, slot.index, local)
+            put(
+                arguments,
+                slot.key,
+                slot.index,
+                replace(info, shape=tuple(self.input_shape(i, sizes))),
+            )
         return arguments

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from .._notation.rules import Place
+from .._notation.rules import HEAD_TAIL, Place
 
 Mesh = tuple[int, ...]
 
@@ -37,7 +37,7 @@ def block_sizes(size: int, blocks: int) -> tuple[int, int, int]:
 
 
 def shard_size(size: int, blocks: int, parts: int, rank: int) -> int:
-    if blocks == 1:
+    if blocks in (1, HEAD_TAIL):
         return chunk(size, parts, rank)[1]
     length, full, rest = block_sizes(size, blocks)
     return full * chunk(length, parts, rank)[1] + chunk(rest, parts, rank)[1]
@@ -68,6 +68,8 @@ def distinct_sizes(size: int, cuts: Sequence[tuple[int, int]]) -> list[int]:
 
 def _edges(size: int, blocks: int, parts: int) -> list[int]:
     """Return the ranks at which the length of a shard can change."""
+    if blocks == HEAD_TAIL:
+        return [0]
     if not isinstance(size, int) and blocks == 1:
         return list(range(parts))
     length, _, rest = block_sizes(size, blocks)
@@ -94,6 +96,10 @@ def runs_of(size: int, cuts: Sequence[tuple[int, int, int]]) -> list[tuple[int, 
 
 
 def own_runs(size: int, blocks: int, parts: int, rank: int) -> list[tuple[int, int]]:
+    if blocks == HEAD_TAIL:
+        return [
+            (n * (size // parts // 2), size // parts // 2) for n in (rank, 2 * parts - 1 - rank)
+        ]
     length, full, rest = block_sizes(size, blocks)
     chunks = [chunk(n, parts, rank) for n in [length] * full + [rest]]
     return [(block * length + start, n) for block, (start, n) in enumerate(chunks) if n]

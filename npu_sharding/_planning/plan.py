@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -30,13 +30,16 @@ class Transfer(NamedTuple):
 
 
 class Plan:
+    idle = 0  # on how many mesh dims it leaves ranks without work that they should have
+
     def __init__(self, call: GlobalCall, rules: Sequence[Rule]) -> None:
         self.call = call
         self.rules = tuple(rules)
         self.inputs: tuple[Places, ...] = tuple(zip(*(r.inputs for r in rules), strict=True))
         self.outputs: tuple[Places, ...] = tuple(zip(*(r.outputs for r in rules), strict=True))
-        pairs = zip(call.places, self.inputs, strict=True)
-        self.routes = [route(source, target, call.mesh) for source, target in pairs]
+        self.given, self.final = call, self.outputs  # as the caller sees them
+        ways = zip(call.places, self.inputs, call.inputs, strict=True)
+        self.routes = [route(source, target, call.mesh, x.shape) for source, target, x in ways]
         self.cuts: dict[str, list[int]] = {}  # the mesh dims that split each dim
         self.blocks: dict[tuple[str, int], int] = {}  # the split factor of each such cut
         self.runs_body = False
@@ -80,12 +83,18 @@ class Plan:
         `skip` the kernel where its results are known, and else `borrow` a slice from the first
         rank. Only code that is written for it must `run` on the empty shard.
         """
-        last = self.local_sizes([n - 1 for n in self.call.mesh])
-        return {dim: self._when_empty(dim) for dim in self.cuts if surely(last[dim] == 0)}
+        return {dim: self._when_empty(dim) for dim in self.cuts if self.leaves_empty(dim)}
+
+    def leaves_empty(self, dim: str) -> bool:
+        return any(surely(size == 0) for size in self.shard_sizes(dim))
 
     def _when_empty(self, dim: str) -> str:
         call, m = self.call, self.cuts[dim][0]
-        if call.expanded.items or (self.runs_body and call.form.body and call.form.body.empty):
+        if (
+            call.expanded.items
+            or call.form.empty
+            or (self.runs_body and call.form.body and call.form.body.empty)
+        ):
             return "run"
         slots = [*call.expanded.outputs, *call.expanded.inputs]
         is_needed = any(
@@ -163,6 +172,31 @@ class Plan:
         """What the busiest rank sends during the call."""
         return sum(transfer.bytes for transfer in self.transfers)
 
+    @property
+    def share(self) -> float:
+        """The part of the whole call's work that the busiest rank does."""
+        sizes, local = self.call.binding.sizes, self.local_sizes()
+        dims = [dim for dim in self.cuts if sizes[dim]]
+        if self.call.expanded.items:  # each item is a call of its own
+            held = (
+                self.held(x, places)
+                for x, places in zip(self.call.inputs, self.inputs, strict=True)
+            )
+            return sum(held) / max(sum(x.numel() * x.dtype.itemsize for x in self.call.inputs), 1)
+        first = {rule.dim for rule in self.rules}
+        return math.prod(local[dim] / sizes[dim] for dim in dims if dim in first)
+
+    @property
+    def working(self) -> int:
+        """How many ranks have work of their own: no empty shard, and no copy of another's."""
+        total = 1
+        for dim in {rule.dim for rule in self.rules} & self.cuts.keys():
+            sizes = [self.call.binding.sizes[dim]]
+            for blocks, parts, _ in self._cuts_of(dim, None):
+                sizes = [shard_size(n, blocks, parts, r) for n in sizes for r in range(parts)]
+            total *= sum(size > 0 for size in sizes)
+        return total
+
     def summary(self) -> str:
         sent = [f"{t.collective} of {t.tensor} on mesh dim {t.mesh_dim}" for t in self.transfers]
         rules = ", ".join(rule.name for rule in self.rules)
@@ -175,7 +209,7 @@ class Plan:
         slots = call.expanded.outputs
         grads = [s.source for s in slots if s.operand.role == "grad" and s.source is not None]
         wanted = [i for i in grads if call.inputs[i].requires_grad] or grads
-        for slot, infos, places in zip(slots, call.outputs, self.outputs, strict=True):
+        for slot, infos, places in zip(slots, call.outputs, self.final, strict=True):
             for info in infos if slot.operand.role != "alias" else ():
                 if slot.source is None:
                     total += self._reduction_bytes(info, places)
@@ -183,7 +217,7 @@ class Plan:
                     home = tuple(
                         REPLICATE if p.kind == "P" else p for p in call.places[slot.source]
                     )
-                    for step in route(places, home, call.mesh):
+                    for step in route(places, home, call.mesh, info.shape):
                         total += step_bytes(step, info.shape, info.dtype.itemsize, call.mesh)
         return total
 
@@ -214,7 +248,7 @@ class Plan:
                 return f"'{dim}' is packed with another dim that is split"
             if not self._is_an_inputs_order(dim):
                 return f"no input has its strided shards of '{dim}' in that order"
-        return self._refusal_by_condition()
+        return self._refusal_by_condition() or self._refusal_by_body()
 
     def _splits_evenly_if_packed(self, dim: str) -> bool:
         if not self.call.binding.must_divide(dim):
@@ -240,9 +274,22 @@ class Plan:
             if dim in factors
         ]
         strided = [
-            source == target for source, target in pairs if any(p.blocks > 1 for p in target)
+            source == target for source, target in pairs if any(p.blocks != 1 for p in target)
         ]
         return not strided or any(strided)
+
+    def _refusal_by_body(self) -> str | None:
+        where = self.runs_body and self.call.form.body and self.call.form.body.where
+        used = {m for cuts in self.cuts.values() for m in cuts}
+        ranks = itertools.product(
+            *(range(n if m in used else 1) for m, n in enumerate(self.call.mesh))
+        )
+        for rank in ranks if where else ():
+            if where and not call_by_name(
+                where, self.call.arguments, partial(self.runs, rank=rank)
+            ):
+                return f"the body's condition refuses the shard of rank {list(rank)}"
+        return None
 
     def _refusal_by_condition(self) -> str | None:
         call = self.call

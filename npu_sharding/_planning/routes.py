@@ -7,13 +7,22 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from .._notation.rules import REPLICATE, Place, Places
+from .._notation.binding import surely
+from .._notation.rules import PARTIAL, REPLICATE, Place, Places
 from .chunks import Mesh, local_shape
 
 LINEAR_OPS = ("sum", "avg")
 #: In the order of preference: what shrinks a tensor comes before what grows it.
-_KINDS = ("slice", "reduce-scatter", "all-to-all", "all-reduce", "all-gather", "make-partial")
-_LOCAL = ("slice", "make-partial")
+_KINDS = (
+    "slice",
+    "reduce-scatter",
+    "all-to-all",
+    "all-reduce",
+    "pad",
+    "all-gather",
+    "make-partial",
+)
+_LOCAL = ("slice", "pad", "make-partial")
 
 
 class Step(NamedTuple):
@@ -34,48 +43,84 @@ def effective(places: Places, mesh: Mesh) -> Places:
     return tuple(REPLICATE if size == 1 else p for p, size in zip(places, mesh, strict=True))
 
 
-def route(source: Places, target: Places, mesh: Mesh) -> tuple[Step, ...]:
-    return () if source == target else _route(effective(source, mesh), effective(target, mesh))
+def route(
+    source: Places, target: Places, mesh: Mesh, shape: Sequence[int] = (), pads: bool = False
+) -> tuple[Step, ...]:
+    """With the tensor's `shape`, a strided shard may be found to be a cut within later ones.
+
+    With `pads`, a shard becomes a term of a sum by zeros around it.
+    """
+    if source == target:
+        return ()
+    source, target = effective(source, mesh), effective(target, mesh)
+    strided = {p.dim for p in (*source, *target) if p.blocks > 1} if shape else ()
+    even = [
+        d
+        for d in strided
+        if all(surely(shape[d] % _ranks(d, side, mesh) == 0) for side in (source, target))
+    ]
+    return _route(source, target, mesh if even else (), tuple(even), pads)
+
+
+def _ranks(dim: int, places: Places, mesh: Mesh) -> int:
+    return math.prod(n for n, place in zip(mesh, places, strict=True) if place.dim == dim)
+
+
+def _cuts(dim: int, places: Places, mesh: Mesh, even: Sequence[int]) -> list[tuple[int, int]]:
+    """Return the mesh dims that cut a dim, outermost first, each with its split factor.
+
+    Mesh dims cut from left to right. But a split factor that equals the ranks of all later cuts
+    says that this one comes after those, as when FSDP2 shards a tensor-parallel weight.
+    """
+    written = [(m, place.blocks) for m, place in enumerate(places) if place.dim == dim]
+    order: list[tuple[int, int]] = []
+    for m, blocks in reversed(written if dim in even else []):
+        if blocks != 1 and blocks != math.prod(mesh[later] for later, _ in order):
+            return written
+        order.insert(0 if blocks == 1 else len(order), (m, 1))
+    return order or written
 
 
 @lru_cache(maxsize=4096)
-def _route(state: Places, target: Places) -> tuple[Step, ...]:
+def _route(
+    state: Places, target: Places, mesh: Mesh, even: tuple[int, ...], pads: bool
+) -> tuple[Step, ...]:
     if state == target:
         return ()
-    options = [(move, m) for m in range(len(state)) if (move := _move(state, target, m))]
+    dims = {place.dim for place in (*state, *target) if place.kind == "S"}
+    have, want = ({d: _cuts(d, side, mesh, even) for d in dims} for side in (state, target))
+
+    def move(m: int) -> tuple[str, Place] | None:
+        """Return what mesh dim `m` can do now. Only a dim's innermost cut can come or go."""
+        now, goal = state[m], target[m]
+        can_cut = goal.kind == "S" and _is_next(m, have[goal.dim], want[goal.dim])
+        if now.kind == "S":
+            cuts = have[now.dim]
+            if cuts[-1][0] != m or (now == goal and cuts == want[now.dim][: len(cuts)]):
+                return None
+            if can_cut and goal.dim != now.dim:
+                return "all-to-all", goal
+            return ("pad", goal) if pads and goal == PARTIAL else ("all-gather", REPLICATE)
+        if now == goal:
+            return None
+        if goal.kind == "S":
+            return ("slice" if now.kind == "R" else "reduce-scatter", goal) if can_cut else None
+        if goal.kind == "P" and now.op in ("", *LINEAR_OPS):
+            return "make-partial", goal
+        return "all-reduce", REPLICATE
+
+    options = [(found, m) for m in range(len(state)) if (found := move(m))]
     wanted = {t.dim for s, t in zip(state, target, strict=True) if t.kind == "S" and s != t}
     # Among gathers, those that clear the way for a new shard go first.
     (kind, place), m = min(
         options, key=lambda o: (_KINDS.index(o[0][0]), state[o[1]].dim not in wanted, o[1])
     )
     after = (*state[:m], place, *state[m + 1 :])
-    return (Step(kind, m, state, after), *_route(after, target))
+    return (Step(kind, m, state, after), *_route(after, target, mesh, even, pads))
 
 
-def _move(state: Places, target: Places, m: int) -> tuple[str, Place] | None:
-    """Return what mesh dim `m` can do now. Only a tensor dim's innermost cut can come or go."""
-
-    def outer_cuts_done(dim: int) -> bool:
-        return all(s == t for s, t in zip(state[:m], target, strict=False) if dim in (s.dim, t.dim))
-
-    def innermost(dim: int) -> bool:
-        return all(place.dim != dim for place in state[m + 1 :])
-
-    now, goal = state[m], target[m]
-    can_cut = goal.kind == "S" and outer_cuts_done(goal.dim) and innermost(goal.dim)
-    if now.kind == "S":
-        if (now == goal and outer_cuts_done(now.dim)) or not innermost(now.dim):
-            return None
-        return (
-            ("all-to-all", goal) if can_cut and goal.dim != now.dim else ("all-gather", REPLICATE)
-        )
-    if now == goal:
-        return None
-    if goal.kind == "S":
-        return ("slice" if now.kind == "R" else "reduce-scatter", goal) if can_cut else None
-    if goal.kind == "P" and now.op in ("", *LINEAR_OPS):
-        return "make-partial", goal
-    return "all-reduce", REPLICATE
+def _is_next(m: int, have: list[tuple[int, int]], want: list[tuple[int, int]]) -> bool:
+    return have == want[: len(have)] and [cut for cut, _ in want[len(have) :]][:1] == [m]
 
 
 def all_reduce_bytes(size: int, ranks: int) -> int:

@@ -6,11 +6,12 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from .._errors import ShardingError
 from .._notation.binding import bind
 from .._notation.rules import REPLICATE, Places, Rule, rules_of
+from . import context
 from .call import GlobalCall
 from .plan import BORROWED, Plan
 from .routes import LINEAR_OPS, effective
@@ -22,22 +23,39 @@ Score = tuple[int, ...]
 TRY_ALL = 128
 
 
-def choose(call: GlobalCall, allowed: Callable[[Plan], bool] = lambda plan: True) -> Plan:
+def choose(call: GlobalCall, allowed: Callable[[Plan], bool] | None = None) -> Plan:
+    """With `allowed`, the plan is one that it allows, and moves nothing but inputs."""
     _check_partials(call)
     if call.expanded.items > 1:
         return _item_by_item(call)
-    options = options_for(call)
-    nearest = Plan(call, [rules[0] for rules in options])
+    if allowed or not call.form.sequence:
+        return _search(partial(Plan, call), options_for(call), allowed or (lambda plan: True))
+    best = None
+    for make, repeated in context.variants(call):
+        plan = _search(make, context.options(repeated, options_for(repeated)), lambda plan: True)
+        if best is None or score(plan, _cost_now(plan)) < score(best, _cost_now(best)):
+            best = plan
+        if _is_free(best):
+            break
+    assert best is not None
+    return best
+
+
+def _search(
+    make: Callable[[Sequence[Rule]], Plan], options: Options, allowed: Callable[[Plan], bool]
+) -> Plan:
+    nearest = make([rules[0] for rules in options])
+    call = nearest.call
     if _is_free(nearest) and nearest.refusal() is None and allowed(nearest):
         return nearest
 
     def best_of(start: Plan | None, candidates: Iterator[Sequence[Rule]]) -> Plan | None:
         best, least = start, score(start, _cost_now(start)) if start else None
         for rules in candidates:
-            plan = Plan(call, rules)
+            plan = make(rules)
             # A body's bytes take a rehearsal, so first see whether the plan could win without.
             now = sum(move.bytes for move in plan.moves)
-            if least is not None and (now > least[0] or score(plan, now) >= least):
+            if least is not None and ((plan.idle, now) > least[:2] or score(plan, now) >= least):
                 continue
             if plan.refusal() is None and allowed(plan):
                 cost = score(plan, _cost_now(plan))
@@ -165,6 +183,7 @@ def score(plan: Plan, now: int) -> Score:
     call = plan.call
     outputs = zip(call.outputs, plan.outputs, strict=True)
     return (
+        plan.idle,
         now + plan.debt,
         now,
         sum(step.communicates for steps in plan.routes for step in steps) + plan.runs_body,
@@ -175,7 +194,7 @@ def score(plan: Plan, now: int) -> Score:
 
 def _is_free(plan: Plan) -> bool:
     """Whether the plan sends nothing, and leaves no reduction larger than the one it puts off."""
-    if plan.runs_body or any(step.communicates for steps in plan.routes for step in steps):
+    if plan.runs_body or plan.moves:
         return False
     call = plan.call
     for m, rule in enumerate(plan.rules):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from .._notation.binding import surely
-from .._notation.rules import Place
+from .._notation.rules import HEAD_TAIL, Place, Places
 from .._planning.chunks import Mesh, block_sizes, ceil_div, chunk, local_shape, shard_size
 from .._planning.routes import Step
 from .collectives import Exchanges
@@ -24,10 +24,18 @@ def follow(
     """Return this rank's part of a tensor of global `shape` after the steps."""
     for step in steps:
         m = step.mesh_dim
-        old, new = step.before[m], step.after[m]
+        old, new = (_among(places, m, mesh) for places in (step.before, step.after))
         ranks = mesh[m]
         if step.kind == "slice":
             tensor = _slice(tensor, new, ranks, rank[m])
+        elif step.kind == "pad":
+            size = local_shape(shape, step.after, mesh, rank)[old.dim]
+            own = _pad(tensor, old.dim, shard_size(size, old.blocks, ranks, 0)).unsqueeze(0)
+            tensor = _join(
+                torch.nn.functional.pad(own, [0, 0] * tensor.ndim + [rank[m], ranks - 1 - rank[m]]),
+                old,
+                size,
+            )
         elif step.kind == "make-partial":
             tensor = _make_partial(tensor, old, new, ranks, rank[m])
         elif step.kind == "all-reduce":
@@ -36,6 +44,15 @@ def follow(
             wanted = local_shape(shape, step.after, mesh, rank)
             tensor = _exchange(tensor, old, new, wanted, ranks, m, peers)
     return tensor.contiguous()
+
+
+def _among(places: Places, m: int, mesh: Mesh) -> Place:
+    """Return a place as it is within the later cuts of its dim. A route touches no other."""
+    place = places[m]
+    is_within = any(
+        p.dim == place.dim and n > 1 for p, n in zip(places[m + 1 :], mesh[m + 1 :], strict=True)
+    )
+    return place._replace(blocks=1) if place.kind == "S" and is_within else place
 
 
 def _exchange(
@@ -110,8 +127,12 @@ def _join(pieces: torch.Tensor, place: Place, size: int) -> torch.Tensor:
 
 def _positions(size: int, blocks: int, ranks: int, device: torch.device) -> torch.Tensor:
     """Return where each index of a strided dim lies when the padded shards stand in a row."""
-    length, full, rest = block_sizes(size, blocks)
     index = torch.arange(size, device=device)
+    if blocks == HEAD_TAIL:
+        half = size // ranks // 2
+        own = index // half
+        return torch.where(own < ranks, 2 * own, 4 * ranks - 1 - 2 * own) * half + index % half
+    length, full, rest = block_sizes(size, blocks)
     block, within = index // max(length, 1), index % max(length, 1)
     full_step = ceil_div(length, ranks)
     step = torch.where(block < full, full_step, ceil_div(rest, ranks))

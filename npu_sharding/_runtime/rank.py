@@ -56,10 +56,31 @@ class RankRun:
         arguments.update(self.size_arguments)
         for dim in (dim for dim, way in self._empties.items() if way == "borrow"):
             self._borrow(dim, arguments)
-        if self._skips:
-            return self._without_kernel(arguments)
+        if "skip" not in self._empties.values():
+            return self._call(op, arguments)
+        result = self._without_kernel(arguments) if self._skips else self._call(op, dict(arguments))
+        results = list(call.signature.as_tuple(result))
+        return self._alike_on_all_ranks(results, arguments)
+
+    def _alike_on_all_ranks(self, results: list[Any], arguments: Arguments) -> Any:
+        """A kernel may give None or a tensor for what it leaves out, and a rank that skips it
+        cannot know which. So an alias is always there, and an absent input's gradient never."""
+        expanded = self.plan.call.expanded
+        for slot in (
+            slot for slot in expanded.outputs if slot.operand.source and slot.index is None
+        ):
+            if slot.source is None:
+                results[slot.key] = None
+            elif slot.operand.role == "alias" and results[slot.key] is None:
+                source = expanded.inputs[slot.source]
+                results[slot.key] = get(arguments, source.key, source.index).clone()
+        return self.plan.call.signature.as_result(results)
+
+    def _call(self, op: Callable[..., Any], arguments: Arguments) -> Any:
+        call = self.plan.call
         body = call.form.body if self.plan.runs_body else None
-        if (function := body.run if body else call.form.kernel) is None:
+        kernel = (call.form.empty if self.empty else None) or call.form.kernel
+        if (function := body.run if body else kernel) is None:
             return op(**arguments)
         known = call.whole_for(function) | call.signature.defaults | arguments
         return call_by_name(function, known, Part(self)) if body else call_by_name(function, known)
@@ -87,14 +108,11 @@ class RankRun:
                 return info
             n = slot_number(plan, position, index)
             slot, shape = call.expanded.outputs[n], list(info.shape)
-            if slot.operand.role == "alias" and slot.source is not None:
-                return tensors[slot.source].clone()
+            if slot.operand.role == "alias":
+                return None
             for d, size in enumerate(call.shape(slot, self.sizes)[: len(shape)]):
                 shape[d] = size if any(place.dim == d for place in plan.outputs[n]) else shape[d]
-            is_left_out = slot.optional and info.shape in ((), (0,)) and len(slot.dims) != info.ndim
-            blank = tensors[0].new_empty(
-                info.shape if is_left_out or info.shape == (0,) else shape, dtype=info.dtype
-            )
+            blank = tensors[0].new_empty(shape, dtype=info.dtype)
             return _neutral(blank, next((p.op for p in plan.outputs[n] if p.op), "sum"))
 
         assert plan.rehearsal is not None  # or the plan would borrow
@@ -193,6 +211,10 @@ class Part:
 
     def splits(self, dim: str) -> bool:
         return any(name in self._plan.cuts for name in self._dims(dim))
+
+    def ranks(self, dim: str) -> int:
+        """Return among how many ranks a dim is split."""
+        return math.prod(self._plan.call.mesh[m] for m in self._plan.mesh_dims(dim))
 
     def runs(self, dim: str) -> list[tuple[int, int]]:
         """Return the global start and the length of each stretch of a dim that this rank holds.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -10,6 +11,7 @@ from .._adapter import internals, registry
 from .._adapter.prepared import PreparedCall
 from .._adapter.record import OpRecord
 from .._notation.rules import Places, format_table
+from .._planning.context import ContextPlan
 from .._planning.plan import Plan, Transfer
 from .._planning.search import options_for
 from .names import entry_for_call
@@ -17,7 +19,11 @@ from .names import entry_for_call
 
 @dataclass(frozen=True)
 class Explanation:
-    """`bytes` is what the busiest rank sends; None for a call that stays with another rule."""
+    """`bytes` is what the busiest rank sends; None for a call that stays with another rule.
+
+    `share` is that rank's part of the work, and `working` the number of ranks that have work of
+    their own.
+    """
 
     op: str
     mesh: tuple[int, ...]
@@ -28,6 +34,8 @@ class Explanation:
     outputs: dict[str, list[str]] = field(default_factory=dict)
     transfers: list[Transfer] = field(default_factory=list)
     reasons: list[str] = field(default_factory=list)
+    share: float | None = None
+    working: int | None = None
 
     def __str__(self) -> str:
         lines = [f"{self.op} on a mesh of {'x'.join(map(str, self.mesh))}"]
@@ -43,6 +51,12 @@ class Explanation:
             f"  {t.collective} of {t.tensor} on mesh dim {t.mesh_dim}: {t.bytes:,} bytes"
             for t in self.transfers
         ]
+        if self.share is not None and self.working is not None:
+            lines.append(f"the busiest rank does {100 * self.share:.3g}% of the work")
+            if idle := math.prod(self.mesh) - self.working:
+                lines[-1] += (
+                    f"; {idle} of {math.prod(self.mesh)} ranks are idle, or repeat another's"
+                )
         return "\n".join(lines + self.reasons)
 
     def to_dict(self) -> dict[str, Any]:
@@ -86,16 +100,29 @@ def describe(
 
     inputs, outputs = call.expanded.inputs, call.expanded.outputs
     placed = (
-        by_name(inputs, call.places),
+        by_name(inputs, plan.given.places),
         by_name(inputs, plan.inputs),
-        by_name(outputs, plan.outputs),
+        by_name(outputs, plan.final),
     )
     return Explanation(
-        name, mesh, plan.bytes, [rule.name for rule in plan.rules], *placed, plan.transfers, reasons
+        name,
+        mesh,
+        plan.bytes,
+        [rule.name for rule in plan.rules],
+        *placed,
+        plan.transfers,
+        reasons,
+        plan.share,
+        plan.working,
     )
 
 
 def _reasons(plan: Plan) -> Iterator[str]:
+    if isinstance(plan, ContextPlan) and (plan.homes or plan.repeats):
+        for i, repeat in plan.repeats.items():
+            name = plan.call.expanded.inputs[i].name
+            yield f"Each head of '{name}' is repeated {repeat.times} times, to reach all ranks."
+        return
     for i, slot in enumerate(plan.call.expanded.inputs):
         for m, place in enumerate(plan.call.places[i]):
             if place.kind != "R" and place != plan.inputs[i][m] and plan.call.mesh[m] > 1:
