@@ -55,7 +55,7 @@ class Shape(NamedTuple):
                 f"'head_num' is {heads}, with 'query' {list(q.shape)} and 'key' {list(k.shape)}. "
                 "Pass the number of query heads on all ranks, a multiple of the key heads."
             )
-        if layout == "TND":
+        if layout == "TND" and has_ends(call):
             _check_ends(call)
         return cls(layout, heads, int(key_heads))
 
@@ -73,10 +73,21 @@ class Shape(NamedTuple):
 
 def ends_of(call: Call, name: str) -> list[int]:
     """Return the ends of the packed sequences. The device lets a list be filled up with zeros."""
-    ends = list(call.get(name) or ())
+    given = call.get(name)
+    ends = list(given.tolist() if hasattr(given, "tolist") else given or ())
     while len(ends) > 1 and ends[-1] == 0:
         ends.pop()
     return ends
+
+
+def has_ends(call: Call) -> bool:
+    """Whether the ends can be read. The v3 ops take tensors, which have no values while traced."""
+    given = [call.get(f"actual_seq_{x}len") for x in ("q", "kv")]
+    is_real = [
+        type(x) is Tensor and not x.is_meta if isinstance(x, Tensor) else hasattr(x, "tolist")
+        for x in given
+    ]
+    return all(real or not hasattr(x, "shape") for x, real in zip(given, is_real, strict=True))
 
 
 def _check_ends(call: Call) -> None:
@@ -191,7 +202,15 @@ def _operands(call: Call) -> tuple[Shape, Tensor, Tensor, Tensor]:
     return shape, shape.to_heads(call["query"], shape.heads), k, v
 
 
-def forward(**call: Any) -> Any:
+def _dropout_state(is_v3: bool, query: Tensor, count: int) -> Any:
+    """Return the seed and the offset, which are CPU tensors in v3; before it, the count too."""
+    if not is_v3:
+        return 0, 0, count
+    device = "meta" if query.is_meta else "cpu"
+    return [torch.zeros(1, dtype=torch.int64, device=device) for _ in range(2)]
+
+
+def forward(is_v3: bool, **call: Any) -> Any:
     shape, q, k, v = _operands(call)
     sink = q.new_full((1,), -torch.inf) if call.get("sink") is None else call["sink"]
     sink = sink.view(-1, 1, 1)
@@ -208,7 +227,12 @@ def forward(**call: Any) -> Any:
         statistics = [s[0].transpose(0, 1).contiguous() for s in statistics]
         statistics = [by_head(s, call) if is_head_major(call) else s for s in statistics]
     query = call["query"]
-    return shape.from_heads(y, query), *statistics, query.new_empty(0), 0, 0, score_count(call)
+    return (
+        shape.from_heads(y, query),
+        *statistics,
+        query.new_empty(0),
+        *_dropout_state(is_v3, query, score_count(call)),
+    )
 
 
 def backward(**call: Any) -> Any:
@@ -240,7 +264,7 @@ def backward(**call: Any) -> Any:
     return *(shape.from_heads(t, call["query"]) for t in (dq, dk, dv)), dpse, dsink
 
 
-def forward_fake(**call: Any) -> Any:
+def forward_fake(is_v3: bool, **call: Any) -> Any:
     shape, q, v = Shape.of(call), call["query"], call["value"]
     width = v.shape[-1] * (shape.heads // shape.key_heads if "H" in shape.layout else 1)
     if shape.layout == "TND":
@@ -248,7 +272,12 @@ def forward_fake(**call: Any) -> Any:
     else:
         rows = [q.shape[shape.layout.index("B")], shape.heads, q.shape[shape.layout.index("S")]]
     statistics = [q.new_empty(*rows, 8, dtype=wide_dtype(q.dtype)) for _ in range(2)]
-    return q.new_empty(*q.shape[:-1], width), *statistics, q.new_empty(0), 0, 0, 0
+    return (
+        q.new_empty(*q.shape[:-1], width),
+        *statistics,
+        q.new_empty(0),
+        *_dropout_state(is_v3, q, 0),
+    )
 
 
 def backward_fake(**call: Any) -> Any:

@@ -204,28 +204,3 @@ grouped_matmul_add = declare(
 grouped_matmul_by_list = declare(
     "npu_grouped_matmul.List" + _GROUPED.format("int[]", "ScalarType? output_dtype=None"), "y"
 )
-
-_MASKS = "Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None"
-_WINDOW = (
-    "float keep_prob=1., int pre_tockens=2147483647, int next_tockens=2147483647,"
-    " int inner_precise=0"
-)
-_MODES = (
-    "int[]? prefix=None, int[]? actual_seq_qlen=None, int[]? actual_seq_kvlen=None,"
-    ' int sparse_mode=0, bool gen_mask_parallel=True, bool sync=False, str softmax_layout="",'
-    " Tensor? sink=None"
-)
-attention = declare(
-    "npu_fusion_attention(Tensor query, Tensor key, Tensor value, int head_num, str input_layout,"
-    f" {_MASKS}, float scale=1., {_WINDOW}, {_MODES}, Tensor? dropout_mask=None, int seed=0,"
-    " int offset=0) -> (Tensor, Tensor, Tensor, Tensor, int, int, int)",
-    "y softmax_max softmax_sum softmax_in used_seed used_offset numels",
-)
-attention_grad = declare(
-    "npu_fusion_attention_grad(Tensor query, Tensor key, Tensor value, Tensor dy, int head_num,"
-    f" str input_layout, *, {_MASKS}, Tensor? softmax_max=None, Tensor? softmax_sum=None,"
-    f" Tensor? softmax_in=None, Tensor? attention_in=None, float scale_value=1., {_WINDOW},"
-    f" int seed=0, int offset=0, int numels=0, {_MODES})"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-    "dq dk dv dpse dsink",
-)

@@ -1,128 +1,126 @@
-"""Fused attention, in five layouts and with grouped-query heads.
+"""Fused attention, in five layouts and with grouped-query heads. docs/attention.md has examples.
 
-The batch `b` splits, and so do the key heads `n`, each with its group `g` of query heads;
-`head_num` is made local. A single key head is shared instead, and the query heads split.
-Dropout and the prefix and split-query modes are not covered. The maths is in `_attention.py`.
+- The batch `b` splits freely.
+- So do the key heads `n`, each with its group `g` of query heads. A single key head is shared
+  instead, and `g` splits. `head_num` is made local.
+- The queries `s` split through a body, which needs all the keys `t` that they look at. Packed
+  documents that end where the shards do need only their own: there `s+t` split together.
+
+Dropout and the prefix and split-query modes are not covered. The formula is in `_attention.py`,
+and the bodies are in `_attention_shards.py`.
 """
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
 
-from npu_sharding import Body, Form, Part
+from npu_sharding import Body, Form
 
 from . import _attention as maths
-from ._common import leaf
-from ._schemas import attention, attention_grad
+from . import _attention_shards as shards
+from ._attention_schemas import attention, attention_grad, attention_grad_v3, attention_v3
 
-_DENSE = {"BSND": "B S N D", "BNSD": "B N S D", "BSH": "B S (N D)", "SBH": "S B (N D)"}
+_DENSE = {
+    "input_layout": {"BSND": "B S N D", "BNSD": "B N S D", "BSH": "B S (N D)", "SBH": "S B (N D)"}
+}
+_PACKED = {"input_layout": {"TND": "T N D"}}
+
+_FORWARD = """query: <{b} s (n g) d>, key: <{b} t n d>, value: <{b} t n e>, sink?: (n g), {masks}
+    -> y: <{b} s (n g) e>, softmax_max: {rows}{how}, softmax_sum: {rows}{how}, softmax_in: -"""
+_BACKWARD = """query: <{b} s (n g) d>, key: <{b} t n d>, value: <{b} t n e>, sink?: (n g), {masks},
+    dy: <{b} s (n g) e>, attention_in?: <{b} s (n g) e>, softmax_max?: {rows}, softmax_sum?: {rows},
+    softmax_in?: - -> grad(query), grad(key), grad(value), {dpse}, grad(sink)"""
+#: What a rank takes whole. An op that lacks one of these tensors passes it over.
+_WHOLE = "padding_mask?: -, dropout_mask?: -"
+_WHOLE_V3 = "padding_mask?: -, actual_seq_qlen?: -, actual_seq_kvlen?: -, seed?: -, offset?: -"
 
 
-def _cases(rest: str, heads: Any) -> list[Form]:
-    dense = """query: <b s (n g) d>, key: <b t n d>, value: <b t n e>, sink?: (n g),
-        pse?: #b #(n g) ? ?, atten_mask?: #b #(n g) ? ?"""
-    packed = "query: s (n g) d, key: t n d, value: t n e, sink?: (n g), atten_mask?: ? ?"
-    tnd = {"input_layout": {"TND": "T N D"}}
+def _cases(pattern: str, whole: str, body: Any) -> list[Form]:
+    def dense(mask: str, when: Any) -> Form:
+        masks = f"pse?: #b #(n g) #s #t, atten_mask?: {mask}, {whole}"
+        text = pattern.format(b="b", masks=masks, rows="b (n g) s 8", how="", dpse="grad(pse)")
+        return Form(
+            text, when=when, layouts=_DENSE, split="b n g", body=Body(body, split="s", strided=True)
+        )
+
+    def packed(rows: str, how: str, when: Any, split: str, by_body: str) -> Form:
+        masks, dpse = f"pse?: -, atten_mask?: ? ?, {whole}", "dpse?: *? | same n g s"
+        text = pattern.format(b="", masks=masks, rows=rows, how=how, dpse=dpse)
+        own = Body(body, split=by_body, strided=True, where=shards.has_its_keys)
+        return Form(text, when=when, layouts=_PACKED, split=split, body=own)
+
     return [
-        Form(
-            dense + rest.format(y="<b s (n g) e>", stat="b (n g) s 8", how="", dpse="grad(pse)"),
-            layouts={"input_layout": _DENSE},
-            split="b n g",
-        ),
-        Form(
-            packed
-            + rest.format(y="s (n g) e", stat="s (n g) 8", how="", dpse="dpse?: *? | same n g"),
-            layouts=tnd,
-            when=lambda softmax_layout="": softmax_layout == "TND",
-            split="n g",
-        ),
-        Form(
-            packed
-            + rest.format(
-                y="s (n g) e", stat="s ? 8", how=" | same n g", dpse="dpse?: *? | same n g"
-            ),
-            layouts=tnd,
-            body=Body(heads, split="n g"),
-        ),
+        dense("#b #(n g) s t", when={"sparse_mode": (0, 1)}),
+        dense("-", when=None),  # the causal modes take one fixed template
+        packed("s (n g) 8", "", lambda softmax_layout="": softmax_layout == "TND", "n g", "s s+t"),
+        # By default these statistics lie head by head within each document.
+        packed("s ? 8", " | same n g", None, "", "n g s s+t"),
     ]
 
 
-def _with_global_count(whole: Any, **local: Any) -> Any:
-    *outputs, count = attention(**local)
-    return *outputs, maths.score_count(whole) if count or local["query"].is_meta else 0
-
-
-def _first_head(part: Part) -> int:
-    return part.offset("n") * part.size("g") + part.offset("g")
-
-
-def _own_heads(part: Part, whole: Any, **local: Any) -> Any:
-    y, *statistics, unused, seed, offset, count = _with_global_count(whole, **local)
-    own = torch.stack([maths.by_token(values, local)[..., 0] for values in statistics])
-    first = _first_head(part)
-    padded = torch.nn.functional.pad(own, (first, whole["head_num"] - first - own.shape[2]))
-    joined = part.all_reduce(part.all_reduce(padded, "n"), "g").unsqueeze(3).expand(-1, -1, -1, 8)
-    return y, *(maths.by_head(values, local) for values in joined), unused, seed, offset, count
-
-
-def _own_heads_grad(part: Part, **local: Any) -> Any:
-    for name in ("softmax_max", "softmax_sum"):
-        own = maths.by_token(local[name], local).narrow(1, _first_head(part), local["head_num"])
-        local[name] = maths.by_head(own, local)
-    return attention_grad(**local)
-
-
-def _with_pse_gradient(**local: Any) -> Any:
-    dq, dk, dv, _, dsink = attention_grad(**local)
-    return dq, dk, dv, maths.backward(**local)[3], dsink
-
-
-def _samples() -> list[dict[str, Any]]:
+def _samples(ends: Any) -> list[dict[str, Any]]:
     def sample(layout: str, heads: int, q: Any, k: Any, **rest: Any) -> dict[str, Any]:
-        tensors = {"query": leaf(*q), "key": leaf(*k), "value": leaf(*k)}
-        return tensors | {"head_num": heads, "input_layout": layout, "scale": 0.5} | rest
+        tensors = (torch.randn(shape).bfloat16().requires_grad_() for shape in (q, k, k))
+        call = {"head_num": heads, "input_layout": layout, "scale": 0.5}
+        return dict(zip(("query", "key", "value"), tensors, strict=True)) | call | rest
 
-    mask = torch.rand(3, 1, 2, 3) < 0.3
-    ends = {"actual_seq_qlen": [2, 5], "actual_seq_kvlen": [3, 6]}
+    window = {"atten_mask": torch.ones(2048, 2048, dtype=torch.bool).triu(1), "sparse_mode": 4}
+    packed = {"actual_seq_qlen": ends([2, 4]), "actual_seq_kvlen": ends([3, 6])}
     return [
-        sample("BSH", 8, (3, 2, 32), (3, 3, 16), atten_mask=mask, sparse_mode=1, sink=leaf(8)),
-        sample("BNSD", 3, (2, 3, 2, 4), (2, 1, 3, 4), pse=torch.randn(1, 3, 2, 3)),
-        sample("TND", 3, (5, 3, 4), (6, 3, 4), **ends),
+        sample(
+            "BSH", 4, (2, 3, 16), (2, 3, 8), atten_mask=torch.rand(2, 1, 3, 3) < 0.3, sparse_mode=1
+        ),
+        sample("BNSD", 3, (1, 3, 4, 4), (1, 1, 5, 4), pre_tockens=1, next_tockens=0, **window),
+        sample("TND", 2, (4, 2, 4), (6, 2, 4), sink=torch.randn(2, requires_grad=True), **packed),
     ]
 
 
 _OPTIONS: dict[str, Any] = {
     "sizes": {"head_num": "(n g)"},
+    "sequence": "s t",
     "requires": lambda **call: maths.Shape.of(call),
     "unless": maths.uncovered,
-    "plain": {"atten_mask": lambda: (-3,)},
 }
-attention.spec(
-    _cases(
-        " -> y: {y}, softmax_max: {stat}{how}, softmax_sum: {stat}{how}, softmax_in: -", _own_heads
-    ),
-    linear="value -> y",
-    kernel=_with_global_count,
-    samples=_samples,
-    **_OPTIONS,
-)
-attention.differentiate(
-    attention_grad, of="query key value pse sink", attention_in="y", scale_value="scale",
-    seed="used_seed", offset="used_offset",
-)  # fmt: skip
-attention_grad.amend(lambda pse: pse is not None and pse.requires_grad, kernel=_with_pse_gradient)
-attention_grad.spec(
-    _cases(
-        ", dy: {y}, attention_in?: {y}, softmax_max?: {stat}, softmax_sum?: {stat}, softmax_in?: -"
-        " -> grad(query), grad(key), grad(value), {dpse}, grad(sink)",
-        _own_heads_grad,
-    ),
-    linear="dy",
-    **_OPTIONS,
-)
-attention.reference(maths.forward)
-attention.fake(maths.forward_fake)
-attention_grad.reference(maths.backward)
-attention_grad.fake(maths.backward_fake)
+for _forward, _backward, _is_v3 in (
+    (attention, attention_grad, False),
+    (attention_v3, attention_grad_v3, True),
+):
+    _whole = _WHOLE_V3 if _is_v3 else _WHOLE
+    _reads = "actual_seq_qlen actual_seq_kvlen" * _is_v3
+    # A mask's size of 1 on the axis of heads is a broadcast, also with one head on each rank.
+    _plain = dict.fromkeys(["atten_mask", *_reads.split()], lambda: (-3,))
+    _forward.spec(
+        _cases(
+            _FORWARD + ", used_seed: -, used_offset: -" * _is_v3,
+            _whole,
+            partial(shards.forward, _forward),
+        ),
+        linear="value -> y",
+        kernel=None if _is_v3 else partial(shards.with_global_count, _forward),
+        samples=partial(_samples, torch.tensor if _is_v3 else list),
+        plain=_plain,
+        reads=_reads,
+        **_OPTIONS,
+    )
+    _forward.differentiate(
+        _backward, of="query key value pse sink", attention_in="y", scale_value="scale",
+        seed="used_seed", offset="used_offset",
+    )  # fmt: skip
+    _backward.amend(
+        lambda pse: pse is not None and pse.requires_grad,
+        kernel=partial(shards.with_pse_gradient, _backward),
+    )
+    _backward.spec(
+        _cases(_BACKWARD, _whole, partial(shards.backward, _backward)),
+        linear="dy",
+        plain=_plain,
+        reads=_reads,
+        **_OPTIONS,
+    )
+    _forward.reference(partial(maths.forward, _is_v3))
+    _forward.fake(partial(maths.forward_fake, _is_v3))
+    _backward.reference(maths.backward)
+    _backward.fake(maths.backward_fake)

@@ -26,19 +26,32 @@ def record(text):
     return {"call": text, "rules": sorted(rules), "plans": plans}
 
 
-#: The ops that have gained rules, with what tells those: a strided shard of a packed dim.
-GAINED = {
-    "npu_swiglu": "/",
-    "npu_swiglu_backward": "/",
-    "npu_fusion_attention": "/",
-    "npu_fusion_attention_grad": "/",
-}
-
-
-@pytest.mark.parametrize("op", dict.fromkeys(call.split()[0] for call in CALLS))
-def test_rules_and_bytes_are_the_released_ones(op):
+def frozen_and_found(op):
     frozen = {line["call"]: line for line in map(json.loads, FROZEN.read_text().splitlines())}
-    for call in (call for call in CALLS if call.split()[0] == op):
-        found = record(call)
-        found["rules"] = [rule for rule in found["rules"] if GAINED.get(op, "none") not in rule]
-        assert found == frozen[call]
+    return [(frozen[call], record(call)) for call in CALLS if call.split()[0] == op]
+
+
+OPS = dict.fromkeys(call.split()[0] for call in CALLS)
+
+
+@pytest.mark.parametrize("op", [op for op in OPS if "attention" not in op])
+def test_rules_and_bytes_are_the_released_ones(op):
+    """SwiGLU has gained a rule, for a strided shard of its packed dim."""
+    for frozen, found in frozen_and_found(op):
+        found["rules"] = [rule for rule in found["rules"] if not ("swiglu" in op and "/" in rule)]
+        assert found == frozen
+
+
+@pytest.mark.parametrize("op", [op for op in OPS if "attention" in op])
+def test_attention_keeps_its_rules_and_sends_more_only_to_keep_a_sequence_or_employ_a_rank(op):
+    for frozen, found in frozen_and_found(op):
+        assert set(frozen["rules"]) <= set(found["rules"])
+        plans = zip(placed(frozen["call"]), frozen["plans"], found["plans"], strict=True)
+        for (mesh, words), (old_bytes, old_places), (new_bytes, _) in plans:
+            layout = words[4].partition("=")[2]
+            query = words[0].rpartition(":")[2].split(",")
+            by_sequence = f"S{layout.replace('T', 'S').index('S')}" in query
+            pairs = list(zip(query, old_places.split(), strict=True))
+            was_idle = any(came != "R" and left in ("R", "P") for came, left in pairs)
+            was_idle |= mesh == (3,) and old_places == f"S({layout.find('B')})"  # 4 as 2, 2 and 0
+            assert new_bytes <= old_bytes or by_sequence or was_idle, (mesh, words)

@@ -1,0 +1,166 @@
+"""Attention over a sharded sequence: bytes, memory, and the cost to plain tensors.
+
+torchrun --standalone --nproc-per-node 4 -m benchmarks.attention
+"""
+
+import json
+import time
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard
+
+import npu_sharding
+from benchmarks.bytes_sent import Arrive
+from benchmarks.host_time import fake_mesh, placed
+from benchmarks.wire import Wire
+from npu_sharding._adapter import staging
+from npu_sharding._tools.harness.assertion import distribute
+
+attention, HEADS, WIDTH = torch.ops.npu.npu_fusion_attention, 8, 16
+
+
+class Case(NamedTuple):
+    name: str
+    key_heads: int
+    target: float
+    by_sequence: bool = True
+    layout: str = "BSND"
+
+
+CASES = [
+    Case("8 key heads, by sequence", 8, 1.5),
+    Case("2 key heads, by sequence", 2, 1.125),
+    Case("1 key head, by sequence", 1, 0.5625),
+    Case("2 key heads; query by head, keys replicated", 2, 0.75, by_sequence=False),
+    Case("TND, documents that end where the shards do", 8, 0, layout="TND"),
+]
+
+
+def tensors_of(case, length):
+    torch.manual_seed(0)
+    batch = [] if case.layout == "TND" else [1]
+    return [torch.randn(*batch, length, n, WIDTH) for n in (HEADS, case.key_heads, case.key_heads)]
+
+
+def round_trip(case, mesh, length=64):
+    """Return the bytes that a rank sends over those of the whole query, and q, k and v.
+
+    The output and every gradient end where their input was.
+    """
+    tensors, options = tensors_of(case, length), {}
+    placements = [Shard(case.layout.index("N") - 1)] * 3
+    if not case.by_sequence:
+        placements = [Shard(2), Replicate(), Replicate()]
+    if case.layout == "TND":
+        ends = list(range(length // 8, length + 1, length // 8))
+        options = {"actual_seq_qlen": ends, "actual_seq_kvlen": ends}
+    args = [
+        distribute(t.requires_grad_(), mesh, [p]) for t, p in zip(tensors, placements, strict=True)
+    ]
+    with Wire() as wire:
+        y = Arrive.apply(attention(*args, HEADS, case.layout, **options)[0], placements[0])
+        for grad, placement in zip(
+            torch.autograd.grad(y, args, y.detach()), placements, strict=True
+        ):
+            grad.redistribute(placements=[placement])
+    return wire.bytes / tensors[0].nbytes, tensors
+
+
+def ulysses(case, mesh, length=64):
+    """The same figure for all-to-alls written by hand, with key heads repeated up to the ranks."""
+    ranks = mesh.size()
+
+    def trade(x, cut, join):
+        pieces = torch.stack(x.chunk(ranks, cut))
+        pieces = funcol.all_to_all_single(pieces, [1] * ranks, [1] * ranks, mesh)
+        return torch.cat(list(pieces), join)
+
+    tensors = tensors_of(case._replace(layout="BSND"), length)
+    own = [t.chunk(ranks, 1)[mesh.get_local_rank()] for t in tensors]
+    with Wire() as wire:
+        repeated = (t.repeat_interleave(max(1, ranks // t.shape[2]), 2) for t in own)
+        traded = [trade(t, 2, 1).requires_grad_() for t in repeated]
+        y = attention(*traded, HEADS // ranks, "BSND")[0]
+        dy = trade(trade(y.detach(), 1, 2), 2, 1)
+        for grad in torch.autograd.grad(y, traded, dy):
+            trade(grad, 1, 2)
+    return wire.bytes / tensors[0].nbytes
+
+
+def scaling(ranks, length=131072, heads=32, key_heads=8, width=128):
+    """Return the rule, and the bytes that a rank sends and keeps, for one layer of Llama-3-8B.
+
+    The call runs on meta tensors and a fake process group.
+    """
+    kept = []
+
+    def note(tensor):
+        kept.append(getattr(tensor, "_local_tensor", tensor).nbytes)
+        return tensor
+
+    with fake_mesh(ranks) as mesh:
+        local = (
+            torch.empty(1, length // ranks, n, width, dtype=torch.bfloat16, device="meta")
+            for n in (heads, key_heads, key_heads)
+        )
+        args = [placed(mesh, t.requires_grad_(), [Shard(1)]) for t in local]
+        with Wire() as wire:
+            with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+                y = attention(*args, heads, "BSND")[0]
+            y.backward(y.detach())
+        return npu_sharding.explain(attention, *args, heads, "BSND").rules[0], wire.bytes, sum(kept)
+
+
+def plain_cost(turns=201):
+    """Return the seconds of a tiny call on plain tensors: without the kernel that moves a
+    DTensor's inputs ahead of autograd, and with it."""
+    q = torch.ones(1, 2, 1, 4, requires_grad=True)
+
+    def seconds():
+        start = time.thread_time()
+        for _ in range(5):
+            attention(q, q, q, 1, "BSND")
+        return (time.thread_time() - start) / 5
+
+    pairs = []
+    for _ in range(turns):
+        staging._libraries.pop(attention.default)._destroy()
+        npu_sharding.disable()
+        without = seconds()
+        npu_sharding.enable()
+        pairs.append((without, seconds()))
+    return sorted(pairs, key=lambda pair: pair[1] / pair[0])[turns // 2]
+
+
+def main():
+    """Under torchrun: print the figures as JSON. Without torch_npu the peer has no rule."""
+    dist.init_process_group("gloo")
+    mesh = init_device_mesh("cpu", (4,))
+    rows = [
+        [
+            c.name,
+            None,
+            ulysses(c, mesh) if c.by_sequence else None,
+            round_trip(c, mesh)[0],
+            c.target,
+        ]
+        for c in CASES
+    ]
+    npu_sharding.disable()
+    for row, case in zip(rows, CASES, strict=True):
+        try:
+            row[1] = round_trip(case, mesh)[0]
+        except (RuntimeError, ValueError) as error:
+            row[1] = f"raises {type(error).__name__}"
+    if dist.get_rank() == 0:
+        print(json.dumps(rows))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

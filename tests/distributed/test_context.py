@@ -1,0 +1,249 @@
+"""Attention over a sharded sequence, against the same call in one process."""
+
+import itertools
+from contextlib import contextmanager
+
+import pytest
+import torch
+from support.calls import leaf, npu
+from support.device_kernels import device_kernels, replaced_kernels
+from support.placing import P, R, S, assert_values, place, torch_before, whole
+from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
+
+import npu_sharding
+from benchmarks.attention import CASES, round_trip
+from benchmarks.wire import Wire
+from npu_sharding import ShardingError, debug
+from npu_sharding.testing import assert_matches_whole
+
+TEMPLATE = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
+#: From BSND to each layout, with the axis of its sequence.
+LAYOUTS = {
+    "BSND": (lambda t: t, 1),
+    "BNSD": (lambda t: t.transpose(1, 2), 2),
+    "BSH": (lambda t: t.flatten(2), 1),
+    "SBH": (lambda t: t.flatten(2).transpose(0, 1), 0),
+    "TND": (lambda t: t[0], 0),
+}
+MODES = {
+    "no mask": {},
+    "given": {"sparse_mode": 0},
+    "top left": {"sparse_mode": 2},
+    "bottom right": {"sparse_mode": 3},
+    "window": {"sparse_mode": 4, "pre_tockens": 3, "next_tockens": 1},
+}
+
+
+def call_of(layout, heads, key_heads, mode, length=12, extra=0, ends=None, v3=False, **options):
+    """Return attention as a function of q, k, v and a sink, and those. Its mask stays plain."""
+    shapes = (length, heads), (length + extra, key_heads), (length + extra, key_heads)
+    tensors = [
+        LAYOUTS[layout][0](torch.randn(1, *s, 4)).contiguous().requires_grad_() for s in shapes
+    ]
+    rows, columns = length, length + extra
+    if layout == "TND":
+        ends = ends or [2, 7, 8, length]
+        lists = {"actual_seq_qlen": ends, "actual_seq_kvlen": [*ends[:-1], ends[-1] + extra]}
+        rows, columns = (max(b - a for a, b in itertools.pairwise([0, *e])) for e in lists.values())
+        options |= {k: torch.tensor(e, device="cpu") if v3 else [*e, 0] for k, e in lists.items()}
+    if mode != "no mask":
+        given = (torch.rand(rows, columns) < 0.4).index_fill(1, torch.tensor([0]), False)
+        options["atten_mask"] = given if mode == "given" else TEMPLATE.to(given.device)
+    op = npu.npu_fusion_attention_v3 if v3 else npu.npu_fusion_attention
+
+    def attend(q, k, v, sink=None):
+        return op(q, k, v, heads, layout, scale=0.5, sink=sink, **MODES[mode], **options)[:3]
+
+    return attend, tensors, LAYOUTS[layout][1]
+
+
+def assert_stays(mesh, attend, tensors, placements, *others):
+    args = [place(mesh, t, *placements) for t in tensors]
+    assert assert_matches_whole(attend, *args, *others)[0].placements == tuple(placements)
+    y = attend(*args, *others)[0]
+    grads = torch.autograd.grad(y, args, y.detach())
+    assert [grad.placements for grad in grads] == [tuple(placements)] * 3
+
+
+@pytest.mark.parametrize(
+    ("heads", "key_heads"), [(4, 4), (16, 2), (3, 1)], ids=["trade", "repeat or gather", "gather"]
+)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_output_and_gradients_lie_where_the_query_did(mesh, layout, heads, key_heads):
+    """Lengths of 9 leave a rank empty, and of 10 uneven shards. TND documents cross ranks."""
+    for n, mode in enumerate(MODES):
+        attend, tensors, axis = call_of(
+            layout, heads, key_heads, mode, [12, 10, 9][n % 3], extra=n % 2 * 3, v3=n == 3
+        )
+        with device_kernels():
+            assert_stays(mesh, attend, tensors, [S(axis)], place(mesh, leaf(heads)))
+
+
+@pytest.mark.parametrize("v3", [False, True])
+@pytest.mark.parametrize("softmax_layout", ["", "TND"])
+def test_documents_that_end_with_the_shards_send_nothing(mesh, softmax_layout, v3):
+    attend, tensors, _ = call_of(
+        "TND", 4, 2, "bottom right", ends=[1, 3, 6, 9, 11, 12], v3=v3, softmax_layout=softmax_layout
+    )
+    assert_stays(mesh, attend, tensors, [S(0)])
+    with Wire() as wire:
+        y = attend(*(place(mesh, t, S(0)) for t in tensors))[0]
+        y.backward(y.detach())
+    assert wire.sent == []
+
+
+@pytest.mark.parametrize("key_heads", [8, 2, 1])
+@pytest.mark.parametrize("placements", [(S(1), S(1)), (S(1), S(2)), (S(2), S(1))], ids=str)
+def test_two_mesh_dims(make_mesh, placements, key_heads):
+    grid = make_mesh(2, 2)
+    attend, (q, k, v), _ = call_of("BSND", 8, key_heads, "top left")
+    for_keys = [R if p == S(2) and key_heads == 1 else p for p in placements]
+    args = place(grid, q, *placements), place(grid, k, *for_keys), place(grid, v, *for_keys)
+    assert assert_matches_whole(attend, *args)[0].placements == placements
+    plan = npu_sharding.explain(npu.npu_fusion_attention, *args, 8, "BSND")
+    with Wire() as wire:
+        npu.npu_fusion_attention(*args, 8, "BSND")
+    assert (plan.share, plan.working, plan.bytes) == (0.25, 4, wire.bytes)
+    if key_heads == 8:  # four all-to-alls of half a shard, on each mesh dim of the sequence
+        assert wire.bytes == 4 * q.nbytes // 8 * placements.count(S(1))
+
+
+@pytest.mark.parametrize("for_keys", [R, S(2), P], ids=str)
+@pytest.mark.parametrize("layout", ["BSND", "BSH"])
+def test_query_heads_split_though_key_heads_are_fewer_than_ranks(mesh, layout, for_keys):
+    attend, (q, k, v), _ = call_of(layout, 8, 2, "top left")
+    args = place(mesh, q, S(2)), place(mesh, k, for_keys), place(mesh, v, for_keys)
+    assert assert_matches_whole(attend, *args)[0].placements == (S(2),)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_byte_targets_and_each_ranks_share_of_the_scores(mesh, case):
+    seen = []
+
+    def counting(reference, call):
+        if not call["query"].is_meta:
+            seen.append(call["query"].numel() * call["key"].shape[-3])
+        return reference(**call)
+
+    with replaced_kernels({"npu_fusion_attention": counting}), debug.traffic() as totals:
+        ratio, (q, k, _) = round_trip(case, mesh, length=16)
+    assert ratio <= case.target
+    assert totals.total == ratio * q.numel() * 4 or not case.by_sequence
+    assert 0 < sum(seen) <= q.numel() * k.shape[-3] / 4
+
+
+@pytest.mark.parametrize("key_heads", [8, 1])
+def test_a_rank_keeps_only_its_share_for_the_backward_pass(mesh, key_heads):
+    attend, tensors, _ = call_of("BSND", 8, key_heads, "no mask", 16)
+    kept = []
+
+    def note(tensor):
+        kept.append((tensor.to_local() if isinstance(tensor, DTensor) else tensor).nbytes)
+        return tensor
+
+    for args in (tensors, [place(mesh, t, S(1)) for t in tensors]):
+        kept.append(None)
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            attend(*args)
+    middle = kept.index(None, 1)
+    assert sum(kept[middle + 1 :]) == sum(kept[1:middle]) / 4
+
+
+@pytest.mark.parametrize("key_heads", [4, 2, 1])
+@pytest.mark.parametrize("how", ["checkpoint", "compile", "inference", "fallback"])
+def test_with_the_rest_of_torch(mesh, how, key_heads):
+    attend, tensors, _ = call_of("BSND", 4, key_heads, "top left")
+
+    def function(*args):
+        if how == "inference":
+            with torch.inference_mode():
+                return attend(*args)[0].clone()
+        if how == "checkpoint":
+            return checkpoint(attend, *args, use_reentrant=False)[0]
+        if how == "compile" and isinstance(args[0], DTensor):
+            torch.compiler.reset()
+            return torch.compile(attend, fullgraph=True, backend="aot_eager")(*args)[0]
+        return attend(*args)[0]
+
+    with debug.fallback(*["all"] * (how == "fallback")):
+        assert assert_matches_whole(
+            function, *(place(mesh, t, S(1)) for t in tensors)
+        ).placements == (S(1),)
+
+
+@pytest.mark.parametrize("placement", [R, S(1), S(2)], ids=str)
+def test_pse_gets_its_gradient_though_the_device_never_writes_it(mesh, placement):
+    given = leaf(1, 2, 8, 4), leaf(1, 2, 8, 4), leaf(1, 2, 8, 4), leaf(1, 2, 8, 8)
+    q, k, v, pse = given
+    seen = torch.ones(8, 8, dtype=torch.bool).tril()
+    expected = (q @ k.mT + pse).masked_fill(~seen, -torch.inf).softmax(3) @ v
+    args = [place(mesh, t, placement) for t in given]
+    with device_kernels():
+        y = npu.npu_fusion_attention(
+            *args[:3], 2, "BNSD", args[3], None, TEMPLATE.to(q.device), sparse_mode=2
+        )[0]
+        whole(y).square().sum().backward()
+    assert_values(args[3].grad, torch.autograd.grad(expected.square().sum(), pse)[0])
+
+
+@contextmanager
+def context_parallelism(mesh, balanced):
+    """As torchtitan sets it up. Yields the way to shard a tensor, and the style for a module."""
+    from torch.distributed.tensor.experimental import _attention as cp
+
+    def shard(tensor, axis, length):
+        balancer = (
+            cp._HeadTailLoadBalancer(length, mesh.size(), mesh.device_type) if balanced else None
+        )
+        return cp._context_parallel_shard(mesh, [tensor.detach()], [axis], balancer)[0]
+
+    cp._enable_context_parallel_dispatcher()
+    try:
+        yield shard, lambda axis: cp._ContextParallel(axis, cp._ContextParallel.AttentionType.SDPA)
+    finally:
+        cp._disable_context_parallel_dispatcher()
+
+
+needs_style = pytest.mark.skipif(torch_before("2.13"), reason="torch has no such style yet")
+
+
+@needs_style
+@pytest.mark.parametrize("balanced", [True, False])
+@pytest.mark.parametrize(
+    ("layout", "key_heads"), [("BNSD", 4), ("BNSD", 1), ("BSH", 2), ("TND", 4), ("TND", 1)]
+)
+def test_under_torchs_context_parallelism(mesh, layout, key_heads, balanced):
+    for mode in ("top left", "window", "given"):
+        attend, tensors, axis = call_of(layout, 4, key_heads, mode, 16)
+        expected = attend(*tensors)[0]
+        seed = torch.randn_like(expected)
+        expected = expected, *torch.autograd.grad(expected, tensors, seed)
+        module = type(
+            "Attention", (torch.nn.Module,), {"forward": lambda _, *t, f=attend: f(*t)[0]}
+        )()
+        with context_parallelism(mesh, balanced) as (shard, style):
+            torch.distributed.tensor.parallel.parallelize_module(module, mesh, style(axis))
+            own = [shard(t, axis, 16).requires_grad_() for t in tensors]
+            y = module(*own)
+            found = y, *torch.autograd.grad(y, own, shard(seed, axis, 16))
+            torch.testing.assert_close(found, [shard(t, axis, 16) for t in expected])
+
+
+@needs_style
+def test_backward_pass_after_the_balancer_is_off_raises(mesh):
+    attend, tensors, _ = call_of("BSND", 2, 1, "top left", 16)
+    with context_parallelism(mesh, True) as (shard, _):
+        y = attend(
+            *(DTensor.from_local(shard(t, 1, 16).requires_grad_(), mesh, [S(1)]) for t in tensors)
+        )[0]
+        with pytest.raises(ShardingError, match="not cut in 8 equal chunks"):
+            attend(*(place(mesh, t[:, :12], S(1)) for t in tensors))
+    with pytest.raises(ShardingError, match="Run the backward pass inside it too"):
+        y.to_local().sum().backward()
+
+
+def test_explain_says_that_ranks_are_idle(mesh):
+    args = [place(mesh, torch.ones(2, 4, 2, 4), S(0))] * 3
+    text = str(npu_sharding.explain(npu.npu_fusion_attention, *args, 2, "BSND"))
+    assert "the busiest rank does 50% of the work; 2 of 4 ranks are idle" in text
