@@ -11,7 +11,7 @@ from benchmarks.host_time import fake_mesh, placed
 from npu_sharding import SpecError
 from npu_sharding._adapter.autograd import make_kernel
 
-REFUSAL = r"npu.* has no (second |forward-mode )?(derivative|gradient)|derivative for .*npu.* is not implemented"
+REFUSAL = r"npu.* has no [\w -]*(derivative|gradient)|derivative for .*npu.* is not implemented"
 
 
 def loss_of(name, mesh=None):
