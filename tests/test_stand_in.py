@@ -8,6 +8,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 from support.device_kernels import replaced_kernels
+from support.placing import torch_before
+from support.processes import torchrun
 from torch.utils.checkpoint import checkpoint
 
 import npu_sharding
@@ -124,3 +126,12 @@ def test_a_sample_is_skipped_for_the_npu_and_cann_at_hand(monkeypatch, model, ca
         patch.setitem(sys.modules, "torch_npu", SimpleNamespace(npu=device))
         assert reason_to_skip(None, "npu:0", op, {"sink": torch.ones(2)}) == reason
         assert reason_to_skip(None, "npu:0", op, {"sink": None}) is None
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs transformers")
+@pytest.mark.skipif(torch_before("2.13"), reason="nn.Linear takes no sharded sequence")
+def test_stock_models_train_as_the_unpatched_ones():
+    out = torchrun(4, "examples/stock_models.py", "--chip", "A2").stdout
+    assert "Llama: losses and gradients match" in out
+    assert "Qwen3-MoE: losses and gradients match" in out
