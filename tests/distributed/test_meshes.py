@@ -28,9 +28,9 @@ def test_new_groups_join_the_ranks_of_each_dim(mesh):
     assert_values(place(grid, torch.arange(4.0), S(0), P), [0, 1, 2, 3])
 
 
-def test_new_groups_time_out(mesh, monkeypatch):
+def test_new_groups_time_out(make_mesh, monkeypatch):
     with monkeypatch.context() as patch:
-        dist.barrier()
+        dist.barrier(make_mesh(device="cpu").get_group())
         patch.setattr(world, "timeout", timedelta(seconds=3))
         group = world._with_new_groups("cpu", (4,), None).get_group()
     if dist.get_rank() == 0:
