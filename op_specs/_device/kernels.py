@@ -63,6 +63,11 @@ def _grouped_matmul(chip: str, reference: Reference, call: Call) -> Any:
     return y if any(x.numel() for x in call["x"]) else [*map(_unwritten, y)]
 
 
+def _attention_v3(chip: str, reference: Reference, call: Call) -> Any:
+    *outputs, seed, offset = reference(**call)  # only dropout writes these two
+    return *outputs, _unwritten(seed), _unwritten(offset)
+
+
 def _attention_grad(chip: str, reference: Reference, call: Call) -> Any:
     dq, dk, dv, _, dsink = reference(**call)
     return dq, dk, dv, None if call["pse"] is None else _unwritten(call["pse"]).contiguous(), dsink
@@ -85,6 +90,7 @@ _QUIRKS: dict[str, Callable[[str, Reference, Call], Any]] = {
     "_npu_moe_token_unpermute_with_routing_map": _inner_unpermute_by_map,
     "npu_grouped_matmul": _grouped_matmul,
     "npu_grouped_matmul.List": _grouped_matmul,
+    "npu_fusion_attention_v3": _attention_v3,
     "npu_fusion_attention_grad": _attention_grad,
     "npu_fusion_attention_grad_v3": _attention_grad,
     "npu_cross_entropy_loss_backward": _cross_entropy_backward,

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from npu_sharding.library import Operator
+
 from .. import _schemas as ops
 
 
@@ -110,3 +112,23 @@ def _local_inner_product(
 
 
 ops.grouped_matmul.amend({"group_type": 2}, kernel=_local_inner_product)
+
+
+def _without_columns(op: Operator, rows: str) -> None:
+    """The routing does not depend on the rows' values. So a rank with none of the hidden dim
+    works it out from one column of zeros, and need not borrow a real one."""
+
+    def run(**call: Any) -> Any:
+        call[rows] = call[rows].new_zeros(call[rows].shape[0], 1)
+        if "restore_shape" in call:
+            call["restore_shape"] = [call["restore_shape"][0], 1]
+        first, *routing = op(**call)
+        return first.new_empty(first.shape[0], 0), *routing
+
+    op.amend(empty=run)
+
+
+_without_columns(ops.permute, "tokens")
+_without_columns(ops.permute_by_map, "tokens")
+_without_columns(ops.permute_by_map_grad, "permuted_token_out_grad")
+_without_columns(ops.inner_unpermute_by_map, "permuted_tokens")

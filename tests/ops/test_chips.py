@@ -155,6 +155,7 @@ LIMITS = [
     ("a mask of", ALL, lambda b: attention(atten_mask=mask(b, 3, 5, 5)), 2, 1),
     ("a pse of", ALL, lambda n: attention(pse=t(2, n, 5, 5)), 3, 1),
     ("a pse of", ALL, lambda pse: attention(pse=pse), t(1, 3, 5, 5), t(3, 5, 5)),
+    ("768", ALL, lambda d: npu.npu_fusion_attention_v3(*t(3, 1, 1, 1, d), 1, "BNSD"), 768, 772),
     ("no sink", ("950",), lambda sink: attention(sink=sink), None, t(3)),
     ("200000 rows", ALL, entropy, 200000, 200001),
     ("fp32 weight", ALL, lambda w: entropy(2, w), t(2), bf(2)),
@@ -234,7 +235,8 @@ def test_every_sample_gives_the_references_values_on_every_chip(entry, chip):
             expected = entry.op(**entry.spec.signature.map_tensors(torch.clone, sample))
             with chip_kernels(chip):
                 actual = entry.op(**sample)
-        for a, b in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
+        pairs = list(zip(tree_leaves(actual), tree_leaves(expected), strict=True))
+        for a, b in pairs[:4] if "attention_v3" in entry.op.name() else pairs:  # seed, offset
             if torch.is_tensor(a) and torch.is_tensor(b):
                 torch.testing.assert_close(a, b)
 

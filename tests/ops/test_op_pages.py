@@ -13,6 +13,7 @@ from torch.distributed.tensor import distribute_tensor
 from benchmarks.host_time import fake_mesh, placed
 from benchmarks.wire import Wire
 from examples import transformer
+from npu_sharding import ShardingError
 from npu_sharding._adapter import registry
 
 PAGE = (ROOT / "docs" / "ops.md").read_text()
@@ -51,3 +52,12 @@ def test_cat_before_swiglu_costs_what_the_page_says(monkeypatch):
         fused = step()
         monkeypatch.setattr(transformer.Dense, "forward", with_cat)
         assert f"sends {step() / fused:.2f} times the bytes" in PAGE
+
+
+def test_a_plain_table_is_the_whole_one_unless_it_could_be_a_slice():
+    q, (cos, sin) = torch.randn(2, 64, 3, 32), torch.randn(2, 1, 64, 1, 32)
+    with fake_mesh(2) as mesh:
+        y = npu.npu_rotary_mul(placed(mesh, q[:, :32], [S(1)]), cos, sin)
+        torch.testing.assert_close(y.to_local(), npu.npu_rotary_mul(q, cos, sin)[:, :32])
+        with pytest.raises(ShardingError, match="this rank's slice"):
+            npu.npu_rotary_mul(placed(mesh, q[:1], [S(0)]), cos, sin)
