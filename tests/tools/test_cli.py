@@ -70,6 +70,7 @@ def test_explain_on_1024_ranks(run):
           -> y      S(0)        S(1)
         sends 520,192 bytes per rank
           all-to-all of input on mesh dim 1: 520,192 bytes
+        the busiest rank does 0.0977% of the work
         'input' cannot stay S(2) on mesh dim 1: that dim is broadcast, or packed behind a number.
         """)
 
