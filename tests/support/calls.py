@@ -199,6 +199,10 @@ CALLS = {
         attention("bsnd", 6),
         lambda: (leaf(2, 3, 6, 4), leaf(2, 3, 1, 4), leaf(2, 3, 1, 4)),
     ),
+    "attention, v3": (
+        lambda q, k, v: npu.npu_fusion_attention_v3(q, k, v, 4, "BNSD", scale=0.5)[:3],
+        lambda: (leaf(3, 4, 3, 4), leaf(3, 2, 5, 4), leaf(3, 2, 5, 4)),
+    ),
     "attention, TND": (
         attention("TND", 8, actual_seq_qlen=[2, 5], actual_seq_kvlen=[3, 7]),
         lambda: (leaf(5, 8, 4), leaf(7, 4, 4), leaf(7, 4, 4)),
