@@ -74,7 +74,7 @@ permute_by_map.spec(
     "tokens: t h, routing_map: t e, probs?: t e"
     " -> rows: r h, row_probs?: r | same h, sorted_indices: r | same h",
     split="h",
-    linear=["tokens -> rows", "probs -> row_probs"],
+    linear="tokens -> rows",
     requires=_row_count,
     samples=_permute_samples,
 )
