@@ -8,7 +8,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import torch
 
-from benchmarks import host_time, planner_gap, references
+from benchmarks import attention, host_time, planner_gap, references
 from tests.support.processes import torchrun
 
 
@@ -54,6 +54,39 @@ def draw(rows, path):
     figure.savefig(path, metadata={"Date": None})
 
 
+def draw_scaling(path):
+    ranks = [2**n for n in range(1, 9)]
+    rows = [attention.scaling(n) for n in ranks]
+    figure, panels = plt.subplots(1, 2, figsize=(8, 3.4), layout="constrained")
+    titles = (
+        "MiB sent per rank, forward and backward",
+        "MiB that a rank keeps for the backward pass",
+    )
+    for column, (axes, title) in enumerate(zip(panels, titles, strict=True), 1):
+        axes.plot(ranks, [row[column] / 2**20 for row in rows], color="#cccccc", zorder=1)
+        for rule, label, colour in (
+            ("split n", "trade for heads", "#1f6fb2"),
+            ("split s", "gather the keys", "#d9730d"),
+        ):
+            chosen = [
+                (n, row[column] / 2**20)
+                for n, row in zip(ranks, rows, strict=True)
+                if row[0].startswith(rule)
+            ]
+            axes.scatter(*zip(*chosen, strict=True), color=colour, label=label)
+        axes.set(xscale="log", xlabel="ranks", ylim=(0, None))
+        axes.set_title(title, fontsize=10)
+        axes.set_xticks(ranks, map(str, ranks))
+        axes.minorticks_off()
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[1].legend(frameon=False)
+    figure.savefig(path, metadata={"Date": None})
+    return [
+        (n, rule, sent / 2**20, kept / 2**20)
+        for n, (rule, sent, kept) in zip(ranks, rows, strict=True)
+    ]
+
+
 def main():
     if importlib.util.find_spec("torch_npu") is None:
         sys.exit("The peer is torch-npu, which is not installed here. Run ./dev bench.")
@@ -61,6 +94,21 @@ def main():
     sent = json.loads(torchrun(4, "-m", "benchmarks.bytes_sent").stdout.splitlines()[-1])
     table("MiB sent per rank", ["call", "peer", "ours", "target"], sent["rules"])
     draw(sent["rules"], Path(__file__).parents[1] / "docs" / "bytes.svg")
+    table(
+        "Attention: bytes sent per rank, over those of the whole query",
+        ["call", "peer", "Ulysses by hand", "ours", "target"],
+        json.loads(torchrun(4, "-m", "benchmarks.attention").stdout.splitlines()[-1]),
+    )
+    table(
+        "Attention over 128k tokens, MiB per rank",
+        ["ranks", "rule", "sent", "kept"],
+        draw_scaling(Path(__file__).parents[1] / "docs" / "attention.svg"),
+    )
+    table(
+        "Attention on plain tensors, us",
+        ["call", "without our kernel", "with it", "ratio", "target"],
+        timed([("1 head, 2 tokens", *attention.plain_cost(), 1.05)], 1e-6),
+    )
     ours, usual = sent["experts"]
     table(
         "MiB sent per rank by expert parallelism",
