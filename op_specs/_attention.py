@@ -73,7 +73,7 @@ class Shape(NamedTuple):
 
 def ends_of(call: Call, name: str) -> list[int]:
     """Return the ends of the packed sequences. The device lets a list be filled up with zeros."""
-    given = call.get(name)
+    given: Any = call.get(name)
     ends = list(given.tolist() if hasattr(given, "tolist") else given or ())
     while len(ends) > 1 and ends[-1] == 0:
         ends.pop()

@@ -259,10 +259,8 @@ def backward(op: Any, part: Part, whole: Call, **local: Any) -> Any:
         local |= zip(_STATISTICS, _unpair(own), strict=True)
     axis, pse = _axes(local)[0], local["pse"]
     learns_pse = pse is not None and whole["pse"].requires_grad
-    dk, dv, dpse = (
-        None if x is None else torch.zeros_like(wide(x), memory_format=torch.contiguous_format)
-        for x in (local["key"], local["value"], pse)
-    )
+    dk, dv = (wide(local[name][:0]).new_zeros(local[name].shape) for name in ("key", "value"))
+    dpse = None if pse is None else dk.new_zeros(pse.shape)
     dqs, dsinks = [], []
     for piece in _pieces(part, whole, local):
         call = _arguments(local, piece)
@@ -275,8 +273,8 @@ def backward(op: Any, part: Part, whole: Call, **local: Any) -> Any:
         dsinks.append(dsink)
         for total, term in ((dk, own_dk), (dv, own_dv)):
             total.narrow(axis, *piece.keys).add_(term)
-        if own_dpse is not None and dpse is not None:
+        if learns_pse and dpse is not None:
             _cut_bias(dpse, piece).add_(own_dpse)
     key = local["key"]
-    dpse = None if pse is None else like(dpse, pse)
+    dpse = None if dpse is None else like(dpse, pse)
     return _joined(dqs, axis), like(dk, key), like(dv, key), dpse, sum(dsinks[1:], dsinks[0])

@@ -29,6 +29,15 @@ class _Counting:
         raise NotImplementedError("the first rank borrows nothing")
 
 
+class _WithoutMemory(torch.overrides.TorchFunctionMode):
+    """A body may launch a kernel of its own, which must not get a meta tensor's null pointer."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.data_ptr:
+            raise NotImplementedError("a rehearsal has no memory")
+        return func(*args, **(kwargs or {}))
+
+
 def _without_values(x: TensorInfo) -> Tensor:
     if isinstance(x, ReadInfo):
         return torch.tensor(x.values, dtype=x.dtype, device="cpu")
@@ -51,7 +60,7 @@ class DryRun(NamedTuple):
             return TensorInfo.of(value) if isinstance(value, Tensor) else value
 
         try:
-            with ops.unobserved(), torch.no_grad():
+            with ops.unobserved(), torch.no_grad(), _WithoutMemory():
                 metas = call.signature.map_tensors(_without_values, call.shard_arguments(run.sizes))
                 returns = described(call.signature.as_tuple(run.run(self.op, metas)))
         except Exception:  # it has no fake kernel, or it reads values

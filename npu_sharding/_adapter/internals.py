@@ -265,4 +265,5 @@ def balances_context() -> bool:
     """Whether torch's context parallelism is on, with its balancer. The flag alone says nothing."""
     modules = (sys.modules.get(name) for name in _CONTEXT_PARALLEL)
     options = next(filter(None, (getattr(module, "_cp_options", None) for module in modules)), None)
-    return bool(options and options.enable_load_balance and _SDPA in dispatcher._custom_op_handlers)
+    is_on = _SDPA in dispatcher._custom_op_handlers or lent_handlers()  # torch's, or torch_npu's
+    return bool(is_on and options and options.enable_load_balance)

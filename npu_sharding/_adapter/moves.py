@@ -102,15 +102,7 @@ class _Redistribute(torch.autograd.Function):
                 PARTIAL if (h.kind, g.kind) == ("R", "S") else h
                 for h, g in zip(home, places, strict=True)
             )
-        return (
-            redistribute(grad, home, *label, places, pads)
-            if torch.is_grad_enabled()
-            else _moved(grad, places, home, label, pads),
-            None,
-            None,
-            None,
-            None,
-        )
+        return _Redistribute.apply(grad, places, home, label, pads), None, None, None, None
 
 
 def _moved(

@@ -12,7 +12,7 @@ from .binding import ShapeBinding, Slot, size_of
 from .signature import Arguments, call_by_name, get
 
 
-def dtype_of(binding: ShapeBinding, slot: Slot, arguments: Arguments, said: Any) -> torch.dtype:
+def dtype_of(binding: ShapeBinding, slot: Slot, arguments: Arguments, said: Any) -> Any:
     """`said` is as in `library.declare`'s `dtypes`."""
     first, source = (binding.expanded.inputs[i] for i in (0, slot.source or 0))
     if said is None:

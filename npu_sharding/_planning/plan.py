@@ -190,7 +190,7 @@ class Plan:
     def working(self) -> int:
         """How many ranks have work of their own: no empty shard, and no copy of another's."""
         total = 1
-        for dim in {rule.dim for rule in self.rules} & self.cuts.keys():
+        for dim in self.cuts.keys() & {rule.dim for rule in self.rules}:
             sizes = [self.call.binding.sizes[dim]]
             for blocks, parts, _ in self._cuts_of(dim, None):
                 sizes = [shard_size(n, blocks, parts, r) for n in sizes for r in range(parts)]

@@ -163,7 +163,9 @@ def test_with_the_rest_of_torch(mesh, how, key_heads):
             return checkpoint(attend, *args, use_reentrant=False)[0]
         if how == "compile" and isinstance(args[0], DTensor):
             torch.compiler.reset()
-            return torch.compile(attend, fullgraph=True, backend="aot_eager")(*args)[0]
+            return torch.compile(lambda *t: attend(*t)[0], fullgraph=True, backend="aot_eager")(
+                *args
+            )
         return attend(*args)[0]
 
     with debug.fallback(*["all"] * (how == "fallback")):
@@ -247,3 +249,11 @@ def test_explain_says_that_ranks_are_idle(mesh):
     args = [place(mesh, torch.ones(2, 4, 2, 4), S(0))] * 3
     text = str(npu_sharding.explain(npu.npu_fusion_attention, *args, 2, "BSND"))
     assert "the busiest rank does 50% of the work; 2 of 4 ranks are idle" in text
+
+
+@needs_style
+def test_watch_raises_no_false_alarm_under_the_balancer(mesh, tmp_path):
+    attend, tensors, _ = call_of("BSND", 2, 1, "top left", 16)
+    with context_parallelism(mesh, True), debug.check_accuracy(tmp_path) as watch:
+        attend(*(place(mesh, t, S(1)) for t in tensors))
+    assert watch.counts == {"SKIP": 1}

@@ -191,3 +191,11 @@ def test_backward_keeps_the_kernels_limit():
         choose(call_of("scale_rows_backward", f"dy={n},2:S0 x={n},2:S0 w=2", (2,))) for n in (8, 6)
     ]
     assert [plan.rules[0].name for plan in plans] == ["split b", "replicate"]
+
+
+def test_rehearsal_launches_no_kernel_on_a_null_pointer():
+    launched = []
+    body = Body(lambda part, x: launched.append(x.data_ptr()), split="b")
+    spec(my.totals, "x: b d -> y: d | sum b", body=body)
+    assert choose(call_of("totals", "x=4,4:S0", (2,))).runs_body
+    assert launched == []

@@ -15,6 +15,7 @@ from ..._adapter import collectives, internals, ops
 from ..._adapter.call_site import Site, call_site
 from ..._adapter.prepared import PreparedCall
 from ..._adapter.record import OpRecord
+from ..._notation.rules import HEAD_TAIL
 from ..._notation.signature import Arguments
 from ..names import matches
 from . import replay_file
@@ -59,6 +60,10 @@ class Watch:
         if internals.is_tracing() or any(tensor.is_meta for tensor in tensors):
             detail = "compiled and meta calls have no values to compare"
             self._record(site, prepared, arguments, Verdict("SKIP", "traced", detail=detail))
+            return proceed()
+        if prepared.plan and any(p.blocks == HEAD_TAIL for p in prepared.plan.call.places[0]):
+            detail = "gathered shards would not be in the sequence's order"
+            self._record(site, prepared, arguments, Verdict("SKIP", "head-tail", detail=detail))
             return proceed()
         # Counted for each op and mesh, so that all ranks of a mesh sample the same calls, and so
         # does every layer in time.
