@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+from support.device_kernels import chip_kernels
 
 from npu_sharding import ShardingError, SpecError
 from npu_sharding._adapter import registry
@@ -21,12 +22,14 @@ HARMLESS = {
     "npu_cross_entropy_loss_backward": {"linear weight"},
     # Given the statistics, each column of the values adds a term to the other gradients.
     "npu_fusion_attention_grad": {"split e"},
+    "npu_fusion_attention_grad_v3": {"split e"},
 }
 
 
 @each_op
 def test_spec_holds(entry):
-    report = check_samples(entry)
+    with chip_kernels("A2"):
+        report = check_samples(entry)
     assert report.ok, report
 
 

@@ -1,9 +1,14 @@
+import re
+from pathlib import Path
+
 import pytest
 import torch
 from support import user_ops as my
 from support.calls import leaf, npu
 
-from npu_sharding import Body, ShardingError, SpecError, check, spec
+from npu_sharding import Body, ShardingError, SpecError, check, sharded, spec
+from npu_sharding._adapter import registry
+from npu_sharding._tools.prove.samples import check_samples
 
 SCALE = "x: b d, w: d -> y: b d"
 
@@ -124,3 +129,31 @@ def test_bad_calls():
         check(my.softmax, torch.ones(2))
     with pytest.raises(ShardingError, match="Did you mean 'gamma'"):
         check(npu.npu_rms_norm, torch.ones(2), gama=torch.ones(2))
+
+
+def test_skipped_sample_is_not_run_and_leaves_a_note():
+    samples = [(torch.randn(4, 3),), (torch.randn(4),)]
+    spec(my.softmax, "x: b d -> y: b d", split="b", samples=lambda: samples)
+    entry = registry.entries[torch.ops.tests.softmax.default]
+    assert not check_samples(entry).ok
+    report = check_samples(entry, skip=lambda op, sample: "1-D" if sample["x"].ndim == 1 else None)
+    assert report.ok
+    assert "a sample was skipped: 1-D" in report.notes
+
+
+def test_function_is_differentiated_through_its_body():
+    def body(part, x):
+        return x / part.all_reduce(x.detach().sum(1, True), "d")
+
+    @sharded("x: b d -> y: b d", body=Body(body, split="d"))
+    def shares(x):
+        return x / x.sum(1, True)
+
+    assert check(shares, torch.rand(3, 4) + 1).failures[0].output == "the gradient of x"
+
+
+@pytest.mark.parametrize("page", ["check.md", "draft.md"])
+def test_examples_of_the_manual_run(page, capsys):
+    text = (Path(__file__).parents[2] / "docs" / page).read_text()
+    exec("".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {"__name__": "manual"})
+    assert capsys.readouterr().out == "".join(re.findall(r"```text\n(.*?)```", text, re.DOTALL))

@@ -31,7 +31,14 @@ def test_draft_with_a_reference_has_the_true_rules_and_no_other(name):
 
 @pytest.mark.parametrize(
     "name",
-    ["clamped_swiglu", "clip_by_global_norm", "overflow_flag", "masked_alibi", "roll_by_half"],
+    [
+        "clamped_swiglu",
+        "clip_by_global_norm",
+        "overflow_flag",
+        "masked_alibi",
+        "centre_large_batches",
+        "roll_by_half",
+    ],
 )
 def test_values_alone_see_through_these_traps(name):
     assert score_small(small_ops.TRAPS[name], with_reference=False)[:2] == ([], [])
@@ -81,6 +88,13 @@ def test_size_that_sets_a_block_is_kept_as_a_number():
     assert only_form(norm_heads, torch.randn(5, 12), torch.randn(3)).pattern == (
         "x: b (n 3), w: 3 -> y: b (n 3)"
     )
+
+
+def test_size_on_which_the_reference_branches_is_kept_as_a_number():
+    def softmax(x):
+        return x.softmax(1) if x.shape[1] < 5000 else x - x.mean(0)
+
+    assert only_form(softmax, torch.randn(4, 6), reference=softmax).pattern.startswith("x: b 6 ->")
 
 
 def test_without_a_reference_nothing_that_an_integer_could_index_is_split():

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from support import user_ops as my
 from torch import Tensor
 
-from npu_sharding import Body, check, spec
+from npu_sharding import Body, check, draft, spec
 from npu_sharding._adapter import ops
 
 ROWS = "x: b d -> y: b d"
@@ -230,7 +230,6 @@ class PeakMemory(ops.DispatchMode):
         return result
 
 
-@pytest.mark.slow
 def test_memory_stays_within_30_times_the_sample():
     pattern = "x: b d, w: d -> y: b d"
     spec(
@@ -244,6 +243,11 @@ def test_memory_stays_within_30_times_the_sample():
     with PeakMemory() as memory:
         assert check(my.scale_rows, x, leaf(512)).ok
     assert x.nbytes < memory.peak <= 30 * x.nbytes
+
+
+def test_large_sample_is_still_tried_at_its_own_size():
+    spec(op := make_op(lambda x: x - x.mean(0) * (len(x) > 100)), ROWS, split="b")
+    assert "'split b' is wrong" in problems(op, torch.randn(512, 512) + 1)
 
 
 def test_each_rank_runs_its_body_once_and_no_thread_is_left():
@@ -287,6 +291,21 @@ def test_structure_of_the_reference_refutes_what_no_value_shows(function, reason
     assert any(words in problems(op, torch.randn(6, 3)) for words in reason.split("|"))
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.scaled_dot_product_attention(*[x.view(len(x), 1, 2, 2)] * 3).flatten(1),
+        lambda x: x * F.one_hot(x.argmax(1), 4),
+        lambda x: x.T.contiguous().cumsum(0).T.contiguous(),
+    ],
+)
+def test_structure_bears_out_a_right_rule(function):
+    spec(op := make_op(function), ROWS, split="b", reference=function)
+    report = check(op, torch.randn(3, 4))
+    assert report.ok, report
+    assert "the structure of the reference" in report.basis
+
+
 def test_report_says_what_it_rests_on_and_what_was_not_tried():
     spec(my.softmax, "x: a b d -> y: a b d", split="a b", reference=lambda x: x.softmax(-1))
     report = check(my.softmax, torch.randn(1, 4, 3))
@@ -308,3 +327,22 @@ def test_reference_that_is_not_plain_pytorch_is_no_witness():
     report = check(my.softmax, torch.randn(4, 3))
     assert report.ok
     assert "rests on values alone" in str(report)
+
+
+@pytest.mark.parametrize(("size", "ok"), [(1, True), (3, False)])
+def test_only_a_placeholder_may_stay_unwritten(size, ok):
+    op = make_op(
+        lambda x: (x * 2, torch.full((size,), next(_numbers))), "(Tensor x) -> (Tensor, Tensor)"
+    )
+    spec(op, "x: b d -> y: b d, seed: -", split="b")
+    assert check(op, torch.randn(4, 3)).ok == ok
+
+
+def test_default_device_does_not_matter():
+    def lookup(x, ids):
+        return x[ids].softmax(1), x.sum(0)
+
+    sample = torch.randn(5, 3), torch.tensor([4, 0, 4, 1])
+    with torch.device("meta"):
+        assert check(draft(lookup, sample, reference=lookup).register(), *sample).ok
+        assert check(torch.ops.npu.npu_rms_norm, sample[0], sample[0][0]).ok

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import combinations
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..._errors import ShardingError, SpecError
 from ..._notation.form import Form
 from ..._notation.parser import parse
-from ..._notation.pattern import Operand
+from ..._notation.pattern import Operand, Pattern
 from ..._notation.rules import Rule
 from .compare import compare, sizes_of
 from .trials import Trial
@@ -25,8 +25,7 @@ class Advice(NamedTuple):
 
 
 def advice_for(trial: Trial) -> Iterator[Advice]:
-    # On a device, an index that a wrong split leaves out of range ends the process.
-    if all(t.device.type == "cpu" or t.is_floating_point() for t in trial.sample.tensors.values()):
+    if trial.sample.survives_bad_indices:
         expanded = trial.binding.expanded
         split = {name for names in expanded.checked.split for name in names.split("+")}
         for name in dict.fromkeys(name for slot in expanded.inputs for name in slot.operand.held):
@@ -77,16 +76,13 @@ def with_split(trial: Trial, name: str) -> Advice | None:
     lacking = [o for o in (*written, *pattern.outputs) if o.role == "tensor" and name not in o.held]
     tries = {o.label: list(_HOWS) for o in lacking if name not in dict(o.hows)}
 
-    def said(operands: Sequence[Operand]) -> tuple[Operand, ...]:
-        return tuple(
-            replace(o, **{how: (*getattr(o, how), name) for how in tries[o.label][:1]})
-            if o in lacking and o.label in tries
-            else o
-            for o in operands
-        )
+    def said(operand: Operand) -> Operand:
+        hows = tries.get(operand.label, []) if operand in lacking else []
+        change: dict[str, Any] = {how: (*getattr(operand, how), name) for how in hows[:1]}
+        return replace(operand, **change)
 
     def attempt() -> tuple[Form, set[str] | None]:
-        text = str(replace(pattern, inputs=said(pattern.inputs), outputs=said(pattern.outputs)))
+        text = str(Pattern(tuple(map(said, pattern.inputs)), tuple(map(said, pattern.outputs))))
         form = replace(trial.form, pattern=text, split=split)
         return form, _wrong_outputs(trial, form)
 
@@ -97,7 +93,7 @@ def with_split(trial: Trial, name: str) -> Advice | None:
         form, wrong = attempt()
     if wrong != set():
         return None
-    edits = "".join(f", and '{o}'" for o in said(lacking) if o not in lacking)
+    edits = "".join(f", and '{o}'" for o in map(said, lacking) if o not in lacking)
     return Advice(form, f"'{name}' can be split too. Write split=\"{split}\"{edits}.")
 
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 from ..._adapter import registry
 from ..._adapter.record import OpRecord, has_rule
 from ..._errors import ShardingError, SpecError
-from ..._notation.rules import Rule
-from ..._notation.signature import Arguments
+from ..._notation.rules import REPLICATE
+from ..._notation.signature import Arguments, put
 from ..names import entry_for_call
 from .advice import advice_for
 from .compare import compare, is_left_out
@@ -21,7 +22,7 @@ from .simulate import Results, name_of, run_whole
 from .subject import Sample, Subject, seeded
 from .trials import Trial
 
-_MODE = re.compile("train|eval|drop|rand|stochastic|determin|nois", re.IGNORECASE)
+_MODE = re.compile("train|eval|dropout|rand|stochastic|determin|nois", re.IGNORECASE)
 
 
 def check(op: Any, /, *args: Any, **kwargs: Any) -> Report:
@@ -37,7 +38,15 @@ def check_call(entry: OpRecord, arguments: Arguments, advise: bool = True) -> Re
     Subject.of(entry).require_values(arguments)
     report = Report(entry.spec.signature.name)
     with seeded(), _reported(report, report.op):
-        trial = _trial(report, entry, Sample.given(Subject.of(entry), arguments))
+        trial = _trial(report, entry, Sample.given(Subject.of(entry, arguments), arguments))
+        if trial.sample.is_large and (smaller := _cropped(report, entry, trial)):
+            hold_to_reference(trial.sample, None, report, entry.reference)
+            for rule in trial.rules:
+                report.failures += trial.first_failures(trial.plans_of(rule))
+            report.notes.append(
+                "the sample is large, so gradients and harsher data ran on a corner of it."
+            )
+            trial = smaller
         gradients = gradients_of(trial.sample, report)
         hold_to_reference(trial.sample, gradients, report, entry.reference)
         sound_rules(trial, gradients)
@@ -76,21 +85,40 @@ def _trial(report: Report, entry: OpRecord, sample: Sample) -> Trial:
     return Trial(sample, form, report)
 
 
-def sound_rules(trial: Trial, gradients: Gradients | None) -> list[Rule]:
+def _cropped(report: Report, entry: OpRecord, trial: Trial) -> Trial | None:
+    """Cut the split dims short, if every rule still applies. A device may not survive an index."""
+    sample, sizes = trial.sample, trial.binding.sizes
+    if not sample.survives_bad_indices:
+        return None
+    call = trial.call((1,), ((REPLICATE,),) * len(sample.tensors))
+    short = sizes | {dim: min(sizes[dim], 24) for rule in trial.rules for dim in rule.dims}
+    arguments = sample.arguments | call.size_arguments(short)
+    for i, slot in enumerate(call.expanded.inputs):
+        tensor = sample.tensors[slot.name]
+        corner = tensor.detach()[tuple(map(slice, call.input_shape(i, short)))].contiguous()
+        put(arguments, slot.key, slot.index, corner.clone().requires_grad_(tensor.requires_grad))
+    with caught():
+        smaller = _trial(report, entry, Sample.given(sample.subject, arguments))
+        has_plans = all(any(smaller.plans_of(rule)) for rule in smaller.rules)
+        if has_plans and smaller.form == trial.form:
+            return smaller
+    return None
+
+
+def sound_rules(trial: Trial, gradients: Gradients | None, is_thorough: bool = True) -> None:
     """Try each rule, and each pair of those that hold. Failures go to the trial's report."""
     report, sound = trial.report, []
     for rule in trial.rules:
-        failures = trial.refute(rule)
-        for plan in trial.plans_of(rule) if failures == [] and gradients else ():
-            if gradients and not failures and gradients.applies_to(plan):
-                failures = gradients.failures(plan)
+        failures = trial.refute(rule, is_thorough)
+        if gradients and failures == []:
+            for plan in islice(filter(gradients.applies_to, trial.plans_of(rule)), 2):
+                failures = failures or gradients.failures(plan)
                 report.gradient_cases += 1
         report.failures += failures or []
         if not failures:
             sound.append(rule)
-    for plan in trial.pairs(sound):
+    for plan in trial.pairs(sound) if is_thorough else ():
         report.failures += trial.failures(plan)
-    return sound
 
 
 def gradients_of(sample: Sample, report: Report) -> Gradients | None:
@@ -144,7 +172,7 @@ def _run_reference(sample: Sample) -> Results:
 
 
 def kernel_failures(sample: Sample, expected: Results, kernel: str) -> Iterator[Failure]:
-    for key in {**sample.expected, **expected}:
+    for key in {**sample.expected, **sample.subject.used(expected)}:
         actual, wanted, before = sample.expected.get(key), expected.get(key), sample.before(key)
         d = compare(actual, wanted, sample.tolerance(wanted), before=before)
         if not d.ok and not is_left_out(actual, wanted):
@@ -162,13 +190,13 @@ def _try_switches(report: Report, entry: OpRecord, sample: Sample) -> None:
             switches[name] = not value
     changes = [{name: value} for name, value in switches.items()]
     for change in changes + [switches] * (len(switches) > 1):
-        trial, other = None, sample.with_arguments(sample.arguments | change)
-        with caught():  # the spec may refuse that call, or leave it out
-            trial = _trial(Report(report.op), entry, other) if other else None
+        trial = None
+        with caught():  # the reference, the op or the spec may refuse that call
+            trial = _switched(entry, sample.subject, sample.arguments | change)
         if trial is None or not trial.rules:
             continue
         words = ", ".join(f"{name}={value}" for name, value in change.items())
-        if trial.sample.is_random():
+        if trial.sample.draws:
             guard = {name: sample.arguments[name] for name in change}
             problem = (
                 f"with {words} it draws random numbers, and the spec splits that call too. "
@@ -178,6 +206,17 @@ def _try_switches(report: Report, entry: OpRecord, sample: Sample) -> None:
             return
         for plan in filter(None, (next(trial.plans_of(rule), None) for rule in trial.rules)):
             report.failures += [f.given(words) for f in trial.failures(plan)]
+
+
+def _switched(entry: OpRecord, subject: Subject, arguments: Arguments) -> Trial | None:
+    """Return None if the whole call is at fault. The reference goes first, to spare a device."""
+    on_cpu, reference = subject.on("cpu", arguments), entry.reference
+    expected = run_whole(reference, subject.signature, on_cpu) if reference else None
+    sample = Sample(subject, arguments)
+    if not sample.draws and expected and any(kernel_failures(sample, expected, "")):
+        return None
+    sample.draws = sample.is_random()
+    return _trial(Report(""), entry, sample)
 
 
 def _prove_derivative(report: Report, recorder: Recorder, asked: bool) -> None:
@@ -191,7 +230,9 @@ def _prove_derivative(report: Report, recorder: Recorder, asked: bool) -> None:
         if entry := registry.entries.get(op):
             before = report.cases
             with _reported(report, op.name()):
-                sound_rules(_trial(report, entry, Sample.given(Subject.of(entry), arguments)), None)
+                sample = Sample.given(Subject.of(entry, arguments), arguments)
+                # An op with samples of its own gets the rest from its own check.
+                sound_rules(_trial(report, entry, sample), None, entry.spec.samples is None)
             report.gradient_cases += report.cases - before
         elif not has_rule(op):
             problems.append(

@@ -73,7 +73,7 @@ class Gradients:
         }
         if any(v.grad_fn and "NotImplemented" in v.grad_fn.name() for v in outputs.values()):
             raise NotImplementedError("no autograd formula is registered")
-        self.weights = {key: torch.randn(v.shape).to(v) for key, v in outputs.items()}
+        self.weights = {key: torch.randn(v.shape, device="cpu").to(v) for key, v in outputs.items()}
         self.rtol = 2 * tolerance_for([*self.leaves.values(), *self.weights.values()])
         with Recorder() as self.recorder:
             self.expected = self._of(outputs)
@@ -81,7 +81,7 @@ class Gradients:
 
     def _run(self, function: Callable[..., Any], device: Any = None) -> Results:
         signature = self.sample.signature
-        copies = signature.map_tensors(lambda t: t.to(device, copy=True), self.arguments)
+        copies = self.sample.subject.mapped(lambda t: t.to(device, copy=True), self.arguments)
         return results_of(signature, copies, function(**copies))
 
     def _of(self, results: Results) -> dict[str, Tensor]:

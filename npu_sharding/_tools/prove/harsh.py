@@ -6,13 +6,11 @@ An integer never leaves the range of its tensor, since a device may not survive 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
-
-from ..._notation.signature import Arguments, Signature
 
 Change = Callable[[Tensor], Tensor]
 #: Valid for a kernel that takes them, but a body may rely on the form of a mask or of an index.
@@ -20,16 +18,13 @@ ODD_INTEGERS = "varied integers"
 _AT_BOTH_ENDS = {n: v for i, v in enumerate([torch.inf, torch.nan, -torch.inf]) for n in (i, ~i)}
 
 
-def changed(signature: Signature, arguments: Arguments, change: Change) -> Arguments:
-    """Apply a change to each tensor. It gets a CPU copy, of fp32 or wider if it is a float."""
-
-    def apply(tensor: Tensor) -> Tensor:
-        is_narrow = tensor.is_floating_point() and tensor.itemsize < 4
-        values = tensor.detach().to("cpu", torch.float32 if is_narrow else None, copy=True)
+def changed(change: Change, tensor: Tensor) -> Tensor:
+    """Apply a change. It gets a CPU copy, of fp32 or wider if it is a float."""
+    is_narrow = tensor.is_floating_point() and tensor.itemsize < 4
+    values = tensor.detach().to("cpu", torch.float32 if is_narrow else None, copy=True)
+    with torch.device("cpu"):
         values = change(values) if tensor.numel() else values
-        return values.to(tensor).requires_grad_(tensor.requires_grad)
-
-    return signature.map_tensors(apply, arguments)
+    return values.to(tensor).requires_grad_(tensor.requires_grad)
 
 
 def is_constant(tensor: Tensor) -> bool:
@@ -44,8 +39,7 @@ def on_floats(change: Change) -> Change:
     return lambda t: change(t) if t.is_floating_point() else t
 
 
-def variants(signature: Signature, arguments: Arguments) -> Iterator[tuple[str, Change]]:
-    tensors = [tensor for _, _, tensor in signature.each_tensor(arguments)]
+def variants(tensors: Collection[Tensor]) -> Iterator[tuple[str, Change]]:
     if any(tensor.is_floating_point() for tensor in tensors):
         yield "large values", on_floats(lambda t: t * 2.0**6)
         yield "large values", on_floats(lambda t: t * 2.0**20)
@@ -86,7 +80,8 @@ def _shuffled(tensor: Tensor) -> Tensor:
 
 def redrawn(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """Return a tensor of this shape, with values drawn from the given one."""
-    picks = torch.randint(tensor.numel(), (math.prod(shape),)).to(tensor.device)
+    device = "meta" if tensor.is_meta else "cpu"
+    picks = torch.randint(tensor.numel(), (math.prod(shape),), device=device).to(tensor.device)
     return tensor.detach().flatten()[picks].view(tuple(shape)).requires_grad_(tensor.requires_grad)
 
 

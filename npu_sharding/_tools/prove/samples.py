@@ -74,7 +74,7 @@ def check_samples(
         report = check_call(entry, to_device(entry, sample, device), advice != [])
         # What holds on one sample only may be an accident of it.
         advice = [text for text in report.advice if advice is None or text in advice]
-        if device != "cpu" and not Subject.of(entry).reference:
+        if device != "cpu" and report.cases and not Subject.of(entry).reference:
             _compare_with_cpu(report, entry, sample, device)
         total.cases += report.cases
         total.gradient_cases += report.gradient_cases
@@ -92,7 +92,7 @@ def check_samples(
 
 
 def _compare_with_cpu(report: Report, entry: OpRecord, sample: Arguments, device: str) -> None:
-    subject = Subject.of(entry)
+    subject = Subject.of(entry, sample)
     try:
         on_cpu = subject.on("cpu", sample)
         expected = run_whole(entry.reference or entry.op, subject.signature, on_cpu)

@@ -59,7 +59,7 @@ def _followers(sample: Sample, site: Site) -> set[Site] | None:
         if item_name(name, index) == site.holder and tensor.is_floating_point():
             values = tensor.detach().to(torch.float64, copy=True)
             last = values.select(site.axis, -1)
-            last += (1 + torch.rand(last.shape).to(last)) * (
+            last += (1 + torch.rand(last.shape, device="cpu").to(last)) * (
                 1 + values.abs().nan_to_num(0, 0).max()
             )
             put(
@@ -150,7 +150,8 @@ def _results_that_follow(sample: Sample, size: Mapping[Site, int]) -> dict[Site,
             break
     else:
         return None
-    found, local = {}, shapes_of(shard)
+    found: dict[Site, int] = {}
+    local = shapes_of(shard)
     for key, shape in shapes_of(sample).items():
         if isinstance(key, str):
             continue

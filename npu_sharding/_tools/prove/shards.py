@@ -41,7 +41,9 @@ def _indices(size: int, place: Place, count: int) -> list[Tensor]:
     def chunks(index: Tensor, parts: int) -> list[Tensor]:
         return [*index.chunk(parts), *[index[:0]] * parts][:parts]
 
-    blocks = [chunks(block, count) for block in chunks(torch.arange(size), place.blocks)]
+    blocks = [
+        chunks(block, count) for block in chunks(torch.arange(size, device="cpu"), place.blocks)
+    ]
     return [torch.cat(own) for own in zip(*blocks, strict=True)]
 
 
@@ -55,13 +57,17 @@ def _pieces(tensor: Tensor, place: Place, count: int, generator: torch.Generator
     if place.kind == "R" or count == 1:
         return [tensor] * count
     if tensor.itemsize == 1 and place.op == "sum":  # any other terms could overflow or round
-        holder = torch.randint(count, tensor.shape, generator=generator).to(tensor.device)
+        holder = torch.randint(count, tensor.shape, generator=generator, device="cpu").to(
+            tensor.device
+        )
         return [(tensor.float() * (holder == i)).to(tensor.dtype) for i in range(count)]
-    noise = torch.randn(count, *tensor.shape, generator=generator).to(tensor.device)
+    noise = torch.randn(count, *tensor.shape, generator=generator, device="cpu").to(tensor.device)
     size = tensor.detach().abs().nan_to_num_(0, 0).div_(2) if is_inexact(tensor) else 1.5
     noise = (noise * size).to(tensor.dtype)
     if place.op in ("max", "min"):
-        holder = torch.randint(count, tensor.shape, generator=generator).to(tensor.device)
+        holder = torch.randint(count, tensor.shape, generator=generator, device="cpu").to(
+            tensor.device
+        )
         sign = 1 if place.op == "min" else -1
         return [tensor + sign * noise[i].abs() * (holder != i) for i in range(count)]
     if place.op not in ("sum", "avg"):

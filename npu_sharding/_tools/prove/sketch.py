@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..._notation.form import Form
 from ..._notation.pattern import item_name
-from ..._notation.signature import put
+from ..._notation.signature import Arguments, put
 from .compare import Key
 from .harsh import redrawn
 from .subject import Sample
@@ -34,7 +34,7 @@ def shapes_of(sample: Sample) -> dict[Key | str, tuple[int, ...]]:
         is_int = sample.signature.parameters[name].kind in ("int", "ints")
         if is_int and all(type(size) is int for size in sizes):
             shapes[name] = sizes
-    tensors = {**sample.tensors, **sample.expected}.items()
+    tensors = [*sample.tensors.items(), *sample.expected.items()]
     return shapes | {key: tuple(t.shape) for key, t in tensors if isinstance(t, Tensor)}
 
 
@@ -111,19 +111,22 @@ class Sketch:
 
     def resized(self, sizes: Mapping[str, Any]) -> Sample | None:
         """Return a sample in which these names have other sizes; None if the op refuses it."""
+        return self.sample.with_arguments(self.arguments(sizes, self.sample.arguments))
+
+    def arguments(self, sizes: Mapping[str, Any], given: Arguments) -> Arguments:
         sample, known = self.sample, {**self.sizes, **sizes}
 
         def shape_of(holder: str) -> tuple[int, ...]:
             return tuple(n for factors in self.factors(holder) for n in _sizes(factors, known))
 
-        arguments = dict(sample.arguments)
-        for name, index, tensor in sample.signature.each_tensor(sample.arguments):
+        arguments = dict(given)
+        for name, index, tensor in sample.signature.each_tensor(given):
             if (shape := shape_of(item_name(name, index))) != tensor.shape and tensor.numel():
                 put(arguments, name, index, redrawn(tensor, shape))
         for name in self.size_arguments:
             shape = shape_of(name)
             arguments[name] = shape[0] if isinstance(arguments[name], int) else list(shape)
-        return sample.with_arguments(arguments)
+        return arguments
 
 
 def _sizes(factors: Factors, known: Mapping[str, Any]) -> Sequence[int]:

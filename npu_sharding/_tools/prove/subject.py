@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,8 +13,11 @@ from torch import Tensor
 from ..._adapter import ops
 from ..._adapter.record import OpRecord
 from ..._errors import ShardingError
+from ..._notation.checked import check_form
+from ..._notation.form import Form
 from ..._notation.pattern import item_name
-from ..._notation.signature import Arguments, Signature, TensorInfo
+from ..._notation.signature import Arguments, Signature
+from ..._notation.spec import Spec
 from . import harsh
 from .compare import (
     Difference,
@@ -27,19 +30,37 @@ from .compare import (
     widen,
 )
 from .findings import caught
-from .simulate import SEED, fresh, results_of, run_whole
+from .simulate import SEED, Results, fresh, results_of, run_whole
 
 
 class Subject(NamedTuple):
-    """An op or a function. `reference` is its formula, if that is not the kernel itself."""
+    """An op or a function. `reference` is its formula, if that is not the kernel itself.
+
+    `reads` names the inputs whose values a plan depends on. They stay on the CPU, and never vary.
+    `unused` has the places of the returns that are placeholders, which a kernel need not write.
+    """
 
     op: Callable[..., Any]
     signature: Signature
     reference: Callable[..., Any] | None = None
+    reads: str | None = None
+    unused: Collection[int] = ()
 
     @classmethod
-    def of(cls, entry: OpRecord) -> Subject:
-        return cls(entry.op, entry.spec.signature, None if entry.schema else entry.reference)
+    def of(cls, entry: OpRecord, arguments: Arguments | None = None) -> Subject:
+        spec, reference = entry.spec, None if entry.schema else entry.reference
+        form = None if arguments is None else spec.form_for(spec.infos(arguments))
+        outputs = check_form(spec.signature, form).outputs if form else ()
+        unused = [position for position, output in outputs if output.role == "unused"]
+        return cls(entry.op, spec.signature, reference, spec.reads, unused)
+
+    def used(self, results: Results) -> Results:
+        """Drop the placeholders. An output of several values is none, whatever the spec says."""
+        return {
+            key: value
+            for key, value in results.items()
+            if key[0] not in self.unused or (value is not None and value.numel() > 1)
+        }
 
     @property
     def is_op(self) -> bool:
@@ -54,8 +75,12 @@ class Subject(NamedTuple):
                 what = "a meta tensor" if tensor.is_meta else "a DTensor"
                 raise ShardingError(f"'{name}' is {what}. Pass plain, whole tensors with values.")
 
+    def mapped(self, change: harsh.Change, arguments: Arguments) -> Arguments:
+        kept = {name: arguments[name] for name in (self.reads or "").split() if name in arguments}
+        return self.signature.map_tensors(change, arguments) | kept
+
     def on(self, device: str, arguments: Arguments) -> Arguments:
-        return self.signature.map_tensors(
+        return self.mapped(
             lambda t: t.detach().to(device).requires_grad_(t.requires_grad), arguments
         )
 
@@ -74,16 +99,17 @@ class Sample:
     def __init__(self, subject: Subject, arguments: Arguments, kind: str = "") -> None:
         self.subject, self.arguments, self.kind = subject, arguments, kind
         self.signature, self.tensors = subject.signature, subject.tensors(arguments)
-        self.infos = self.signature.map_tensors(TensorInfo.of, arguments)
+        self.infos = Spec(self.signature, Form(""), reads=subject.reads).infos(arguments)
         self.bytes = sum(tensor.nbytes for tensor in self.tensors.values())
         self.is_large = self.bytes >= 2**20
         self._harsher: dict[int, Sample | None] = {}
         copies, states = self.signature.map_tensors(fresh, arguments), self._random_states()
         try:
             with torch.no_grad():
-                self.expected = results_of(self.signature, copies, subject.op(**copies))
+                results = results_of(self.signature, copies, subject.op(**copies))
         except Exception as error:
             raise ShardingError(f"the op raises on the whole sample: {error}") from error
+        self.expected = subject.used(results)
         self.draws = not all(map(torch.equal, states, self._random_states()))
         for name, copy in subject.tensors(copies).items():
             if name not in self.expected and not is_identical(copy, self.tensors[name]):
@@ -94,7 +120,7 @@ class Sample:
     def given(cls, subject: Subject, arguments: Arguments) -> Sample:
         """Take a user's call. A constant tensor, such as a weight of ones, would hide a fault."""
         noisy = harsh.on_floats(lambda t: t + torch.rand(t.shape) if harsh.is_constant(t) else t)
-        sample = cls(subject, harsh.changed(subject.signature, arguments, noisy))
+        sample = cls(subject, subject.mapped(partial(harsh.changed, noisy), arguments))
         if sample.is_random():
             raise ShardingError(
                 "it draws random numbers, or two calls on one sample differ. No split can be "
@@ -105,6 +131,11 @@ class Sample:
             raise ShardingError("its outputs hold no finite value to compare. Change the sample.")
         return sample
 
+    @property
+    def survives_bad_indices(self) -> bool:
+        """On a device, an index out of range ends the process."""
+        return all(t.device.type == "cpu" or t.is_floating_point() for t in self.tensors.values())
+
     def _random_states(self) -> list[Tensor]:
         devices = {t.device for t in self.tensors.values() if t.device.type != "cpu"}
         others = [torch.get_device_module(device).get_rng_state(device) for device in devices]
@@ -112,7 +143,7 @@ class Sample:
 
     def is_random(self) -> bool:
         again = run_whole(self.subject.op, self.signature, self.arguments)
-        return self.draws or not all(self.judge(key, again[key]).ok for key in again)
+        return self.draws or not all(self.judge(key, again[key]).ok for key in self.expected)
 
     def with_arguments(self, arguments: Arguments, kind: str = "") -> Sample | None:
         """Return None if the op refuses them."""
@@ -149,12 +180,12 @@ class Sample:
     def harsher(self) -> Iterator[Sample]:
         """Yield the harsher samples that the op takes. Those of a large sample are never kept."""
         kept = self._harsher
-        for n, (kind, change) in enumerate(harsh.variants(self.signature, self.arguments)):
+        for n, (kind, change) in enumerate(harsh.variants(self.tensors.values())):
             if n in kept:
                 sample = kept[n]
             else:
                 with seeded(n):
-                    arguments = harsh.changed(self.signature, self.arguments, change)
+                    arguments = self.subject.mapped(partial(harsh.changed, change), self.arguments)
                 pairs = self.subject.tensors(arguments).values(), self.tensors.values()
                 is_new = not all(map(is_identical, *pairs))
                 sample = self.with_arguments(arguments, kind) if is_new else None
@@ -190,7 +221,7 @@ class Sample:
         unknown = ~widen(wanted).isfinite()
         if terms is not None or may_spread:
             unknown |= ~widen(actual).isfinite()
-        floor = torch.tensor(8 * noise / rtol, dtype=torch.float64)
+        floor = torch.tensor(8 * noise / rtol, dtype=torch.float64, device="cpu")
         floor = floor if terms is None else floor.maximum(terms)
         mended = torch.where(unknown, widen(wanted), widen(actual)).to(wanted)
         return compare(mended, wanted, rtol, None, floor, before)
@@ -202,7 +233,8 @@ class Sample:
         def nudge(tensor: Tensor) -> Tensor:
             if not tensor.is_floating_point() or tensor.itemsize == 1:
                 return tensor
-            steps = torch.randint(-2, 3, tensor.shape).to(tensor) * torch.finfo(tensor.dtype).eps
+            steps = torch.randint(-2, 3, tensor.shape, device="cpu").to(tensor)
+            steps *= torch.finfo(tensor.dtype).eps
             return (tensor.detach() * (1 + steps)).requires_grad_(tensor.requires_grad)
 
         noise: dict[Key | str, float] = {}

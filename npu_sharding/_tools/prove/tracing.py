@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -59,8 +59,8 @@ class _Escapes(torch.overrides.TorchFunctionMode):
 class Trace(ops.DispatchMode):
     """One run of a reference.
 
-    On meta tensors, it gets the values that the trace `like` read. With `flip`, the read of that
-    number gets the other answer, if it is a yes or no.
+    It is cut off when it gets far longer than the trace `like`, whose values it also gets when it
+    reads a meta tensor. `answers` replaces the values of some reads, by their numbers.
     """
 
     def __init__(
@@ -69,17 +69,18 @@ class Trace(ops.DispatchMode):
         signature: Signature,
         arguments: Arguments,
         like: Trace | None = None,
-        flip: int | None = None,
+        answers: Mapping[int, Any] | None = None,
     ) -> None:
         super().__init__()
         self.steps: list[Step] = []
         self.reads: list[Any] = []
         self.results: Results = {}
-        self.flipped_at: int | None = None  # after so many steps that are no reads
-        self._like, self._flip, self._numbers = like, flip, itertools.count()
+        self.ends_at_answer = False  # whether only reads follow a replaced value
+        self._like, self._answers, self._numbers = like, answers or {}, itertools.count()
         self._storages: dict[int, int] = {}
         self.inputs = [self._ref(t, is_new=True) for _, _, t in signature.each_tensor(arguments)]
-        with caught() as self.errors, torch.no_grad(), torch.device("meta" if like else "cpu"):
+        device = next(tensor.device for _, _, tensor in signature.each_tensor(arguments))
+        with caught() as self.errors, torch.no_grad(), device:
             with _Escapes(self), self:
                 results = results_of(signature, arguments, reference(**arguments))
             self.results = {k: self._ref(v) for k, v in results.items() if isinstance(v, Tensor)}
@@ -96,18 +97,18 @@ class Trace(ops.DispatchMode):
 
     def read(self, function: Any, args: Sequence[Any]) -> Any:
         self.steps.append(Step(READ, None, None, [self._ref(t) for t in tensors_in(args)], []))
-        self.reads.append(self._like.reads[len(self.reads)] if self._like else function(*args))
-        if len(self.reads) - 1 == self._flip and isinstance(self.reads[-1], bool):
-            self.flipped_at = sum(step.name != READ for step in self.steps)
-            return not self.reads[-1]
-        return self.reads[-1]
+        number, like = len(self.reads), self._like
+        self.reads.append(like.reads[number] if like and args[0].is_meta else function(*args))
+        self.ends_at_answer |= number in self._answers
+        return self._answers.get(number, self.reads[-1])
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__.strip("_").replace("unsafe_", "")
         if name in ("local_scalar_dense", "is_nonzero", "item", "equal", "allclose"):
             return self.read(func, args)
-        if self._like and len(self.steps) > 2 * len(self._like.steps):
-            raise RuntimeError("it takes more steps on a larger tensor")
+        if self._like and len(self.steps) > 64 + 2 * len(self._like.steps):
+            raise RuntimeError("the trace is too long")
+        self.ends_at_answer = False
         if name == "lift_fresh":  # its memory may be that of a tensor that is gone
             self._storages.pop(args[0].untyped_storage().data_ptr(), None)
         leaves, tree = pytree.tree_flatten((args, kwargs or {}))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -14,7 +14,7 @@ from ..._adapter.dry_run import DryRun
 from ..._notation.binding import bind
 from ..._notation.checked import check_form
 from ..._notation.form import Form
-from ..._notation.rules import Rule, rules_of
+from ..._notation.rules import Places, Rule, rules_of
 from ..._planning.call import GlobalCall
 from ..._planning.chunks import Mesh, distinct_sizes
 from ..._planning.plan import Plan
@@ -37,13 +37,14 @@ class Trial:
         self.rules = rules_of(self.binding)[1:]
         self.unwitnessed = False  # whether the reference could not be read for a rule
 
+    def call(self, mesh: Mesh, places: tuple[Places, ...]) -> GlobalCall:
+        dry = DryRun(self.sample.subject.op)
+        return GlobalCall(self.form, self.binding, self.sample.infos, mesh, places, dry)
+
     def plan(self, rules: Sequence[Rule], mesh: Mesh) -> Plan | None:
         """Return the plan for inputs that fit these rules, unless the spec refuses it."""
         places = tuple(zip(*(rule.inputs for rule in rules), strict=True))
-        dry = DryRun(self.sample.subject.op)
-        plan = Plan(
-            GlobalCall(self.form, self.binding, self.sample.infos, mesh, places, dry), rules
-        )
+        plan = Plan(self.call(mesh, places), rules)
         return None if plan.refusal() else plan
 
     def size(self, rule: Rule) -> int:
@@ -93,9 +94,10 @@ class Trial:
             return None
         if (finest := self.sample.finest) is not self.sample:
             finer = Trial(finest, self.form, self.report)
-            if failures := next(filter(None, map(finer.failures, finer.plans_of(rule))), []):
+            plans = list(itertools.islice(finer.plans_of(rule), 2))
+            if failures := finer.first_failures(plans):
                 return failures
-            first = next(finer.plans_of(rule), None) or first
+            first = plans[0] if plans else first
         for sample in finest.harsher() if is_harsh else ():
             if not (rule.body and sample.kind == ODD_INTEGERS):
                 self.report.basis.append(sample.kind)
@@ -109,7 +111,9 @@ class Trial:
             self._note(rule, "rests on values alone, as every body does.")
         elif reference is not None:
             try:
-                if found := objection(reference, plan, self.sample.arguments):
+                with torch.device("cpu"):
+                    found = objection(reference, plan, self.sample.arguments)
+                if found:
                     return [failure(plan, found[1], name_of(plan, found[0]))]
                 self.report.basis.append("the structure of the reference")
             except Opaque as error:
@@ -120,16 +124,21 @@ class Trial:
     def _note(self, rule: Rule, text: str) -> None:
         self.report.notes.append(f"'{rule.name}' of {self.sample.signature.name} {text}")
 
+    def first_failures(self, plans: Iterable[Plan]) -> list[Failure]:
+        return next(filter(None, map(self.failures, plans)), [])
+
     def failures(self, plan: Plan, sample: Sample | None = None) -> list[Failure]:
         sample = sample or self.sample
         self.report.cases += any(self.size(rule) > 1 for rule in plan.rules)
         data = f"with {sample.kind}, " if sample.kind else ""
         judge = partial(sample.judge, may_spread=plan.runs_body and "values" not in sample.kind)
+        aliases = [s.key for s in self.binding.expanded.outputs if s.operand.role == "alias"]
         with caught() as errors, torch.no_grad():
             run = Simulation(sample.subject.op, plan, sample.arguments)
             found = [
                 failure(plan, f"{data}{d}", name_of(plan, key), d.differing, d.absolute)
                 for key, d in run.differences(sample.expected, judge)
+                if sample.expected[key] is not None or key[0] not in aliases
             ]
         for error in errors:
             return [failure(plan, f"{data}a rank raises {type(error).__name__}: {error}")]

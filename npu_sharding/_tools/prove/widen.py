@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from ..._errors import ShardingError, SpecError
 from ..._notation.pattern import ANY
+from .simulate import fresh
 from .sketch import Factors, Site, Sketch, shapes_of
 from .subject import Sample
+from .tracing import Trace
 from .trials import Trial
+
+_LONG = 10_000
 
 
 def widened(sketch: Sketch) -> Sketch:
@@ -29,12 +34,27 @@ def _at_other_sizes(sketch: Sketch) -> Sketch:
     for name in sketch.split:
         sizes = (2 * sketch.sizes[name] + 1, 2 * sketch.sizes[name])
         grown = next(filter(None, (sketch.resized({name: size}) for size in sizes)), None)
-        if grown and not _holds(sketch, grown):
+        if grown and not (_holds(sketch, grown) and _holds_when_long(sketch, name)):
             dims = {site: factors for site, factors in sketch.dims.items() if name not in factors}
             split = tuple(other for other in sketch.split if other != name)
             hows = tuple(how for how in sketch.hows if how[1] != name)
             sketch = replace(sketch, dims=dims, split=split, hows=hows)
     return sketch
+
+
+def _holds_when_long(sketch: Sketch, name: str) -> bool:
+    """Without a reference to read, only a long dim can show a capacity or a branch on its size."""
+    sample, size = sketch.sample, sketch.sizes[name]
+    elements = sum(math.prod(shapes_of(sample)[h]) for h in {site.holder for site in sketch.dims})
+    length = 2 * min(_LONG // 2, 2**20 * size // max(elements, 1))
+    if sample.subject.reference or length <= size or not (long := sketch.resized({name: length})):
+        return True
+    try:
+        trial = Trial(long, replace(sketch.form(), split=name))
+    except (SpecError, ShardingError):
+        return False
+    plans = (trial.plan([rule], (2,)) for rule in trial.rules)
+    return not any(trial.failures(plan) for plan in plans if plan)
 
 
 def _numbers(sketch: Sketch, counted: Collection[object]) -> dict[int, dict[Site, Factors]]:
@@ -47,6 +67,24 @@ def _numbers(sketch: Sketch, counted: Collection[object]) -> dict[int, dict[Site
             if isinstance(last, int) and last > 1 and (not rest or rest[-1] in counted):
                 found.setdefault(last, {})[Site(holder, d)] = tuple(rest)
     return found
+
+
+def _branches(sketch: Sketch, name: str) -> bool:
+    """Whether the reference takes other steps on a huge dim, though not on one of twice the size.
+
+    One that loops over the dim does both, and the larger sample has tried that.
+    """
+    sample, reference = sketch.sample, sketch.sample.subject.reference
+    if reference is None or not sketch.split:
+        return False
+    copies = sample.signature.map_tensors(fresh, sample.subject.on("cpu", sample.arguments))
+    real, metas = Trace(reference, sample.signature, copies), sample.subject.on("meta", copies)
+    calls = (sketch.arguments({name: sketch.sizes[name] * n}, metas) for n in (1, 2, 2**20))
+    once, twice, huge = (
+        [step.name for step in Trace(reference, sample.signature, call, real).steps]
+        for call in calls
+    )
+    return once == twice != huge
 
 
 def _with_names(sketch: Sketch) -> Sketch:
@@ -68,7 +106,7 @@ def _with_names(sketch: Sketch) -> Sketch:
         name = sketch.new_name("d" if axis == len(shapes[first]) - 1 else "b" * (axis == 0))
         named = sketch.plus({site: (*sites[site], name) for site in own}, {name: size})
         grown = named.resized({name: 2 * size})
-        if has_blocks if grown is None else not _holds(named, grown):
+        if (has_blocks if grown is None else not _holds(named, grown)) or _branches(named, name):
             continue
         if len({site.holder for site in inputs}) < len(inputs) and not any(sites.values()):
             for site in inputs:

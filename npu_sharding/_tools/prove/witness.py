@@ -2,12 +2,13 @@
 
 The reference is traced on the whole tensors and on two shards. A rule stands if the traces take
 the same steps, and no step on the way to an output would need a collective. Each step is one ATen
-op, which hides no threshold, so fresh random tensors show where its results lie. A fourth trace,
-on huge meta tensors, finds a branch on a size.
+op, which hides no threshold, so fresh random tensors show where its results lie. Two more traces,
+on small and on huge meta tensors, find a branch on a size.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -39,6 +40,7 @@ _EXTREMES = {
     "min": ("amin", "min", "minimum", "all", "logical_and", "bitwise_and"),
 }
 _SCALE = 2**20
+_BRANCHES = "takes other steps when the split dim has another size"
 
 
 class Opaque(Exception):
@@ -66,25 +68,32 @@ def objection(
     for step in traces[0].steps:
         if step.op is not None and step.op.namespace not in ("aten", "prims", "profiler"):
             raise Opaque(f"the reference calls {step.op.name()}, which is not plain PyTorch.")
-    if rule.dim:
-        huge = _cut(plan, arguments, range(size * _SCALE), "meta")
-        traces.append(Trace(reference, call.signature, huge, like=traces[0]))
 
     def only_raises(read: int) -> bool:
-        """Whether the other answer to a question about values just refuses the call."""
-        other = Trace(reference, call.signature, _cut(plan, arguments, parts[0]), flip=read)
-        return bool(other.errors) and other.flipped_at == sum(s.name != READ for s in other.steps)
+        """Whether a value that is read serves just to refuse bad input."""
+        value, steps = traces[0].reads[read], [_plain(step) for step in traces[0].steps]
+        answers = [not value] if isinstance(value, bool) else [-_SCALE, _SCALE]
+        others = [
+            Trace(reference, call.signature, _cut(plan, arguments, parts[0]), traces[0], {read: x})
+            for x in (answers if isinstance(value, (int, float)) else ())
+        ]
+        refusing = [other for other in others if other.errors and other.ends_at_answer]
+        rest = ([_plain(step) for step in o.steps] for o in others if o not in refusing)
+        return bool(refusing) and all(other == steps for other in rest)
 
     walk = _Walk(traces if rule.dim else traces * 3, rule.inputs, only_raises)
+    if rule.dim and not walk.doubt:
+        calls = (_cut(plan, arguments, range(size * scale), "meta") for scale in (1, _SCALE))
+        walk.doubt = _by_size(*(Trace(reference, call.signature, c, traces[0]) for c in calls))
     fix = "Drop the rule; or, if it does hold, write the reference without that."
     if walk.doubt:
         return "", f"the reference {walk.doubt}. {fix}"
     names = [slot.name for slot in call.expanded.inputs]
     for key, ref in traces[0].results.items():
-        is_input = isinstance(key, str)
-        wanted = (
-            rule.inputs[names.index(key)] if is_input else rule.outputs[slot_number(plan, *key)]
-        )  # type: ignore[arg-type, misc]
+        if isinstance(key, str):
+            wanted = rule.inputs[names.index(key)]
+        else:
+            wanted = rule.outputs[slot_number(plan, *key)]
         found = walk.value_of([ref] * 3)
         if found.doubt:
             return key, f"the reference {found.doubt}. {fix}"
@@ -108,8 +117,24 @@ def _cut(plan: Plan, arguments: Arguments, part: range, device: str = "cpu") -> 
     return cut
 
 
+def _by_size(small: Trace, huge: Trace) -> str:
+    """Return what the reference does otherwise on a huge dim, as far as meta tensors take it."""
+    steps = ([step for step in trace.steps if step.name not in COPIES] for trace in (small, huge))
+    for a, b in itertools.zip_longest(*steps):
+        if (a is None and small.errors) or (b is None and huge.errors):
+            break
+        if a is None or b is None or a.name != b.name:
+            return _BRANCHES
+        if a.name not in (READ, "lt", "le", "gt", "ge") and _scalars(a) != _scalars(b):
+            return f"computes with the size of the split dim, in {a.name}"
+        for x, y in zip(a.outputs, b.outputs, strict=False):
+            if any(m not in (n, n * _SCALE) for n, m in zip(x.shape, y.shape, strict=False)):
+                return f"sets a limit to the split dim, in {a.name}"
+    return ""
+
+
 class _Walk:
-    """Follow the placements through the traces: the whole call's, two shards' and the huge one."""
+    """Follow the placements through the traces of the whole call and of two shards."""
 
     def __init__(
         self, traces: Sequence[Trace], inputs: Sequence[Place], only_raises: Callable[[int], bool]
@@ -120,7 +145,6 @@ class _Walk:
 
     def _follow(self, traces: Sequence[Trace]) -> str:
         """Return what speaks against the rule for every output. Copies vary with the strides."""
-        branches = "takes other steps when the split dim has another size"
         others = [iter([s for s in t.steps if s.name not in COPIES]) for t in traces[1:]]
         for step in traces[0].steps:
             if step.name in COPIES:
@@ -129,19 +153,17 @@ class _Walk:
                 self.values[step.outputs[0].key] = value._replace(constant=copies)
                 continue
             steps = [step, *(next(other, None) for other in others)]
-            if traces[-1].errors and steps[-1] is None:  # meta tensors took it no further
-                steps.pop()
             if any(
                 s is None or (s.name, len(s.inputs)) != (step.name, len(step.inputs)) for s in steps
             ):
-                return branches
+                return _BRANCHES
             if doubt := self._take([s for s in steps if s]):
                 return doubt
-        return branches if any(next(other, None) for other in others) else ""
+        return _BRANCHES if any(next(other, None) for other in others) else ""
 
     def value_of(self, refs: Sequence[Ref]) -> _Value:
         if refs[0].key not in self.values:
-            known = [r.value if r.value is not None else torch.empty(0) for r in refs[:3]]
+            known = [r.value if r.value is not None else torch.empty(0) for r in refs]
             self.values[refs[0].key] = _constant(known, "")
         return self.values[refs[0].key]
 
@@ -154,9 +176,6 @@ class _Walk:
             return "decides something in Python by a value that differs between ranks" * is_local
         found = _results(steps, values)
         for refs, value in zip(zip(*(s.outputs for s in steps), strict=False), found, strict=False):
-            sizes = zip(refs[0].shape, refs[1].shape, refs[-1].shape, strict=False)
-            if len(refs) > 3 and any(h != n * (1 if n == m else _SCALE) for n, m, h in sizes):
-                value = _Value(doubt=f"sets a limit to the split dim, in {step.name}")
             is_write = any(p.mutated for p in ops.signature_of(step.op).parameters.values())
             if is_write:
                 self._write(refs[0], value)
@@ -201,7 +220,7 @@ def _results(steps: Sequence[Step], values: Sequence[_Value]) -> list[_Value]:
             return [_constant(tensors, doubt) for tensors in zip(*runs, strict=True)]
     if doubt:
         return [_Value(doubt=doubt)] * count
-    if set(places) == {REPLICATE} and all(_plain(s) == _plain(step) for s in steps[1:3]):
+    if set(places) == {REPLICATE} and all(_plain(s) == _plain(step) for s in steps[1:]):
         return [_Value()] * count
     partial = {place.op for place in places if place.op}
     allowed = [op for op, names in _EXTREMES.items() if step.name in names]
@@ -221,8 +240,8 @@ def _results(steps: Sequence[Step], values: Sequence[_Value]) -> list[_Value]:
         new: list[Place | None] = [None] * count
         for low in (1,) if step.name == "div" else (0, 1):  # an index of a dim of 1, or a divisor
             with caught():
-                runs = zip(*_run(steps, values, low), strict=True)
-                new = [_place_of(tensors, blocks, allowed) for tensors in runs]
+                results = zip(*_run(steps, values, low), strict=True)
+                new = [_place_of(tensors, blocks, allowed) for tensors in results]
                 break
         found = [a if a == b else None for a, b in zip(found or new, new, strict=False)]
     return [_Value(place) if place else mixes for place in found]
@@ -248,7 +267,7 @@ def _run(steps: Sequence[Step], values: Sequence[_Value], low: int) -> list[list
     is_replay = all(value.constant for value in values)
     made: dict[Any, Sequence[Tensor]] = {}
     columns = []
-    for value, *refs in zip(values, *(step.inputs for step in steps[:3]), strict=True):
+    for value, *refs in zip(values, *(step.inputs for step in steps), strict=True):
         if refs[0].key not in made:
             made[refs[0].key] = value.constant or _random(refs, value.place, low)
         columns.append(made[refs[0].key])
@@ -259,7 +278,7 @@ def _run(steps: Sequence[Step], values: Sequence[_Value], low: int) -> list[list
         return tensor if is_replay else tensor.clone()
 
     runs = []
-    for n, step in enumerate(steps[:3]):
+    for n, step in enumerate(steps):
         tensors = (prepared(column[n]) for column in columns)
         leaves = [next(tensors) if isinstance(leaf, Ref) else leaf for leaf in step.leaves]
         args, kwargs = pytree.tree_unflatten(leaves, step.tree)
