@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.host_time import fake_mesh, placed
 from npu_sharding._adapter import registry
 from npu_sharding._stand_in import reason_to_skip
+from npu_sharding._tools.cli.commands import main
 from npu_sharding._tools.prove.samples import samples_of
 
 ALL, BEFORE_950 = ("A2", "A3", "950"), ("A2", "A3")
@@ -258,3 +259,9 @@ def test_no_plan_makes_a_shard_that_a_chip_refuses():
                 op(*(w.chunk(2, dim)[0] for w in whole))
             sharded = [placed(mesh, w.chunk(2, dim)[0], [Shard(dim)]) for w in whole]
             assert tree_leaves(op(*sharded))[0].placements != (Shard(dim),)
+
+
+@pytest.mark.slow
+def test_specs_hold_where_950_is_stricter_than_a2():
+    names = "npu_moe_token_unpermute", "_npu_moe_token_unpermute", "npu_moe_token_unpermute_grad"
+    assert main(["check", *names, "--chip", "950"]) == 0
