@@ -82,7 +82,10 @@ class Dense(nn.Module):
     def forward(self, x):
         # With the inner dim sharded, each rank has its part of both halves of [gate | up]. That is
         # _StridedShard(2, split_factor=2), for which npu_swiglu sends nothing.
-        both = nn.functional.linear(x, self.gate_up.flatten(0, 1))
+        weight = self.gate_up
+        if torch.__version__ < "2.13" and hasattr(weight, "placements"):  # it cannot flatten that
+            weight = weight.redistribute(placements=[Replicate()] * weight.device_mesh.ndim)
+        both = nn.functional.linear(x, weight.flatten(0, 1))
         return self.down_proj(npu.npu_swiglu(both))
 
 

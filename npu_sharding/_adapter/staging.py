@@ -7,6 +7,8 @@ is called on DTensors as ever, so torch_npu's derivative, checkpointing and the 
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +22,30 @@ from .moves import redistribute
 from .prepared import PreparedCall
 
 _libraries: dict[ops.Op, torch.library.Library] = {}
+_pending: ContextVar[list[Any]] = ContextVar("pending")
+
+
+def _go_on(anchor: torch.Tensor, call: Callable[[], Any]) -> Any:
+    """Make the call past our kernel. That took the place of torch's own, which notes the thread's
+    state for a subclass to run in; so go through another op, which still has torch's."""
+    token = _pending.set(box := [call])
+    try:
+        torch.ops.npu_sharding.go_on(anchor)
+    finally:
+        _pending.reset(token)
+    return box[0]
+
+
+def _run_pending(anchor: torch.Tensor) -> None:
+    box = _pending.get()
+    with internals.below_subclass_key():
+        box[0] = box[0]()
+
+
+_own = torch.library.Library("npu_sharding", "FRAGMENT")
+_own.define("go_on(Tensor anchor) -> ()")
+for _key in ("Autograd", "Python", "CompositeExplicitAutograd"):  # whichever comes first
+    _own.impl("go_on", _run_pending, _key)
 
 
 def intercept(op: ops.Op, prepare: Callable[..., PreparedCall | None]) -> None:
@@ -34,8 +60,7 @@ def intercept(op: ops.Op, prepare: Callable[..., PreparedCall | None]) -> None:
         prepared = prepare(args, kwargs) if learns else None
         if prepared and isinstance(plan := prepared.plan, ContextPlan) and plan.is_staged:
             return run(prepared, plan, prepared.signature.name_arguments(args, kwargs))
-        with internals.below_subclass_key():
-            return op(*args, **kwargs)
+        return _go_on(args[0], partial(op, *args, **kwargs))
 
     if op not in _libraries:
         _libraries[op] = torch.library.Library(op.namespace, "IMPL")
@@ -57,8 +82,8 @@ def run(prepared: PreparedCall, plan: ContextPlan, arguments: Arguments) -> Any:
         if x.requires_grad or any(step.communicates for step in plan.routes[i]):
             x = redistribute(x, plan.kept(i), *label, call.places[i], pads=bool(repeat))
         put(arguments, slot.key, slot.index, x)
-    with internals.below_subclass_key():
-        y, *others = signature.as_tuple(prepared.entry.op(**arguments))
+    first = next(signature.each_tensor(arguments))[2]
+    y, *others = signature.as_tuple(_go_on(first, partial(prepared.entry.op, **arguments)))
     # The call went by its own plan, in which the head-tail order is only a label again.
     final, found = plan.final[0], dtensors.places_of(dtensors.spec_of(y))
     source = tuple(

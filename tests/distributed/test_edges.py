@@ -15,6 +15,7 @@ from torch.library import custom_op
 
 from benchmarks.wire import Wire
 from npu_sharding import Body, ShardingError, SpecError, spec
+from npu_sharding._tools.watch.diagnosis import gather
 from npu_sharding.testing import assert_matches_whole
 
 calls = []
@@ -79,7 +80,7 @@ def test_label_smoothing_has_its_gradient_and_sharded_logits_never_move(mesh, pl
         loss.backward(place(mesh, torch.ones(loss.shape)))
     assert wire.bytes < logits[0].nbytes / 4 or placement == P
     assert_values(loss, expected.detach())
-    assert_values(x.grad, torch.autograd.grad(expected.sum(), logits)[0])
+    assert_values(gather(x.grad), torch.autograd.grad(expected.sum(), logits)[0])
 
 
 def test_row_number_out_of_range_means_what_it_does_for_the_whole_call(mesh):

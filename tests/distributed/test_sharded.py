@@ -187,7 +187,7 @@ def test_compiled_function_gets_local_sizes_and_follows_a_new_spec(mesh):
 
     @sharded(pattern, split="n", sizes=sizes)
     def means(x, heads):
-        return x.unflatten(1, (heads, -1)).mean(2)
+        return x.view(len(x), heads, -1).mean(2)
 
     compiled, x = torch.compile(means, backend="aot_eager", fullgraph=True), torch.randn(3, 8)
     for placement in (S(1), R):
