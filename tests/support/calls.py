@@ -4,8 +4,6 @@ import torch
 import torch.nn.functional as F
 from torch.distributed.tensor import DTensor
 
-from npu_sharding._tools.watch.diagnosis import gather
-
 from .placing import R, S, place
 
 npu = torch.ops.npu
@@ -50,14 +48,18 @@ def grouped(kind, **options):
 
 
 def grouped_add(total, x, weight, groups):
-    """The chips take 16-bit operands only. Whole numbers are exact there."""
+    """The chips take 16-bit operands only. Whole numbers are exact there.
+
+    `total` gives only the shape and the placements of the tensor that is added to.
+    """
     x, weight = (
         npu.npu_dtype_cast(npu.npu_dtype_cast(t, torch.int32), torch.bfloat16) for t in (x, weight)
     )
+    start = torch.arange(float(total.numel())).view(total.shape)
     if isinstance(total, DTensor):  # a tensor that is written to is never moved for the op
         kept = [p if p in (S(1), S(2)) else R for p in total.placements]
-        total = place(total.device_mesh, gather(total), *kept)
-    return npu.npu_grouped_matmul_add_(npu.npu_dtype_cast(total, torch.float32), x, weight, groups)
+        start = place(total.device_mesh, start, *kept)
+    return npu.npu_grouped_matmul_add_(start, x, weight, groups)
 
 
 def cross_entropy(reduction, **options):
