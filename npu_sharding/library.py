@@ -201,7 +201,11 @@ class Operator:
                     else forward.bind(sample, {})
                 )
                 with torch.no_grad():
-                    call |= zip(self.outputs, forward.as_tuple(self(**call)), strict=True)
+                    call |= zip(
+                        self.outputs,
+                        forward.as_tuple((self.reference_kernel or self)(**call)),
+                        strict=True,
+                    )
                 call |= {f"grad_{y}": torch.randn_like(call[y]) for y in gradients.values()}
                 calls.append({name: call[source] for name, source in wired.items()})
             return calls
