@@ -227,7 +227,8 @@ def test_cast_into_the_same_dtype_copies_nothing():
 @pytest.mark.parametrize("entry", registry.entries.values(), ids=lambda e: e.spec.signature.name)
 def test_every_sample_gives_the_references_values_on_every_chip(entry, chip):
     """So `check --device npu` asks nothing of a chip that it refuses or leaves unwritten."""
-    samples = [s for s in samples_of(entry) if not reason_to_skip(chip, "cpu", entry.op, s)]
+    with chip_kernels(chip):
+        samples = [s for s in samples_of(entry) if not reason_to_skip(chip, "cpu", entry.op, s)]
     assert any(t.dtype == torch.bfloat16 for t in tree_leaves(samples) if torch.is_tensor(t)) or (
         entry.op.namespace != "npu"
     )
