@@ -81,7 +81,7 @@ def main():
         ("Traps", TRAPS, score_small),
         ("Built-in", built_in, score_built_in),
     ):
-        for with_reference in (True, False):
+        for with_reference in (True,) if table is built_in else (True, False):
             scores = {name: run(item, with_reference) for name, item in table.items()}
             whole = sum(not s.missed for s in scores.values())
             # A built-in spec leaves out the valid rules that never pay, so it cannot judge.

@@ -97,6 +97,8 @@ def _cropped(report: Report, entry: OpRecord, trial: Trial) -> Trial | None:
         tensor = sample.tensors[slot.name]
         corner = tensor.detach()[tuple(map(slice, call.input_shape(i, short)))].contiguous()
         put(arguments, slot.key, slot.index, corner.clone().requires_grad_(tensor.requires_grad))
+    if 2 * sum(t.nbytes for t in sample.subject.tensors(arguments).values()) > sample.bytes:
+        return None
     with caught():
         smaller = _trial(report, entry, Sample.given(sample.subject, arguments))
         has_plans = all(any(smaller.plans_of(rule)) for rule in smaller.rules)

@@ -113,7 +113,9 @@ def compare(
 
 def is_identical(a: Tensor, b: Tensor) -> bool:
     """Whether two tensors of one dtype hold the same bits."""
-    if a.is_floating_point():
+    if a.itemsize == 1 and a.shape == b.shape and a.numel() % 4096 == 0 < a.numel():
+        a, b = (t.detach().flatten().clone().view(torch.int64) for t in (a, b))  # far faster
+    elif a.is_floating_point():
         a, b = (t.detach().view(_BITS[t.itemsize]) for t in (a, b))
     return torch.equal(a, b.to(a.device))
 

@@ -74,8 +74,9 @@ def _may_repeat(tensor: Tensor) -> bool:
 
 
 def _shuffled(tensor: Tensor) -> Tensor:
-    order = torch.randperm(tensor.numel()).view(tensor.shape)
-    return tensor.flatten()[order] if _may_move(tensor) else tensor
+    if not _may_move(tensor):
+        return tensor
+    return tensor.flatten()[torch.randperm(tensor.numel())].view(tensor.shape)
 
 
 def redrawn(tensor: Tensor, shape: Sequence[int]) -> Tensor:

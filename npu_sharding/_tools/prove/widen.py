@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from ..._errors import ShardingError, SpecError
 from ..._notation.pattern import ANY
+from .findings import caught
 from .simulate import fresh
 from .sketch import Factors, Site, Sketch, shapes_of
 from .subject import Sample
@@ -80,11 +81,13 @@ def _branches(sketch: Sketch, name: str) -> bool:
     copies = sample.signature.map_tensors(fresh, sample.subject.on("cpu", sample.arguments))
     real, metas = Trace(reference, sample.signature, copies), sample.subject.on("meta", copies)
     calls = (sketch.arguments({name: sketch.sizes[name] * n}, metas) for n in (1, 2, 2**20))
-    once, twice, huge = (
-        [step.name for step in Trace(reference, sample.signature, call, real).steps]
-        for call in calls
-    )
-    return once == twice != huge
+    with caught():  # a tensor that has the dim twice may be too large even for meta
+        once, twice, huge = (
+            [step.name for step in Trace(reference, sample.signature, call, real).steps]
+            for call in calls
+        )
+        return once == twice != huge
+    return False
 
 
 def _with_names(sketch: Sketch) -> Sketch:
