@@ -3,7 +3,7 @@
 import random
 
 from npu_sharding._planning.search import choose
-from tests.support.plans import least_by_brute_force, random_call
+from tests.support.plans import least_by_brute_force, planned, random_call
 
 
 def gap(mesh_dims, calls=200):
@@ -11,5 +11,5 @@ def gap(mesh_dims, calls=200):
     rng, ratios = random.Random(0), []
     for _ in range(calls):
         plan = choose(call := random_call(rng.choice, mesh_dims))
-        ratios.append((plan.bytes + plan.debt) / least_by_brute_force(call) if plan.bytes else 1.0)
+        ratios.append(planned(plan) / least_by_brute_force(call) if plan.bytes else 1.0)
     return sum(ratio <= 1 for ratio in ratios) / calls, sum(ratios) / calls, max(ratios)

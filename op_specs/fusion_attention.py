@@ -74,7 +74,8 @@ def _samples(ends: Any) -> list[dict[str, Any]]:
             "BSH", 4, (2, 3, 16), (2, 3, 8), atten_mask=torch.rand(2, 1, 3, 3) < 0.3, sparse_mode=1
         ),
         sample("BNSD", 3, (1, 3, 4, 4), (1, 1, 5, 4), pre_tockens=1, next_tockens=0, **window),
-        sample("TND", 2, (4, 2, 4), (6, 2, 4), sink=torch.randn(2, requires_grad=True), **packed),
+        sample("TND", 2, (4, 2, 4), (6, 2, 4), **packed),
+        sample("BSND", 2, (1, 2, 2, 4), (1, 2, 2, 4), sink=torch.randn(2, requires_grad=True)),
     ]
 
 

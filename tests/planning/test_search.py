@@ -3,7 +3,7 @@ import math
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.plans import call_of, least_by_brute_force, random_call
+from support.plans import call_of, least_by_brute_force, planned, random_call
 
 from npu_sharding._notation.rules import rules_of
 from npu_sharding._planning.plan import Plan
@@ -20,14 +20,14 @@ def calls(draw, mesh_dims):
 def test_plan_is_free_or_the_cheapest(call):
     plan = choose(call)
     assert plan.refusal() is None
-    assert plan.bytes == 0 or plan.bytes + plan.debt == least_by_brute_force(call)
+    assert plan.bytes == 0 or planned(plan) == least_by_brute_force(call)
 
 
 @settings(max_examples=100)
 @given(calls(3))
 def test_plan_is_free_or_the_cheapest_on_three_mesh_dims(call):
     plan = choose(call)
-    assert plan.bytes == 0 or plan.bytes + plan.debt == least_by_brute_force(call)
+    assert plan.bytes == 0 or planned(plan) == least_by_brute_force(call)
 
 
 @settings(max_examples=30)
@@ -38,7 +38,7 @@ def test_on_four_mesh_dims_no_plan_that_keeps_to_one_rule_is_cheaper(call):
         Plan(call, [rule if rule in o else o[0] for o in options_for(call)])
         for rule in rules_of(call.binding)
     ]
-    assert plan.bytes == 0 or all(plan.bytes + plan.debt <= p.bytes + p.debt for p in plain)
+    assert plan.bytes == 0 or all(planned(plan) <= planned(p) for p in plain)
 
 
 @pytest.mark.parametrize(

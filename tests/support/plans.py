@@ -1,9 +1,10 @@
 """Plans without a process group."""
 
 import itertools
+import math
 
 from npu_sharding._notation.rules import REPLICATE, rules_of
-from npu_sharding._planning.plan import Plan
+from npu_sharding._planning.plan import BORROWED, Plan
 from npu_sharding._tools.cli.typed_call import parse_call
 from npu_sharding._tools.names import entries_named
 
@@ -52,5 +53,14 @@ def least_by_brute_force(call):
         rules[:1] if set(column) == {REPLICATE} else rules
         for column in zip(*call.places, strict=True)
     ]
-    plans = (Plan(call, chosen) for chosen in itertools.product(*columns))
-    return min(plan.bytes + plan.debt for plan in plans if plan.refusal() is None)
+    least = math.inf
+    for plan in (Plan(call, chosen) for chosen in itertools.product(*columns)):
+        # A body only adds bytes, and to measure them is slow.
+        if sum(move.bytes for move in plan.moves) < least and plan.refusal() is None:
+            least = min(least, planned(plan))
+    return least
+
+
+def planned(plan):
+    """The bytes that the choice goes by: all but the slices that an empty shard borrows."""
+    return plan.debt + sum(t.bytes for t in plan.transfers if not t.tensor.startswith(BORROWED))
