@@ -34,7 +34,8 @@ def _seeded_and_with_the_registry_restored():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--quick", action="store_true", help="sweep a sample of the placements only")
+    parser.addoption("--quick", action="store_true", help="sweep only a few placements")
+    parser.addoption("--full", action="store_true", help="sweep many more placements")
 
 
 def pytest_collection_modifyitems(items):
@@ -57,7 +58,7 @@ def distributed_suite(request):
         yield None
         return
     option = request.config.getoption
-    chosen = "-m", option("markexpr"), *["--quick"] * option("quick")
+    chosen = "-m", option("markexpr"), *(f"--{name}" for name in ("quick", "full") if option(name))
     report = "-q", "--tb=short", "--maxfail=10", "--durations=15", "-p", "no:cacheprovider"
     command = "--redirects", "1:3,2:3,3:3", "-m", "pytest", "tests/distributed", *report, *chosen
     with started(*launcher(4), *command) as finish:

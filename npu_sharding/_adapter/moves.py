@@ -83,7 +83,7 @@ class _Redistribute(torch.autograd.Function):
         if any(map(dtensors.is_masked, tensor.placements)):
             dtensors.unmask(tensor)
         ctx.way = source, target, (label[0], f"the gradient of {label[1]}"), pads
-        return _moved(tensor, source, target, label)
+        return _moved(tensor, source, target, label, pads)
 
     @staticmethod
     def backward(ctx: Any, grad: DTensor) -> tuple[Any, ...]:

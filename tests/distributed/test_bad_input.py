@@ -30,7 +30,7 @@ BAD = {
     "unpermute: 'sorted_indices' has 8 slots": lambda d: npu.npu_moe_token_unpermute(
         d(rows), d(routing(8)), d(rows)
     ),
-    "swiglu: .*even size": lambda d: npu.npu_swiglu(d(x[..., :7])),
+    r"swiglu: .*'\(2 h\)' is 7 here": lambda d: npu.npu_swiglu(d(x[..., :7])),
     "attention: 'input_layout' is 'BHS'": lambda d: npu.npu_fusion_attention(
         d(x), d(x), d(x), 2, "BHS"
     ),

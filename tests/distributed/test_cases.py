@@ -100,8 +100,9 @@ def test_each_rank_rotates_by_its_own_positions(pair):
         assert_values(npu.npu_rotary_mul(x, cos, cos * 0), whole(y))
         with pytest.raises(ShardingError, match="'r1' is"):
             npu.npu_rotary_mul(x, cos[:, :4], cos[:, :4])
+    assert_values(npu.npu_rotary_mul(x, cos, cos * 0), whole(y))
     with pytest.raises(ShardingError, match="'r1' is a plain tensor"):
-        npu.npu_rotary_mul(x, cos, cos * 0)
+        npu.npu_rotary_mul(x, cos[:, :4], cos[:, :4])
 
 
 def test_rotated_dim_is_never_split_and_the_mode_is_in_the_cache_key(pair):

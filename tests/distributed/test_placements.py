@@ -66,13 +66,15 @@ def run(name, mesh, combinations, rng, dtype=torch.float32):
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_every_combination_on_a_line(mesh, name, request):
-    """All combinations for each op's first form, and a seeded sample for its others."""
+def test_combinations_on_a_line(mesh, name, request):
+    """A seeded sample. With --full, all combinations for each op's first form."""
     rng = random.Random(name)
 
     def combinations(tensors):
         every = list(itertools.product(*([[c] for c in plain_choices(t)] for t in tensors)))
-        limit = 6 if request.config.getoption("quick") else 220 if "," not in name else 24
+        option = request.config.getoption
+        limits = (3, 3) if option("quick") else (220, 24) if option("full") else (16, 8)
+        limit = limits["," in name]
         return rng.sample(every, min(limit, len(every)))
 
     run(name, mesh, combinations, rng)
@@ -92,9 +94,11 @@ def test_every_combination_on_a_line(mesh, name, request):
 @pytest.mark.parametrize("name", CALLS)
 def test_seeded_samples(make_mesh, name, shape, dtype, count, request):
     if request.config.getoption("quick"):
-        count //= 3
-        if count < 2:
-            pytest.skip("left to the full sweep")
+        count //= 4
+    elif not request.config.getoption("full"):
+        count //= 2
+    if count == 0:
+        pytest.skip("left to the longer sweeps")
     mesh, rng = make_mesh(*shape), random.Random(f"{name}{shape}{dtype}")
 
     # That call transposes a DTensor, which loses the strides of its shards in older versions.
