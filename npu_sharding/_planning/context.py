@@ -170,7 +170,7 @@ def options(call: GlobalCall, usual: Sequence[Sequence[Rule]]) -> list[list[Rule
     """The sequence splits only where it came split. There, others may split within later cuts."""
     homes, sequence, found = sequence_cuts(call), call.form.sequence.split()[0], []
     for m, rules in enumerate(usual):
-        own = [rule for rule in rules if rule.dim != sequence or m in homes]
+        own = [rule for rule in rules if rule.dim != sequence or m in homes or call.mesh[m] == 1]
         others = [rule for rule in own if rule.dim not in (None, sequence) and rule.blocks == 1]
         counts = sorted(_products(call.mesh[m + 1 :]) - {1}) if m in homes else []
         found.append(own + [rule.strided(count) for count in counts for rule in others])

@@ -257,3 +257,8 @@ def test_watch_raises_no_false_alarm_under_the_balancer(mesh, tmp_path):
     with context_parallelism(mesh, True), debug.check_accuracy(tmp_path) as watch:
         attend(*(place(mesh, t, S(1)) for t in tensors))
     assert watch.counts == {"SKIP": 1}
+
+
+def test_mesh_dim_of_one_rank_keeps_its_label(make_mesh):
+    attend, tensors, _ = call_of("BSND", 4, 4, "top left")
+    assert_stays(make_mesh(1, 4), attend, tensors, [S(1), S(2)])

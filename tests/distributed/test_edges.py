@@ -79,7 +79,7 @@ def test_label_smoothing_has_its_gradient_and_sharded_logits_never_move(mesh, pl
         loss = npu.npu_cross_entropy_loss(x, place(mesh, target), **options)[0]
         loss.backward(place(mesh, torch.ones(loss.shape)))
     assert wire.bytes < logits[0].nbytes / 4 or placement == P
-    assert_values(loss, expected.detach())
+    assert_values(gather(loss), expected.detach())
     assert_values(gather(x.grad), torch.autograd.grad(expected.sum(), logits)[0])
 
 

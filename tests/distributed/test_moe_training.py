@@ -82,7 +82,7 @@ def test_no_new_graph_after_the_first_step(mesh, early):
         with torch._dynamo.config.patch(error_on_recompile=step > 2):
             assert_equals_dense(compiled, mesh, ids, min_rows=2, early=early)
         graphs.append(counter.frame_count)
-    assert graphs[0] == graphs[-1] > 0
+    assert graphs[2 if torch_before("2.13") else 0] == graphs[-1] > 0
 
 
 def test_one_full_graph_when_scalars_are_captured(mesh):
@@ -149,6 +149,7 @@ def test_tensor_parallel_experts(make_mesh, placements, highest, early):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(torch_before("2.13"), reason="it cannot trace DTensors of unknown length")
 @pytest.mark.parametrize("fullgraph", [False, True])
 def test_tensor_parallel_experts_on_dtensors_compile(make_mesh, fullgraph):
     torch.compiler.reset()
