@@ -101,6 +101,14 @@ class Operator:
         self._complete_record()
         return made
 
+    def _fits(self) -> bool:
+        try:
+            if not self.is_ours:
+                vendor.newer_arguments(self.op, self.schema)
+        except SpecError:
+            return False
+        return True
+
     def _complete_record(self) -> None:
         if entry := registry.entries.get(self.op):
             entry.schema, entry.reference = self.schema, self.reference_kernel or entry.reference
@@ -177,7 +185,7 @@ class Operator:
         `given` names other sources; None leaves an argument out. Its results are the gradients of
         the inputs in `of`, by default the tensors in order. It gets its samples from this op's.
         """
-        if self.op is None or backward.op is None:
+        if self.op is None or backward.op is None or not (self._fits() and backward._fits()):
             return
         forward, second = ops.signature_of(self.op), ops.signature_of(backward.op)
         known = [*forward.parameters, *self.outputs]
@@ -235,6 +243,8 @@ class Operator:
         return function
 
     def _attach(self, function: Callable[..., Any], also_on_npu: bool, yields: bool) -> None:
+        if not self._fits():  # `spec` has warned of it
+            return
         keys = ["AutogradCPU", "AutogradCUDA", "AutogradMeta"]
         keys = [key for key in keys if not ops.has_kernel(self.op, key)]
         theirs = vendor.formula_of(self.op)
