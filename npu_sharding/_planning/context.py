@@ -34,13 +34,13 @@ def _along_sequence(call: GlobalCall, dims: Sequence[Factors], place: Place) -> 
     return place.kind == "S" and dims[place.dim] in [(name,) for name in call.form.sequence.split()]
 
 
-def sequence_cuts(call: GlobalCall) -> list[int]:
-    """Return the mesh dims on which the first input comes sharded by sequence."""
+def sequence_cuts(call: GlobalCall, least: int = 2) -> list[int]:
+    """Return the mesh dims, of `least` ranks or more, that shard the first input's sequence."""
     dims, places = call.binding.factors[0], call.places[0]
     return [
         m
         for m, place in enumerate(places)
-        if call.mesh[m] > 1 and _along_sequence(call, dims, place)
+        if call.mesh[m] >= least and _along_sequence(call, dims, place)
     ]
 
 
@@ -76,7 +76,7 @@ class ContextPlan(Plan):
         final = []
         for n, (slot, places) in enumerate(zip(call.expanded.outputs, self.outputs, strict=True)):
             i = 0 if n == 0 and slot.source is None else slot.source
-            for m in self.homes if i is not None else ():
+            for m in sequence_cuts(call, least=1) if i is not None else ():
                 if _along_sequence(
                     call, call.binding.factors[i or 0], came := call.places[i or 0][m]
                 ):

@@ -64,13 +64,16 @@ class RankRun:
 
     def _alike_on_all_ranks(self, results: list[Any], arguments: Arguments) -> Any:
         """A kernel may give None or a tensor for what it leaves out, and a rank that skips it
-        cannot know which. So an alias is always there, and an absent input's gradient never."""
+        cannot know which. So an alias is always there, and a placeholder never."""
         expanded = self.plan.call.expanded
         for slot in (
             slot for slot in expanded.outputs if slot.operand.source and slot.index is None
         ):
             if slot.source is None:
-                results[slot.key] = None
+                shape = getattr(
+                    self.plan.rehearsal and self.plan.rehearsal.returns[slot.key], "shape", ()
+                )
+                results[slot.key] = None if shape in ((), (0,)) else results[slot.key]
             elif slot.operand.role == "alias" and results[slot.key] is None:
                 source = expanded.inputs[slot.source]
                 results[slot.key] = get(arguments, source.key, source.index).clone()
@@ -110,8 +113,9 @@ class RankRun:
             slot, shape = call.expanded.outputs[n], list(info.shape)
             if slot.operand.role == "alias":
                 return None
-            for d, size in enumerate(call.shape(slot, self.sizes)[: len(shape)]):
-                shape[d] = size if any(place.dim == d for place in plan.outputs[n]) else shape[d]
+            if not (slot.optional and info.shape in ((), (0,))):  # else a placeholder
+                sizes = zip(call.shape(slot, self.sizes), shape, strict=False)
+                shape[: len(slot.dims)] = [found if said is None else said for said, found in sizes]
             blank = tensors[0].new_empty(shape, dtype=info.dtype)
             return _neutral(blank, next((p.op for p in plan.outputs[n] if p.op), "sum"))
 

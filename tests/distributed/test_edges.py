@@ -95,6 +95,14 @@ def test_row_number_out_of_range_means_what_it_does_for_the_whole_call(mesh):
             unpermute(-1)
 
 
+def test_gradient_of_an_input_that_was_not_passed_survives_an_empty_shard(mesh):
+    grad, slots = torch.randn(4, 3), torch.tensor([2, 0, 3, 1], dtype=torch.int32)
+    rows, _ = npu.npu_moe_token_unpermute_grad_v2(
+        place(mesh, grad, S(1)), place(mesh, slots), 4, grad.dtype
+    )
+    assert_values(rows, grad[[1, 3, 0, 2]])
+
+
 def test_swiglu_sends_nothing_when_each_rank_holds_its_part_of_both_halves(mesh):
     x = place(mesh, leaf(3, 24), strided(1))
     with device_kernels(), Wire() as wire:

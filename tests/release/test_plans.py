@@ -1,6 +1,7 @@
 """The rules and planned bytes of commit fe65d05. plans.jsonl holds its `record` of each call."""
 
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -42,6 +43,7 @@ def test_rules_and_bytes_are_the_released_ones(op):
         assert found == frozen
 
 
+@pytest.mark.skipif("torch_npu" in sys.modules, reason="its Meta kernels give other outputs")
 @pytest.mark.parametrize("op", [op for op in OPS if "attention" in op])
 def test_attention_keeps_its_rules_and_sends_more_only_to_keep_a_sequence_or_employ_a_rank(op):
     for frozen, found in frozen_and_found(op):
