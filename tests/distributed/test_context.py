@@ -2,6 +2,7 @@
 
 import itertools
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from support.calls import leaf, npu
 from support.device_kernels import device_kernels, replaced_kernels
 from support.placing import P, R, S, assert_values, place, torch_before, whole
 from torch.distributed.tensor import DTensor
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import npu_sharding
 from benchmarks.attention import CASES, round_trip
@@ -151,7 +152,7 @@ def test_a_rank_keeps_only_its_share_for_the_backward_pass(mesh, key_heads):
 
 
 @pytest.mark.parametrize("key_heads", [4, 2, 1])
-@pytest.mark.parametrize("how", ["checkpoint", "compile", "inference", "fallback"])
+@pytest.mark.parametrize("how", ["checkpoint", "selective", "compile", "inference", "fallback"])
 def test_with_the_rest_of_torch(mesh, how, key_heads):
     attend, tensors, _ = call_of("BSND", 4, key_heads, "top left")
 
@@ -161,6 +162,11 @@ def test_with_the_rest_of_torch(mesh, how, key_heads):
                 return attend(*args)[0].clone()
         if how == "checkpoint":
             return checkpoint(attend, *args, use_reentrant=False)[0]
+        if how == "selective" and isinstance(args[0], DTensor):
+            saving = partial(
+                create_selective_checkpoint_contexts, [npu.npu_fusion_attention.default]
+            )
+            return checkpoint(attend, *args, use_reentrant=False, context_fn=saving)[0]
         if how == "compile" and isinstance(args[0], DTensor):
             torch.compiler.reset()
             return torch.compile(lambda *t: attend(*t)[0], fullgraph=True, backend="aot_eager")(
@@ -230,6 +236,16 @@ def test_under_torchs_context_parallelism(mesh, layout, key_heads, balanced):
             y = module(*own)
             found = y, *torch.autograd.grad(y, own, shard(seed, axis, 16))
             torch.testing.assert_close(found, [shard(t, axis, 16) for t in expected])
+            with torch.no_grad():
+                torch.testing.assert_close(module(*own), y)
+            if (layout, mode, balanced) == ("BNSD", "top left", True):
+                torch.compiler.reset()
+                y = torch.compile(lambda *t, m=module: m(*t), backend="aot_eager", fullgraph=True)(
+                    *own
+                )
+                torch.testing.assert_close(
+                    (y, *torch.autograd.grad(y, own, shard(seed, axis, 16))), found
+                )
 
 
 @needs_style
