@@ -18,6 +18,7 @@ from .._notation.binding import surely
 from .._notation.rules import REPLICATE, Places
 from .._notation.signature import Arguments, TensorInfo, call_by_name, get, put
 from .._planning.plan import Plan
+from .anchor import anchored
 from .collectives import Collectives
 
 _REDUCTIONS = ("sum", "max", "min")
@@ -49,11 +50,14 @@ class RankRun:
         self.borrowed = [dim for dim in self.empty if ways[dim] == "borrow" and not self._skips]
         self.sizes.update(dict.fromkeys(self.borrowed, 1))
         self.size_arguments = plan.call.size_arguments(self.sizes)
+        self._received: list[Tensor] = []
 
     def run(self, op: Callable[..., Any], arguments: Arguments) -> Any:
         """Call the op on local tensors. `arguments` is used up."""
         call = self.plan.call
         arguments.update(self.size_arguments)
+        if self.empty:
+            self._received += [get(arguments, s.key, s.index) for s in call.expanded.inputs]
         for dim in (dim for dim, way in self._empties.items() if way == "borrow"):
             self._borrow(dim, arguments)
         if "skip" not in self._empties.values():
@@ -98,6 +102,7 @@ class RankRun:
                     first = first.new_zeros((*own.shape[:d], 1, *own.shape[d + 1 :]))
                 for m in () if surely(first.numel() == 0) else self.plan.cuts[dim]:
                     first = self.peers.all_gather(first, m)[0]
+                self._received.append(first)
                 if dim in self.borrowed:  # joined to its own shard, so that gradients reach that
                     put(arguments, slot.key, slot.index, torch.cat((own, first), d))
 
@@ -149,13 +154,15 @@ class RankRun:
             )
         known = call.shape(slot, call.binding.sizes) + [None] * (len(local) - len(expected))
         shape = tuple([a if b is None else b for a, b in zip(local, known, strict=True)])
+        needs = [tensor, *self._received]
         for dim in self.borrowed:
             place = places[self.plan.cuts[dim][0]]
             if place.kind == "S":
                 tensor = tensor.narrow(place.dim, 0, 0).clone()
             elif place.kind == "P":
                 tensor = _neutral(tensor, place.op)
-        return Output(tensor.contiguous(), places, shape)
+        tensor = tensor.contiguous()
+        return Output(anchored(tensor, needs) if self._received else tensor, places, shape)
 
 
 def _neutral(tensor: Tensor, op: str) -> Tensor:

@@ -49,6 +49,15 @@ def test_each_op_in_a_full_graph(mesh, name):
     assert_matches_whole(compiled_on_dtensors(first_output, backend="aot_eager"), *args)
 
 
+@pytest.mark.parametrize("name", ["rms_norm", "cross_entropy, mean"])
+def test_a_rank_with_an_empty_shard_keeps_its_collectives(mesh, name):
+    x, other = (t.detach() for t in CALLS[name][1]()[:2])
+    x, other = (x[..., :3], other[:3]) if name == "rms_norm" else (x[:, :3], other % 3)
+    args = place(mesh, x.clone().requires_grad_(), S(x.ndim - 1)), place(mesh, other, R)
+    function = compiled_on_dtensors(lambda *args: CALLS[name][0](*args), backend="aot_eager")
+    assert_matches_whole(function, *args)
+
+
 def block(x, residual, gamma, cos, experts, probs):
     y, _, total = npu.npu_add_rms_norm(x, residual, gamma)
     y = npu.npu_rotary_mul(npu.npu_rms_norm(y, gamma)[0], cos, cos)
