@@ -1,4 +1,4 @@
-"""Print every figure beside its peer and its target, and draw the README's chart."""
+"""Print every figure beside its peer and its target, and draw the charts in docs/."""
 
 import importlib.util
 import json
@@ -8,6 +8,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import torch
 
+import npu_sharding
 from benchmarks import attention, host_time, planner_gap, references
 from tests.support.processes import torchrun
 
@@ -91,6 +92,7 @@ def main():
     if importlib.util.find_spec("torch_npu") is None:
         sys.exit("The peer is torch-npu, which is not installed here. Run ./dev bench.")
     torch.set_num_threads(1)
+    npu_sharding.stand_in()  # the wheel's Meta kernel of attention asks for the device
     sent = json.loads(torchrun(4, "-m", "benchmarks.bytes_sent").stdout.splitlines()[-1])
     table("MiB sent per rank", ["call", "peer", "ours", "target"], sent["rules"])
     draw(sent["rules"], Path(__file__).parents[1] / "docs" / "bytes.svg")

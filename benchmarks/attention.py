@@ -138,6 +138,7 @@ def plain_cost(turns=201):
 
 def main():
     """Under torchrun: print the figures as JSON. Without torch_npu the peer has no rule."""
+    npu_sharding.stand_in()  # the wheel's Meta kernel of attention asks for the device
     dist.init_process_group("gloo")
     mesh = init_device_mesh("cpu", (4,))
     rows = [
