@@ -7,6 +7,7 @@ symbolic size adds no guard.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 import torch
 
@@ -64,6 +65,18 @@ def distinct_sizes(size: int, cuts: Sequence[tuple[int, int]]) -> list[int]:
         if isinstance(size, int):
             sizes = list(dict.fromkeys(sizes))
     return sizes
+
+
+def filled_shards(size: int, cuts: Sequence[tuple[int, int]]) -> int:
+    """Return how many shards are not empty after `cuts`, without a visit to every rank."""
+    groups = [(size, 1)]
+    for blocks, parts in cuts:
+        groups = [
+            (shard_size(n, blocks, parts, first), count * (end - first))
+            for n, count in groups
+            for first, end in pairwise([*sorted(_edges(n, blocks, parts)), parts])
+        ]
+    return sum(count for n, count in groups if n > 0)
 
 
 def _edges(size: int, blocks: int, parts: int) -> list[int]:

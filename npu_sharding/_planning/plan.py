@@ -14,7 +14,7 @@ from .._notation.binding import expand_axes, size_of, surely
 from .._notation.rules import REPLICATE, Places, Rule
 from .._notation.signature import TensorInfo, call_by_name
 from .call import GlobalCall, Rehearsal
-from .chunks import distinct_sizes, local_shape, runs_of, shard_size
+from .chunks import distinct_sizes, filled_shards, local_shape, runs_of, shard_size
 from .routes import LINEAR_OPS, all_reduce_bytes, effective, route, step_bytes
 
 BORROWED = "a slice of "
@@ -191,10 +191,8 @@ class Plan:
         """How many ranks have work of their own: no empty shard, and no copy of another's."""
         total = 1
         for dim in self.cuts.keys() & {rule.dim for rule in self.rules}:
-            sizes = [self.call.binding.sizes[dim]]
-            for blocks, parts, _ in self._cuts_of(dim, None):
-                sizes = [shard_size(n, blocks, parts, r) for n in sizes for r in range(parts)]
-            total *= sum(size > 0 for size in sizes)
+            cuts = [cut[:2] for cut in self._cuts_of(dim, None)]
+            total *= filled_shards(self.call.binding.sizes[dim], cuts)
         return total
 
     def summary(self) -> str:

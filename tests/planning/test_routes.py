@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from npu_sharding._notation.rules import HEAD_TAIL, PARTIAL, REPLICATE, Place
-from npu_sharding._planning.chunks import distinct_sizes, local_shape
+from npu_sharding._planning.chunks import distinct_sizes, filled_shards, local_shape
 from npu_sharding._planning.routes import route
 from npu_sharding._runtime.moves import follow
 from npu_sharding._tools.prove.shards import scatter
@@ -18,6 +18,7 @@ def test_shard_sizes_are_those_of_torch_chunk(size, cuts):
     parts = scatter(torch.arange(size), places, mesh, torch.Generator())
     assert all(local_shape([size], places, mesh, rank) == [len(t)] for rank, t in parts.items())
     assert set(distinct_sizes(size, cuts)) == {len(part) for part in parts.values()}
+    assert filled_shards(size, cuts) == sum(len(part) > 0 for part in parts.values())
 
 
 def test_nested_shards_chunk_twice():
