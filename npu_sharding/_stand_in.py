@@ -20,7 +20,7 @@ from ._adapter import internals, ops, plans, record, registry
 from ._errors import ShardingError
 from ._planning.plan import Plan
 from .op_specs._device.kernels import run_strictly
-from .op_specs._device.limits import CHIPS, broken_limit, missing_feature, refusal
+from .op_specs._device.limits import CHIPS, broken_limit, missing_feature, refusal, strict_chips
 
 #: Runs an op, given its reference and its arguments by name.
 Wrapper = Callable[[Callable[..., Any], dict[str, Any]], Any]
@@ -150,6 +150,8 @@ def _wrap(wrappers: dict[str, Wrapper]) -> None:
     if wrappers != _wrappers:
         plans.forget_plans()  # they were held against other limits
     _wrappers = wrappers
+    strict_chips.clear()
+    strict_chips.update({name: w.chip for name, w in wrappers.items() if isinstance(w, _Strict)})
 
 
 def _make_wrappable(name: str, op: ops.Op) -> None:

@@ -17,11 +17,11 @@ import torch
 from . import _api
 from ._adapter import autograd, ops, registry, vendor
 from ._adapter.safe_ops import add, transposable
-from ._errors import ShardingError, SpecError
+from ._errors import ShardingError, SpecError, suggest
 from ._notation.backward import backward_spec, gradients_in
 from ._notation.binding import ShapeBinding
 from ._notation.outputs import blank_outputs, dtype_of
-from ._notation.signature import Arguments, call_by_name
+from ._notation.signature import Arguments, call_by_name, parameters_of
 from ._notation.spec import Spec
 
 __all__ = ["Operator", "add", "declare", "transposable"]
@@ -229,40 +229,62 @@ class Operator:
         backward._samples = samples
         backward.no_derivative()
 
-    def derivative(self, function: F, *, also_on_npu: bool = False) -> F:
+    def derivative(
+        self,
+        function: F,
+        *,
+        also_on_npu: bool = False,
+        save_if: Mapping[str, Callable[..., bool]] | None = None,
+    ) -> F:
         """Attach the derivative. Where torch_npu has a formula, that goes first.
 
         `function` may ask for inputs and outputs, which are then saved; for `NAME_info`, an
         input's `TensorInfo`; and for `grad_NAME`, an output's gradient or None. Other outputs
         have no gradient. It returns a dict from the names of inputs to their gradients.
-        With `also_on_npu` it serves NPU tensors too.
+        With `also_on_npu` it serves NPU tensors too. `save_if` maps the name of a tensor to a
+        condition on the call. Where that is false, the tensor is not saved, and comes as None.
         """
         if self.op is not None:
-            self._attach(function, also_on_npu, yields=False)
+            self._attach(function, also_on_npu, yields=False, save_if=save_if or {})
         return function
 
     def missing_derivative(self, function: F) -> F:
         """Attach a derivative for NPU tensors too, unless a newer torch_npu has one of its own."""
         if self.op is not None:
-            self._attach(function, also_on_npu=True, yields=True)
+            self._attach(function, also_on_npu=True, yields=True, save_if={})
         return function
 
-    def _attach(self, function: Callable[..., Any], also_on_npu: bool, yields: bool) -> None:
+    def _attach(
+        self,
+        function: Callable[..., Any],
+        also_on_npu: bool,
+        yields: bool,
+        save_if: Mapping[str, Callable[..., bool]],
+    ) -> None:
         if not self._fits():  # `spec` has warned of it
             return
+        asked = [name for name in parameters_of(function) if name in self._tensor_names()]
+        for name in save_if.keys() - set(asked):
+            raise SpecError(
+                f"npu::{self.name}: save_if= names '{name}', which is no tensor that the "
+                f"derivative asks for. {suggest(name, asked)}"
+            )
         keys = ["AutogradCPU", "AutogradCUDA", "AutogradMeta"]
         keys = [key for key in keys if not ops.has_kernel(self.op, key)]
         theirs = vendor.formula_of(self.op)
         if theirs and not also_on_npu:
             kernel, has_keys = autograd.borrow(self.op, theirs, self.outputs, function), True
         else:
-            kernel, has_keys = autograd.make_kernel(self.op, self.outputs, function), False
+            kernel, has_keys = autograd.make_kernel(self.op, self.outputs, function, save_if), False
             if theirs and yields:
                 kernel, has_keys = vendor.theirs_if_real(self.op, theirs, kernel), True
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch warns of the override, which is intended
             for key in keys + [vendor.AUTOGRAD] * also_on_npu:
                 _library.impl(self.name, kernel, key, with_keyset=has_keys)
+
+    def _tensor_names(self) -> list[str]:
+        return [*ops.signature_of(self.op).tensors, *self.outputs]
 
     def no_derivative(self) -> None:
         """Make a backward pass through this op raise, where torch would warn and go on."""

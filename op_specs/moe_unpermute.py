@@ -10,10 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from npu_sharding import Body, Form, Part, TensorInfo
 
 from ._common import leaf, values, wide
+from ._device.limits import strict_chips
 from ._routing import add_rows, inverse, kept_rows_grad, requires, sample_routing
 from ._schemas import inner_unpermute, unpermute, unpermute_grad, unpermute_grad_v2
 
@@ -162,9 +164,27 @@ def _gradients(grad_y: Tensor, rows: Any, info: Any, sorted_indices: Tensor, pro
     return {"permuted_tokens": grads[0], "probs": None if probs is None else grads[1]}
 
 
-@unpermute.derivative
-def _derivative(grad_y: Tensor, permuted_tokens: Tensor, sorted_indices: Tensor, probs: Any) -> Any:
-    return _gradients(grad_y, permuted_tokens, permuted_tokens, sorted_indices, probs)
+def _derivative(
+    grad_y: Tensor,
+    permuted_tokens: Tensor | None,
+    permuted_tokens_info: TensorInfo,
+    sorted_indices: Tensor,
+    probs: Any,
+) -> Any:
+    return _gradients(grad_y, permuted_tokens, permuted_tokens_info, sorted_indices, probs)
+
+
+def _backward_needs_rows(probs: Tensor | None) -> bool:
+    """Only the gradient of `probs` reads the rows, but some backward ops want them all the same.
+
+    A traced graph saves them, as on the device, since it may be cached and run for another chip.
+    """
+    if probs is not None or unpermute_grad_v2.op is None or get_proxy_mode() is not None:
+        return True
+    return strict_chips.get(unpermute_grad_v2.name) == "950"
+
+
+unpermute.derivative(_derivative, save_if={"permuted_tokens": _backward_needs_rows})
 
 
 @inner_unpermute.derivative

@@ -61,7 +61,8 @@ def _requires(gamma: Any, **call: Any) -> None:
             raise ValueError(f"'{name}' is {call[name].dtype}. Give it the dtype of '{first}'.")
     if "rstd" in call:
         rows = tuple(call["input"].shape[: -gamma.ndim])
-        if any(size != 1 for size in call["rstd"].shape[len(rows) :]):
+        extra_dims = (*call["rstd"].shape[len(rows) :], *rows[call["rstd"].ndim :])
+        if any(size != 1 for size in extra_dims):
             raise ValueError(
                 f"'rstd' is {list(call['rstd'].shape)}. Pass one value for each of {list(rows)}."
             )
@@ -83,6 +84,10 @@ _BACKWARD = "dy: *b *n, input: *b *n, gamma: *n, rstd: {} -> grad(input), grad(g
 rms_norm_backward.spec(
     [
         Form(_BACKWARD.format("*b ones(n)"), when=lambda input, rstd: rstd.ndim == input.ndim),
+        Form(  # the device lets `rstd` lack the rows' last dims `u`, if those have size 1
+            "dy: *b *u *n, input: *b *u *n, gamma: *n, rstd: *b -> grad(input), grad(gamma)",
+            when=lambda input, gamma, rstd: rstd.ndim < input.ndim - gamma.ndim,
+        ),
         Form(_BACKWARD.format("*b *?")),  # the device takes `rstd` with any number of ones
     ],
     split="b",

@@ -7,7 +7,7 @@ schema is worked out once.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .._errors import SpecError, suggest
-from .._notation.signature import Signature, TensorInfo, parameters_of
+from .._notation.signature import Signature, TensorInfo, call_by_name, parameters_of
 from . import internals, ops
 from .internals import any_requires_grad, below_autograd, records_nothing, without_autocast
 
@@ -27,9 +27,12 @@ Layout = dict[str, int | None]
 
 
 def make_kernel(
-    op: ops.Op, outputs: Sequence[str], derivative: Callable[..., Any]
+    op: ops.Op,
+    outputs: Sequence[str],
+    derivative: Callable[..., Any],
+    save_if: Mapping[str, Callable[..., bool]] | None = None,
 ) -> Callable[..., Any]:
-    """Return a kernel for an autograd key. `library.Operator.derivative` describes `derivative`."""
+    """Return a kernel for an autograd key. `library.Operator.derivative` has the arguments."""
     signature, wanted, run = ops.signature_of(op), parameters_of(derivative), op._op
     parameters, tensors = signature.parameters.values(), signature.tensors
     defaults = tuple(p.default for p in parameters if not p.keyword_only)
@@ -66,6 +69,12 @@ def make_kernel(
         call[0] = results = (result,) if is_single else result or ()
         values += results
         kept, known, flat = saved_of(values), others_of(values), tracked_of(results)
+        if save_if:
+            named = dict(zip(at, values, strict=True))
+            kept = [
+                None if name in save_if and not call_by_name(save_if[name], named) else named[name]
+                for name in saved
+            ]
         if infos:
             known += tuple([_each(TensorInfo.of, value) for value in infos_of(values)])
         if written:

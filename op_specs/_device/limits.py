@@ -20,6 +20,8 @@ CHIPS = ("A2", "A3", "950")
 Limits = Iterator[tuple[Any, str]]
 _HALVES = (torch.float16, torch.bfloat16)
 _FLOATS = (*_HALVES, torch.float32)
+#: For each op whose CPU and CUDA kernels are strict now, the chip that they stand for.
+strict_chips: dict[str, str] = {}
 _of_op: dict[str, Callable[..., Limits]] = {}
 
 

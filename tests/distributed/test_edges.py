@@ -187,6 +187,26 @@ def test_norm_backward_takes_rstd_with_any_number_of_ones(mesh, rstd_shape, plac
         assert_values(found, wanted)
 
 
+@pytest.mark.parametrize("placement", [R, S(0), S(1), S(3)], ids=str)
+@pytest.mark.parametrize("rstd_shape", [(5,), (5, 1)], ids=str)
+def test_norm_backward_takes_rstd_without_the_rows_last_dims_of_size_1(mesh, rstd_shape, placement):
+    x, gamma, dy = leaf(5, 1, 1, 8), leaf(8), torch.randn(5, 1, 1, 8)
+    rstd = x.square().mean(-1, keepdim=True).rsqrt()
+    expected = torch.autograd.grad(x * rstd * gamma, (x, gamma), dy)
+    args = [place(mesh, t.detach(), placement) for t in (dy, x)]
+    args += [place(mesh, t.detach()) for t in (gamma, rstd.view(rstd_shape))]
+    for found, wanted in zip(npu.npu_rms_norm_backward(*args), expected, strict=True):
+        assert_values(found, wanted)
+
+
+@pytest.mark.parametrize("rstd_shape", [(4,), (4, 1), (1,)], ids=str)
+def test_norm_backward_refuses_an_rstd_that_the_chips_refuse(mesh, rstd_shape):
+    """CANN matches the dims of rstd with those of the input from the first on."""
+    x, gamma, rstd = (place(mesh, torch.ones(shape)) for shape in ((1, 4, 8), (8,), rstd_shape))
+    with pytest.raises(ShardingError, match="'rstd' is"):
+        npu.npu_rms_norm_backward(x, x, gamma, rstd)
+
+
 def test_list_overload_takes_an_averaged_gradient(mesh):
     x, weights, seed = leaf(10, 4), [leaf(4, 3), leaf(4, 3)], torch.randn(10, 3)
     args = [place(mesh, t) for t in (x, *weights)]

@@ -1,6 +1,7 @@
 """The strict kernels refuse what a chip refuses, and give NaN where it writes nothing."""
 
 import re
+import sys
 
 import pytest
 import torch
@@ -234,7 +235,8 @@ def test_unpermute_by_map_writes_its_indices_only_when_it_pads():
 
 
 @pytest.mark.parametrize("placement", [None, Shard(0), Shard(1)], ids=str)
-def test_unpermute_without_probs_saves_no_rows_before_950(placement):
+@pytest.mark.parametrize("name", ["npu_moe_token_unpermute", "_npu_moe_token_unpermute"])
+def test_unpermute_without_probs_saves_no_rows_before_950(name, placement):
     def saved_floats(chip):
         rows, slots, saved = leaf(8, 4), routing(8), []
         if placement:
@@ -244,13 +246,23 @@ def test_unpermute_without_probs_saves_no_rows_before_950(placement):
             lambda x: saved.append(x) or x, lambda x: x
         )
         with chip_kernels(chip), hooks:
-            y = npu._npu_moe_token_unpermute(rows, slots)[0]
+            y = getattr(npu, name)(rows, slots)
+            y = y[0] if isinstance(y, tuple) else y
             count = sum(x.numel() for x in saved if x.is_floating_point())
             assert torch.autograd.grad(y, rows, y.detach())[0].shape == (8, 4)
         return count
 
     with fake_mesh(2) as mesh:
         assert [saved_floats(chip) for chip in ALL] == [0, 0, 32]
+
+
+@pytest.mark.skipif("torch_npu" in sys.modules, reason="the wheel's own derivative runs")
+def test_unpermute_without_probs_saves_no_rows_with_the_references():
+    rows, slots, seed = leaf(8, 4), routing(8), torch.randn(8, 4)
+    y = npu.npu_moe_token_unpermute(rows, slots)
+    assert [x.dtype for x in y.grad_fn.saved_tensors if x is not None] == [torch.int32]
+    (expected,) = torch.autograd.grad(rows[slots.long()], rows, seed)
+    assert torch.equal(torch.autograd.grad(y, rows, seed)[0], expected)
 
 
 def test_cast_into_the_same_dtype_copies_nothing():

@@ -8,7 +8,8 @@ from support.calls import CALLS, leaf, npu
 from torch.autograd import forward_ad
 
 from benchmarks.host_time import fake_mesh, placed
-from npu_sharding import SpecError
+from npu_sharding import SpecError, library
+from npu_sharding._adapter import registry
 from npu_sharding._adapter.autograd import make_kernel
 
 REFUSAL = r"npu.* has no [\w -]*(derivative|gradient)|derivative for .*npu.* is not implemented"
@@ -137,3 +138,12 @@ def test_derivative_that_does_not_fit_the_inputs_is_an_error(returned, message):
         library.impl("total", make_kernel(op, ["y"], lambda grad_y: returned(grad_y)), "Autograd")
         with pytest.raises(SpecError, match=message):
             op([leaf(2), leaf(2)], leaf(2)).sum().backward()
+
+
+def test_save_if_refuses_a_name_that_the_derivative_does_not_ask_for():
+    def derivative(grad_y, permuted_tokens):
+        return {}
+
+    op = library.declare(registry.entries[npu.npu_moe_token_unpermute.default].schema, "y")
+    with pytest.raises(SpecError, match="Did you mean 'permuted_tokens'"):
+        op.derivative(derivative, save_if={"permuted_token": lambda: False})
