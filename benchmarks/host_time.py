@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import npu_sharding
-from npu_sharding._planning import routes, search
+from npu_sharding._planning import redistribution, search
 
 npu, R, P, S = torch.ops.npu, Replicate(), Partial(), Shard
 # Counted for each op and mesh, to keep the kernels short: their noise would drown the host time.
@@ -86,7 +86,7 @@ def new_shape(make, mesh, placements, tries, cold=False):
         calls = make(mesh, next(_lengths[make, mesh.ndim]), placements)
         seconds(local := plain(calls))
         if cold:  # as if no call had had these placements
-            routes._route.cache_clear()
+            redistribution._route.cache_clear()
             search._options.cache_clear()
         times.append(seconds(calls) - seconds(local))
     return statistics.median(times[1:])

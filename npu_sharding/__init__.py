@@ -12,7 +12,7 @@ from ._entry_points import load_entry_points as _load_entry_points
 from ._errors import ShardingError, SpecError
 from ._notation.form import Body, Form
 from ._notation.signature import TensorInfo
-from ._runtime.rank import Part
+from ._runtime.local_call import Part
 from ._sharded import sharded
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 
-from ._adapter import internals, ops, plans, record, registry
+from ._adapter import hooks, internals, ops, plan_cache, registry
 from ._errors import ShardingError
 from ._planning.plan import Plan
 from .op_specs._device.kernels import run_strictly
@@ -123,13 +123,13 @@ def _require_shards_within_limits(plan: Plan) -> None:
     # A body makes calls of its own, which keep every limit that the whole call keeps.
     if plan.runs_body and not broken_limit(strict.chip, strict.op, plan.call.arguments):
         return
-    what = "a rank's shard of this call" if plan.cuts else "this call"
+    what = "a rank's shard of this call" if plan.splits else "this call"
     for shard in plan.shard_calls():
         if problem := refusal(strict.chip, strict.op, shard, what):
             raise ShardingError(problem)
 
 
-record.plan_checks.append(_require_shards_within_limits)
+hooks.plan_checks.append(_require_shards_within_limits)
 
 
 @contextmanager
@@ -148,7 +148,7 @@ def _wrap(wrappers: dict[str, Wrapper]) -> None:
     for name in wrappers.keys() - _wrappable:
         _make_wrappable(name, _built_in()[name])
     if wrappers != _wrappers:
-        plans.forget_plans()  # they were held against other limits
+        plan_cache.forget_plans()  # they were held against other limits
     _wrappers = wrappers
     strict_chips.clear()
     strict_chips.update({name: w.chip for name, w in wrappers.items() if isinstance(w, _Strict)})

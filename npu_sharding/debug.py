@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
-from ._adapter.handler import forget_plans
+from ._adapter.plan_cache import forget_plans
 from ._tools.names import entries_named, split_names
 from ._tools.watch import switches
 from ._tools.watch.accuracy import Watch

@@ -271,7 +271,7 @@ class Operator:
             )
         keys = ["AutogradCPU", "AutogradCUDA", "AutogradMeta"]
         keys = [key for key in keys if not ops.has_kernel(self.op, key)]
-        theirs = vendor.formula_of(self.op)
+        theirs = vendor.autograd_kernel_of(self.op)
         if theirs and not also_on_npu:
             kernel, has_keys = autograd.borrow(self.op, theirs, self.outputs, function), True
         else:

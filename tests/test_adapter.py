@@ -20,9 +20,9 @@ from torch.distributed.tensor.experimental import register_sharding
 import npu_sharding
 from benchmarks.host_time import fake_mesh, placed
 from npu_sharding import ShardingError, SpecError, debug, spec
-from npu_sharding._adapter import compiling, dtensors, internals, plans, registry
-from npu_sharding._adapter.record import Registration
-from npu_sharding._notation.rules import Place
+from npu_sharding._adapter import compiling, dtensors, internals, plan_cache, registry
+from npu_sharding._adapter.registry_entry import Registration
+from npu_sharding._notation.rules import PlacementInfo
 
 OP, PATTERN = torch.ops.tests.scale_rows.default, "x: b d, w: d -> y: b d"
 
@@ -75,7 +75,7 @@ def test_our_rule_stays_in_force_while_another_thread_is_in_the_earlier_one(pair
         done.set()
         thread.join()
     assert found == [(R,)]
-    assert registry.is_in_force(registry.entries[OP])
+    assert registry.is_active(registry.entries[OP])
 
 
 def test_plan_made_while_the_rules_change_is_not_kept(pair):
@@ -120,17 +120,17 @@ def test_checkpoint_holds_no_plans(pair):
     file.seek(0)
     loaded = torch.load(file, weights_only=True)
     assert loaded.placements == (S(0),)
-    assert not vars(loaded.device_mesh).get(plans.ATTRIBUTE)
+    assert not vars(loaded.device_mesh).get(plan_cache.ATTRIBUTE)
 
 
 def test_stream_of_new_shapes_leaves_the_hot_plan(pair, monkeypatch):
-    monkeypatch.setattr(plans, "SIZE", 8)
+    monkeypatch.setattr(plan_cache, "SIZE", 8)
     planned = []
     spec(OP, lambda x: planned.append(x.shape[0]) or PATTERN, split="b")
     for count in (1, 1, *range(2, 60), 1):
         OP(*rows(pair, count))
     assert planned.count(2) == 1
-    assert len(vars(pair)[plans.ATTRIBUTE]) <= 8
+    assert len(vars(pair)[plan_cache.ATTRIBUTE]) <= 8
 
 
 @pytest.mark.parametrize("seen_before", [False, True])
@@ -219,7 +219,10 @@ def test_order_of_cuts_counts_once_if_strided_shards_repeat_it(first):
         placements=(first, S(0)),
         shard_order=(ShardOrderEntry(tensor_dim=0, mesh_dims=(1, 0)),),
     )
-    assert dtensors.places_of(described) == (Place("S", 0, 2), Place("S", 0))
+    assert dtensors.placement_infos_of(described) == (
+        PlacementInfo("S", 0, 2),
+        PlacementInfo("S", 0),
+    )
 
 
 def test_untested_torch_gets_one_warning(recwarn):

@@ -28,8 +28,8 @@ def rule_rows(page):
 
 def in_torchs_words(op, words):
     def spelled(place):
-        if place.blocks > 1:
-            return f"_StridedShard({place.dim}, split_factor={place.blocks})"
+        if place.split_factor > 1:
+            return f"_StridedShard({place.dim}, split_factor={place.split_factor})"
         return {"R": "Replicate", "S": f"Shard({place.dim})", "P": "Partial(sum)"}[place.kind]
 
     rules = rules_of(call_of(op, words, (2,)).binding)

@@ -12,7 +12,7 @@ from torch import Tensor
 import npu_sharding
 from benchmarks.host_time import fake_mesh, placed
 from npu_sharding import Body, ShardingError, SpecError, sharded
-from npu_sharding._adapter import plans, registry
+from npu_sharding._adapter import plan_cache, registry
 from npu_sharding._tools.cli.listing import record_of
 from npu_sharding._tools.names import entries_named
 
@@ -146,19 +146,19 @@ def test_closures_are_freed_and_leave_other_plans_alone(x):
         return weakref.ref(table)
 
     torch.ops.npu.npu_swiglu(x)
-    kept, before = dict(vars(x.device_mesh)[plans.ATTRIBUTE]), len(registry.entries)
+    kept, before = dict(vars(x.device_mesh)[plan_cache.ATTRIBUTE]), len(registry.entries)
     tables = [decorated() for _ in range(20)]
     gc.collect()
     assert [table() for table in tables] == [None] * 20
     assert len(registry.entries) <= before
-    assert vars(x.device_mesh)[plans.ATTRIBUTE] == kept != {}
+    assert vars(x.device_mesh)[plan_cache.ATTRIBUTE] == kept != {}
 
 
 def test_plan_of_a_method_is_shared_and_keeps_no_module_alive(x):
     for _ in range(2):
         module = Scaled()
         module(x)
-    (prepared,) = vars(entries_named("forward")[-1])[plans.ATTRIBUTE].values()
+    (prepared,) = vars(entries_named("forward")[-1])[plan_cache.ATTRIBUTE].values()
     module = weakref.ref(module)
     gc.collect()
     assert (module(), prepared.hits) == (None, 1)

@@ -8,45 +8,45 @@ from typing import Any, TypeVar
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from .._notation.binding import surely
-from .._planning.routes import Move
-from .._runtime import moves
+from .._notation.binding import guard_or_false
+from .._planning.redistribution import Redistribution
+from .._runtime import redistribution
 from . import internals
 
 T = TypeVar("T")
 
 
-def waited(tensor: Any) -> torch.Tensor:
+def wait(tensor: Any) -> torch.Tensor:
     return tensor.wait() if isinstance(tensor, internals.AsyncTensor) else tensor
 
 
 def all_reduce(tensor: torch.Tensor, op: str, mesh: DeviceMesh, m: int) -> torch.Tensor:
-    if surely(tensor.numel() == 0):
+    if guard_or_false(tensor.numel() == 0):
         return tensor
     terms, reduction = _as_terms(tensor, op)
-    return _from_terms(waited(internals.all_reduce(terms, reduction, (mesh, m))), op, mesh.size(m))
+    return _from_terms(wait(internals.all_reduce(terms, reduction, (mesh, m))), op, mesh.size(m))
 
 
 def _reduce_scatter(pieces: torch.Tensor, op: str, mesh: DeviceMesh, m: int) -> torch.Tensor:
     terms, reduction = _as_terms(pieces, op)
     if reduction != "sum" and terms.is_cpu and internals.GLOO_SCATTERS_ONLY_SUMS:
         return all_reduce(pieces, op, mesh, m)[mesh.get_local_rank(m)]
-    total = waited(internals.reduce_scatter(terms, reduction, 0, (mesh, m)))
+    total = wait(internals.reduce_scatter(terms, reduction, 0, (mesh, m)))
     return _from_terms(total[0], op, mesh.size(m))
 
 
 def all_to_all(
     tensor: torch.Tensor, receive: list[int], send: list[int], mesh: DeviceMesh, m: int = 0
 ) -> torch.Tensor:
-    return waited(internals.all_to_all(tensor.contiguous(), receive, send, (mesh, m)))
+    return wait(internals.all_to_all(tensor.contiguous(), receive, send, (mesh, m)))
 
 
-def every_copy(tensor: torch.Tensor, mesh: DeviceMesh, m: int) -> torch.Tensor:
+def all_gather(tensor: torch.Tensor, mesh: DeviceMesh, m: int) -> torch.Tensor:
     """Stack the tensors of one shape that the ranks along a mesh dim hold."""
-    return waited(internals.all_gather(tensor.unsqueeze(0).contiguous(), 0, (mesh, m)))
+    return wait(internals.all_gather(tensor.unsqueeze(0).contiguous(), 0, (mesh, m)))
 
 
-def every_object(value: T, mesh: DeviceMesh) -> list[T]:
+def all_gather_object(value: T, mesh: DeviceMesh) -> list[T]:
     """Return every rank's value, in the order of the mesh."""
     values = [value]
     for m in reversed(range(mesh.ndim)):
@@ -69,7 +69,7 @@ def _from_terms(total: torch.Tensor, op: str, ranks: int) -> torch.Tensor:
     return total / ranks if op == "avg" else total
 
 
-class OnMesh:
+class MeshCollectives:
     """The runtime's `Exchanges`."""
 
     def __init__(self, mesh: DeviceMesh) -> None:
@@ -79,7 +79,7 @@ class OnMesh:
         return all_reduce(tensor, op, self.mesh, m)
 
     def all_gather(self, tensor: torch.Tensor, m: int) -> torch.Tensor:
-        return every_copy(tensor, self.mesh, m)
+        return all_gather(tensor, self.mesh, m)
 
     def reduce_scatter(self, pieces: torch.Tensor, op: str, m: int) -> torch.Tensor:
         return _reduce_scatter(pieces, op, self.mesh, m)
@@ -89,6 +89,8 @@ class OnMesh:
         return all_to_all(pieces, one_each, one_each, self.mesh, m)
 
 
-def carry(tensor: torch.Tensor, move: Move, mesh: DeviceMesh, rank: Sequence[int]) -> torch.Tensor:
+def redistribute_local(
+    tensor: torch.Tensor, move: Redistribution, mesh: DeviceMesh, rank: Sequence[int]
+) -> torch.Tensor:
     """Return this rank's part of a tensor after the move."""
-    return moves.carry(tensor, move, rank, OnMesh(mesh))
+    return redistribution.redistribute_local(tensor, move, rank, MeshCollectives(mesh))

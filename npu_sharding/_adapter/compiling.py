@@ -24,18 +24,18 @@ from torch.fx.experimental import proxy_tensor
 from .._notation.signature import Arguments
 from . import dtensors, guards
 from .order import Order
-from .record import OpRecord
+from .registry_entry import RegistryEntry
 
 _OURS = re.compile(r"\|npu_sharding:\w+")
 _PACKAGE = Path(__file__).parents[1]
 _LIBRARIES = ("npu_sharding", "numpy", "torch", "torch_npu", "triton")
 #: Where partials, methods, properties and caches keep the code that they run.
 _HELD = ("func", "args", "keywords", "__func__", "__self__", "fget", "__wrapped__")
-_in_force: list[OpRecord] = []
+_in_force: list[RegistryEntry] = []
 _tag = ""
 
 
-def specs_changed(in_force: Iterable[OpRecord], changed: Iterable[OpRecord]) -> None:
+def specs_changed(in_force: Iterable[RegistryEntry], changed: Iterable[RegistryEntry]) -> None:
     """Functions are not among `in_force`. The compiler reads their code itself."""
     _in_force[:] = in_force
     _write_tag(_specs_tag(with_imports=False))
@@ -43,7 +43,7 @@ def specs_changed(in_force: Iterable[OpRecord], changed: Iterable[OpRecord]) -> 
         torch.compiler.reset()
 
 
-def note_trace(entry: OpRecord, arguments: Arguments, order: Order | None) -> None:
+def note_trace(entry: RegistryEntry, arguments: Arguments, order: Order | None) -> None:
     entry.traced = True
     # The same graph means something else under the balancer.
     is_balanced = _tag.endswith("_balanced") if order is None else order is Order.HEAD_TAIL
@@ -81,7 +81,7 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
-def _digest_of(entry: OpRecord, with_imports: bool) -> str:
+def _digest_of(entry: RegistryEntry, with_imports: bool) -> str:
     """A function may import a module as it runs. That is left until a graph is traced, so that
     declaring a spec imports nothing."""
     if not entry.digest or (with_imports and not entry.digest_has_imports):

@@ -18,15 +18,16 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from .._errors import ShardingError
-from .._notation.rules import PARTIAL, REPLICATE, Place, Places
-from .._notation.signature import Arguments, put
+from .._notation.rules import PARTIAL, REPLICATE, PlacementInfo, PlacementInfos
+from .._notation.signature import Arguments, set_item
 from .._planning.plan import Plan
-from .._planning.routes import LINEAR_OPS
-from .._runtime.anchor import anchored
-from .._runtime.rank import RankRun, slot_number
-from . import collectives, function_rules, internals, moves
-from .moves import Redistribution
+from .._planning.redistribution import LINEAR_OPS
+from .._runtime.anchor import depending_on
+from .._runtime.local_call import LocalCall, slot_number
+from . import collectives, function_rules, hooks, internals
+from . import redistribution as moves
 from .prepared import PreparedCall
+from .redistribution import DifferentiableRedistribution
 from .versions import VersionLinks, with_counter
 
 
@@ -43,7 +44,7 @@ class Crossing:
         assert prepared.plan is not None
         self.prepared, self.plan, self.arguments = prepared, prepared.plan, arguments
         self.signature, self.mesh = prepared.signature, prepared.mesh
-        self.run = RankRun(self.plan, self.mesh.get_coordinate() or (), self)
+        self.run = LocalCall(self.plan, self.mesh.get_coordinate() or (), self)
         self.inputs = [tensor for _, _, tensor in self.signature.each_tensor(arguments)]
         self.shards: list[Tensor] = []
         self.first_token: Any = None
@@ -62,7 +63,7 @@ class Crossing:
         self.first_token = self.token
         local = dict(self.arguments)
         for slot, shard in zip(slots, moved, strict=True):
-            put(local, slot.key, slot.index, shard)
+            set_item(local, slot.key, slot.index, shard)
         self.run.localize(local)
         local = self.signature.map_tensors(with_counter, local)
         self.shards = [shard for _, _, shard in self.signature.each_tensor(local)]
@@ -71,23 +72,23 @@ class Crossing:
                 self._versions.link(tensor, shard)
         return local
 
-    def _entry(self, i: int) -> Redistribution:
+    def _entry(self, i: int) -> DifferentiableRedistribution:
         plan, prepared = self.plan, self.prepared
-        name, move = plan.call.expanded.inputs[i].name, plan.input_move(i)
+        name, move = plan.call.expanded.inputs[i].name, plan.input_redistribution(i)
         gradient = _gradient_places(plan, plan.inputs[i])
-        home: Places | None = None
-        if name not in prepared.specs:
+        home: PlacementInfos | None = None
+        if name not in prepared.dtensor_specs:
             home = (REPLICATE,) * self.mesh.ndim
         elif not (move.communicates or move.repeat or plan.is_balanced):
             home = gradient  # nothing was sent on the way in, so nothing is on the way back
-        return Redistribution(
+        return DifferentiableRedistribution(
             self.signature.name,
             name,
             self.mesh,
             move,
-            like=list(prepared.specs.values()),
+            like=list(prepared.dtensor_specs.values()),
             is_announced=False,
-            is_differentiable=plan.given.inputs[i].requires_grad,
+            is_differentiable=plan.original_call.inputs[i].requires_grad,
             is_anchored=bool(self.run.empty),
             result_gradient=gradient,
             input_gradient=home,
@@ -105,8 +106,10 @@ class Crossing:
                 if not isinstance(tensor, Tensor):
                     continue
                 if (original := self._input_that_is(tensor)) is not None:
-                    self.run.settle(position, index, tensor)  # raises if the pattern disagrees
-                    put(placed, position, index, original)
+                    self.run.describe_output(
+                        position, index, tensor
+                    )  # raises if the pattern disagrees
+                    set_item(placed, position, index, original)
                     continue
                 redistribution, shard = self._exit(position, index, tensor)
                 keys.append((position, index))
@@ -114,14 +117,14 @@ class Crossing:
                 shards.append(shard)
         _, outputs = moves.together(exits, shards, self.token, self._versions.pass_on)
         for key, output, shard in zip(keys, outputs, shards, strict=True):
-            put(placed, *key, output)
+            set_item(placed, *key, output)
             if self.token.requires_grad:
                 self._versions.link(output, shard)
         return placed
 
     def _input_that_is(self, result: Tensor) -> DTensor | None:
         """Return the caller's DTensor if the function returned its shard, as `x.float()` may."""
-        if "run" in self.plan.empties.values():  # the ranks could disagree
+        if "run" in self.plan.empty_shard_actions.values():  # the ranks could disagree
             return None
         for tensor, shard in zip(self.inputs, self.shards, strict=True):
             if result is shard and isinstance(tensor, DTensor):
@@ -142,28 +145,34 @@ class Crossing:
                 f"{name} returned a view of an input, which was then changed in place. Let it "
                 "return a clone.",
             )
-        shard, places, shape = self.run.settle(position, index, result)
+        shard, placements, shape = self.run.describe_output(position, index, result)
         # A rank with an empty shard may have made its result from nothing.
-        is_differentiable = shard.requires_grad or bool(plan.empties and shard.is_floating_point())
-        extremes = [(p.op, m) for m, p in enumerate(places) if p.op not in ("", *LINEAR_OPS)]
+        is_differentiable = shard.requires_grad or bool(
+            plan.empty_shard_actions and shard.is_floating_point()
+        )
+        extremes = [
+            (p.reduce_op, m)
+            for m, p in enumerate(placements)
+            if p.reduce_op not in ("", *LINEAR_OPS)
+        ]
         if extremes and is_differentiable and self.token.requires_grad:
             self.token, shard = _Extreme.apply(self.prepared, extremes, self.token, shard)
-        redistribution = Redistribution(
+        redistribution = DifferentiableRedistribution(
             name,
             plan.call.expanded.outputs[n].name,
             self.mesh,
-            plan.output_move(n, shape, places),
-            like=list(self.prepared.specs.values()),
+            plan.output_redistribution(n, shape, placements),
+            like=list(self.prepared.dtensor_specs.values()),
             is_announced=False,
             is_differentiable=is_differentiable,
             is_view=bool(viewed),
             is_anchored=bool(self.run.empty),
-            input_gradient=_gradient_places(plan, places),
+            input_gradient=_gradient_places(plan, placements),
         )
         return redistribution, shard
 
     def all_gather(self, tensor: Tensor, m: int) -> Tensor:
-        return collectives.every_copy(tensor.detach(), self.mesh, m)
+        return collectives.all_gather(tensor.detach(), self.mesh, m)
 
     def all_reduce(self, tensor: Tensor, op: str, m: int) -> Tensor:
         if self.token.requires_grad and not internals.forward_mode_is_on():
@@ -171,25 +180,27 @@ class Crossing:
                 f"{self.signature.name}: its body all-reduces inside an autograd.Function, where "
                 "its gradient is lost. Call part.all_reduce between such functions."
             )
-        if moves.hooks and self.plan.why_unmeasured:
+        if hooks.call_hooks and self.plan.why_unmeasured:
             moves.announce_all_reduce(self.signature.name, "(body)", tensor, self.mesh, m)
-        may_need = tensor.requires_grad or (self.plan.empties and tensor.is_floating_point())
+        may_need = tensor.requires_grad or (
+            self.plan.empty_shard_actions and tensor.is_floating_point()
+        )
         if not (may_need and torch.is_grad_enabled()):
             return collectives.all_reduce(tensor.detach(), op, self.mesh, m)
         self.token, total = _AllReduce.apply(self.prepared, op, m, self.token, tensor)
         return total
 
 
-def _gradient_places(plan: Plan, places: Places) -> Places:
-    def along(m: int, place: Place) -> Place:
+def _gradient_places(plan: Plan, placements: PlacementInfos) -> PlacementInfos:
+    def along(m: int, placement: PlacementInfo) -> PlacementInfo:
         column = [inputs[m] for inputs in plan.inputs]
-        if place.kind != "R":
-            return place if place.kind == "S" else REPLICATE
+        if placement.kind != "R":
+            return placement if placement.kind == "S" else REPLICATE
         if all(other == REPLICATE for other in column):
             return REPLICATE
         return next((other for other in column if other.kind == "P"), PARTIAL)
 
-    return tuple(along(m, place) for m, place in enumerate(places))
+    return tuple(along(m, placement) for m, placement in enumerate(placements))
 
 
 def _reduce(prepared: PreparedCall, tensor: Tensor, op: str, m: int) -> Tensor:
@@ -239,11 +250,11 @@ class _AllReduce(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, token: Tensor, grad: Tensor) -> tuple[Any, ...]:
-        if ctx.prepared.plan.empties:  # as `Redistribution.is_anchored` explains
-            grad = anchored(grad, [token])
+        if ctx.prepared.plan.empty_shard_actions:  # as `Redistribution.is_anchored` explains
+            grad = depending_on(grad, [token])
         grad, (holds,) = _reduce(ctx.prepared, grad, "sum", ctx.m), ctx.saved_tensors
         if holds is not None:
             grad = _split_among_ties(ctx.prepared, grad, holds, [ctx.m])
-        if ctx.prepared.plan.empties:
-            token = anchored(token, [grad])
+        if ctx.prepared.plan.empty_shard_actions:
+            token = depending_on(token, [grad])
         return None, None, None, token, grad

@@ -10,48 +10,48 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from .._errors import ShardingError
-from .._notation.rules import REPLICATE, Place, Places
+from .._notation.rules import REPLICATE, PlacementInfo, PlacementInfos
 from . import internals
 from .internals import DTensorSpec, StridedShard, TensorMeta
 
-_fields: dict[Places, dict[str, Any]] = {}
+_fields: dict[PlacementInfos, dict[str, Any]] = {}
 
 
-def to_place(placement: Any, ndim: int) -> Place:
+def to_placement_info(placement: Any, ndim: int) -> PlacementInfo:
     if type(placement) is Replicate:
         return REPLICATE
     if type(placement) is Shard:
-        return Place("S", placement.dim % ndim)
+        return PlacementInfo("S", placement.dim % ndim)
     if isinstance(placement, StridedShard):
-        return Place("S", placement.dim % ndim, int(placement.split_factor))
+        return PlacementInfo("S", placement.dim % ndim, int(placement.split_factor))
     if type(placement) is Partial or is_masked(placement):
-        return Place("P", op=placement.reduce_op)
+        return PlacementInfo("P", reduce_op=placement.reduce_op)
     if isinstance(placement, Partial) and hasattr(placement, "norm_type"):
-        return Place("P", op=f"norm {placement.norm_type}")
+        return PlacementInfo("P", reduce_op=f"norm {placement.norm_type}")
     raise ShardingError(
         f"has the placement {placement}, which npu_sharding does not know. Redistribute it to "
         "Replicate or Shard first."
     )
 
 
-def to_placement(place: Place) -> Placement:
+def to_placement(place: PlacementInfo) -> Placement:
     if place.kind == "S":
-        if place.blocks == 1:
+        if place.split_factor == 1:
             return Shard(place.dim)
-        return StridedShard(place.dim, split_factor=place.blocks)
-    return Partial(place.op) if place.kind == "P" else Replicate()
+        return StridedShard(place.dim, split_factor=place.split_factor)
+    return Partial(place.reduce_op) if place.kind == "P" else Replicate()
 
 
-def places_of(spec: Any) -> Places:
+def placement_infos_of(spec: Any) -> PlacementInfos:
     """Return a spec's places. An order of cuts other than left to right becomes strided shards."""
     placements = spec.placements
     if len(placements) > 1 and internals.shard_order_style(spec)[0]:
         placements = internals.order_as_strides(spec.shard_order, placements, spec.mesh)
     ndim = len(spec.shape)
-    return tuple([to_place(placement, ndim) for placement in placements])
+    return tuple([to_placement_info(placement, ndim) for placement in placements])
 
 
-def spec_of(tensor: DTensor) -> Any:
+def dtensor_spec_of(tensor: DTensor) -> Any:
     return tensor._spec
 
 
@@ -59,9 +59,9 @@ def local_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
-def make_spec(
+def make_dtensor_spec(
     mesh: DeviceMesh,
-    places: Places,
+    places: PlacementInfos,
     shape: Sequence[int],
     dtype: torch.dtype,
     like: Iterable[Any] = (),
@@ -77,7 +77,7 @@ def make_spec(
         spec = object.__new__(DTensorSpec)
         spec.__dict__.update(fields, mesh=mesh, tensor_meta=meta)
         return spec
-    if any(place.blocks > 1 for place in places):
+    if any(place.split_factor > 1 for place in places):
         return _strided_spec(mesh, places, meta, like)
     spec = DTensorSpec(mesh, tuple(map(to_placement, places)), meta)
     if len(_fields) < 4096:
@@ -85,12 +85,12 @@ def make_spec(
     return spec
 
 
-def _strided_spec(mesh: DeviceMesh, places: Places, meta: Any, like: Iterable[Any]) -> Any:
+def _strided_spec(mesh: DeviceMesh, places: PlacementInfos, meta: Any, like: Iterable[Any]) -> Any:
     placements = tuple(map(to_placement, places))
     for spec in like:
         explicit, strides_are_order = internals.shard_order_style(spec)
         if explicit and (order := internals.strides_as_order(placements, mesh)):
-            plain = tuple(to_placement(place._replace(blocks=1)) for place in places)
+            plain = tuple(to_placement(place._replace(split_factor=1)) for place in places)
             return DTensorSpec(mesh, plain, meta, shard_order=order)
         if strides_are_order is False and any(isinstance(p, StridedShard) for p in spec.placements):
             return DTensorSpec(mesh, placements, meta, use_strided_shard_as_shard_order=False)
@@ -115,7 +115,7 @@ def unmask(tensor: DTensor) -> None:
     base = tensor._base
     owner = base if isinstance(base, DTensor) else tensor
     local = owner._local_tensor
-    buffers: list[Any] = [p.mask_buffer for p in spec_of(owner).placements if is_masked(p)]
+    buffers: list[Any] = [p.mask_buffer for p in dtensor_spec_of(owner).placements if is_masked(p)]
     if any(b.data is None or b.data.shape != local.shape[: b.data.ndim] for b in buffers):
         raise ShardingError(
             "comes from a lookup in a sharded table, whose mask is used up or no longer fits. "
@@ -126,7 +126,7 @@ def unmask(tensor: DTensor) -> None:
             buffer.apply_mask(local)
             buffer.release_mask()
     for changed in (owner, tensor):
-        spec = spec_of(changed)
+        spec = dtensor_spec_of(changed)
         placements = tuple(Partial(p.reduce_op) if is_masked(p) else p for p in spec.placements)
         changed._spec = DTensorSpec(spec.mesh, placements, spec.tensor_meta)
 

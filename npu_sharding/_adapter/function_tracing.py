@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from .._notation.signature import WHOLE, Arguments, TensorInfo, names_of, parameters_of
-from .._runtime.rank import Part
+from .._runtime.local_call import Part
 from . import function_calls, function_rules, handler, internals, ops
 from .crossing import Crossing
 from .function_calls import OBJECT

@@ -12,23 +12,21 @@ from torch.distributed.tensor import DTensor
 
 from .._errors import ShardingError, SpecError
 from .._notation.signature import Arguments
-from . import compiling, dtensors, ops, order, plans
+from . import compiling, dtensors, hooks, ops, order, plan_cache
 from .call_site import call_site
 from .internals import is_tracing, strategies
-from .plans import ATTRIBUTE, forget_plans
+from .plan_cache import ATTRIBUTE
 from .prepared import PreparedCall
-from .record import Hook, OpRecord, hooks
-
-__all__ = ["Hook", "forget_plans", "handle", "hooks", "prepare", "through_hooks"]
+from .registry_entry import RegistryEntry
 
 _log = logging.getLogger("npu_sharding")
 
 
-def handle(entry: OpRecord, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def handle(entry: RegistryEntry, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     # Symbolic sizes do not hash, and a cached plan would skip guards.
     prepared = prepare(entry, args, kwargs, not is_tracing())
     try:
-        if prepared.is_direct and not hooks:
+        if prepared.is_direct and not hooks.call_hooks:
             return prepared.run_direct(args, kwargs)
         arguments = prepared.signature.name_arguments(args, kwargs)
         if prepared.plan is None:
@@ -40,13 +38,13 @@ def handle(entry: OpRecord, op: Any, args: tuple[Any, ...], kwargs: dict[str, An
 
 
 def through_hooks(prepared: PreparedCall, arguments: Arguments, proceed: Callable[[], Any]) -> Any:
-    for hook in hooks:
+    for hook in hooks.call_hooks:
         proceed = partial(hook, prepared, arguments, proceed)
     return proceed()
 
 
 def prepare(
-    entry: OpRecord, args: tuple[Any, ...], kwargs: dict[str, Any], cached: bool
+    entry: RegistryEntry, args: tuple[Any, ...], kwargs: dict[str, Any], cached: bool
 ) -> PreparedCall:
     sequence_order = order.current() if entry.spec.may_have_sequence else None
     if not cached:
@@ -101,13 +99,13 @@ def _first_mesh(values: Any) -> Any:
 
 
 def _prepare(
-    entry: OpRecord,
+    entry: RegistryEntry,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     sequence_order: order.Order | None,
     key: Any,
 ) -> PreparedCall:
-    signature, generation = entry.spec.signature, plans.generation
+    signature, generation = entry.spec.signature, plan_cache.generation
     arguments = signature.name_arguments(args, kwargs)
     if key is None and is_tracing():
         compiling.note_trace(entry, arguments, sequence_order)
@@ -121,7 +119,7 @@ def _prepare(
     prepared = PreparedCall(entry, arguments, sequence_order)
     prepared.require_chunks(arguments)
     if key is not None:
-        plans.keep(key, prepared, generation)
+        plan_cache.keep(key, prepared, generation)
     if _log.isEnabledFor(logging.INFO):
         what = prepared.plan.summary() if prepared.plan else prepared.why_not_ours
         _log.info("%s at %s: %s", signature.name, call_site(), what)

@@ -16,7 +16,7 @@ from . import internals
 Op = internals.OpOverload
 DispatchMode = internals.TorchDispatchMode
 #: For work of our own, which a user's tracer, counter or checkpoint policy must not see.
-unobserved = internals.without_modes
+without_modes = internals.without_modes
 
 
 #: The attribute by which the wrapper that `sharded` returns names its `Function`.
@@ -115,7 +115,7 @@ def has_kernel(op: Op, key: str) -> bool:
     return isinstance(op, Op) and internals.has_kernel(op.name(), key)
 
 
-def is_taken_apart(op: Op) -> bool:
+def is_composite_implicit(op: Op) -> bool:
     return has_kernel(op, "CompositeImplicitAutograd")
 
 
@@ -123,7 +123,7 @@ def infer(op: Op, arguments: Arguments) -> Sequence[Any] | None:
     """Return the op's returns as `TensorInfo`, from its fake kernel; None if that cannot tell."""
     signature = signature_of(op)
     try:
-        with unobserved(), torch.no_grad():
+        with without_modes(), torch.no_grad():
             metas = signature.map_tensors(
                 lambda info: torch.empty(info.shape, dtype=info.dtype, device="meta"), arguments
             )

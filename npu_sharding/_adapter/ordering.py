@@ -3,24 +3,30 @@
 from __future__ import annotations
 
 from .._errors import ShardingError
-from .._notation.rules import Places
+from .._notation.rules import PlacementInfos
 from .._notation.signature import Arguments
 from .._planning import context
 from .._planning.call import GlobalCall
-from .._planning.chunks import Mesh
-from .._planning.routes import effective
-from .dry_run import DryRun
+from .._planning.chunks import MeshShape
+from .._planning.redistribution import effective
+from .meta_run import MetaRun
 from .order import Order
-from .record import OpRecord
+from .registry_entry import RegistryEntry
 
 
 def require_a_case(
-    entry: OpRecord, infos: Arguments, mesh: Mesh, places: tuple[Places, ...], order: Order
+    entry: RegistryEntry,
+    infos: Arguments,
+    mesh: MeshShape,
+    placements: tuple[PlacementInfos, ...],
+    order: Order,
 ) -> None:
     """Without a pattern, nothing tells which of the shards are in head-tail order."""
     if order is Order.SEQUENTIAL or not entry.spec.has_sequence:
         return
-    has_shards = any(place.kind == "S" for own in places for place in effective(own, mesh))
+    has_shards = any(
+        placement.kind == "S" for own in placements for placement in effective(own, mesh)
+    )
     if has_shards and entry.spec.case_for(infos) is None:
         raise ShardingError(
             f"{entry.spec.signature.name}: torch's head-tail balancer is on, but no case of the "
@@ -29,7 +35,7 @@ def require_a_case(
         )
 
 
-def in_order(entry: OpRecord, call: GlobalCall, order: Order) -> GlobalCall:
+def in_order(entry: RegistryEntry, call: GlobalCall, order: Order) -> GlobalCall:
     """Return the call with the order in its places. Nothing later needs the balancer's flag."""
     if order is Order.SEQUENTIAL or not (call.form.sequence and context.sharding_mesh_dims(call)):
         return call
@@ -48,13 +54,13 @@ def in_order(entry: OpRecord, call: GlobalCall, order: Order) -> GlobalCall:
 
 
 def places_after_other_rule(
-    entry: OpRecord,
+    entry: RegistryEntry,
     infos: Arguments,
-    mesh: Mesh,
-    places: tuple[Places, ...],
+    mesh: MeshShape,
+    placements: tuple[PlacementInfos, ...],
     order: Order,
     why_not_ours: str,
-) -> Places | None:
+) -> PlacementInfos | None:
     """Return where the first output goes when another rule has run; None if it may stay.
 
     `_ContextParallel` calls `to_local()` on the output without checking its placements.
@@ -62,7 +68,7 @@ def places_after_other_rule(
     spec = entry.spec
     if not spec.has_sequence or (form := spec.case_for(infos)) is None or not form.sequence:
         return None
-    call = GlobalCall(form, spec.bind(form, infos), infos, mesh, places, DryRun(entry.op))
+    call = GlobalCall(form, spec.bind(form, infos), infos, mesh, placements, MetaRun(entry.op))
     if context.sharding_mesh_dims(call) and order is not Order.SEQUENTIAL:
         raise ShardingError(
             f"{spec.signature.name}: this call is {why_not_ours}, and that rule does not know the "

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from .._errors import ShardingError
-from .._notation.rules import Places
-from .._notation.signature import Arguments, call_by_name, get
+from .._notation.rules import PlacementInfos
+from .._notation.signature import Arguments, call_by_name, get_item
 from .._notation.spec import Spec, plain_inputs
-from .._planning.chunks import Mesh, local_shape
+from .._planning.chunks import MeshShape, local_shape
 
 
 class Verdict(NamedTuple):
@@ -24,7 +24,7 @@ class Verdict(NamedTuple):
 
 
 def judge(
-    spec: Spec, name: str, infos: Arguments, places: tuple[Places, ...], mesh: Mesh
+    spec: Spec, name: str, infos: Arguments, placements: tuple[PlacementInfos, ...], mesh: MeshShape
 ) -> Verdict:
     argument = name.partition("[")[0]
     if not spec.function and not any(argument in plain_inputs(case.form) for case in spec.resolved):
@@ -38,7 +38,7 @@ def judge(
         return Verdict(f" As the whole, it does not fit: {str(error).partition(': ')[2]}")
     expanded = binding.expanded
     i, slot = next((i, slot) for i, slot in enumerate(expanded.inputs) if slot.name == name)
-    if (info := get(infos, slot.key, slot.index)).requires_grad:
+    if (info := get_item(infos, slot.key, slot.index)).requires_grad:
         return Verdict(" It requires a gradient, which would be a DTensor.")
     constant = {
         axis % info.ndim
@@ -53,8 +53,8 @@ def judge(
     for k, other in enumerate(expanded.inputs):
         if other.name in gradients:
             continue
-        shape = get(infos, other.key, other.index).shape
-        local = local_shape(shape, places[k], mesh)
+        shape = get_item(infos, other.key, other.index).shape
+        local = local_shape(shape, placements[k], mesh)
         for d, dim in enumerate(binding.factors[k]):
             if not (dim in broadcast and local[d] == 1 and shape[d] > 1):
                 continue
@@ -62,5 +62,9 @@ def judge(
                 return Verdict(
                     f" Each rank holds 1 of dim {d} of '{other.name}', and so does '{name}'."
                 )
-            fixed += [(k, m) for m, place in enumerate(places[k]) if place.dim == d and mesh[m] > 1]
+            fixed += [
+                (k, m)
+                for m, placement in enumerate(placements[k])
+                if placement.dim == d and mesh[m] > 1
+            ]
     return Verdict(None, tuple(fixed))

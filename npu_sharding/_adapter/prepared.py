@@ -13,17 +13,19 @@ from torch.distributed.tensor import DTensor
 
 from .._errors import ShardingError
 from .._notation.pattern import item_name
-from .._notation.rules import REPLICATE, Places
-from .._notation.signature import Arguments, TensorInfo, get, put
+from .._notation.rules import REPLICATE, PlacementInfos
+from .._notation.signature import Arguments, TensorInfo, get_item, set_item
 from .._planning.call import GlobalCall
 from .._planning.chunks import local_shape
 from .._planning.plan import Plan
-from .._planning.routes import Move, effective
-from .._runtime.rank import RankRun, slot_number
-from . import collectives, dtensors, internals, moves, ordering, plain
+from .._planning.redistribution import Redistribution, effective
+from .._runtime.local_call import LocalCall, slot_number
+from . import collectives, dtensors, internals, ordering, plain
+from . import redistribution as moves
+from .hooks import plan_for
 from .order import Order
 from .order import current as current_order
-from .record import OpRecord, plan_for
+from .registry_entry import RegistryEntry
 
 _new = DTensor.__new__  # as in `dtensors.wrap`, less the time of calling that
 
@@ -31,23 +33,31 @@ _new = DTensor.__new__  # as in `dtensors.wrap`, less the time of calling that
 class PreparedCall:
     """`plan` is None for a call that goes to another rule, and `why_not_ours` says why."""
 
-    def __init__(self, entry: OpRecord, arguments: Arguments, order: Order | None = None) -> None:
+    def __init__(
+        self, entry: RegistryEntry, arguments: Arguments, order: Order | None = None
+    ) -> None:
         self.entry = entry
         self.signature = signature = entry.spec.signature
         tensors = {item_name(n, i): t for n, i, t in signature.each_tensor(arguments)}
-        self.specs = {n: dtensors.spec_of(t) for n, t in tensors.items() if isinstance(t, DTensor)}
+        self.dtensor_specs = {
+            n: dtensors.dtensor_spec_of(t) for n, t in tensors.items() if isinstance(t, DTensor)
+        }
         self.mesh = self._common_mesh()
         self.plan: Plan | None = None
         self.is_direct = False
         self.hits = 0
-        self.entries: list[moves.Redistribution] = []  # of a function's inputs, once it has run
-        self._share: RankRun | None = None  # stays None on a rank outside the mesh
+        self.entries: list[
+            moves.DifferentiableRedistribution
+        ] = []  # of a function's inputs, once it has run
+        self._share: LocalCall | None = None  # stays None on a rank outside the mesh
         self._outputs: dict[tuple[int, int | None], tuple[torch.Size, torch.dtype, Any]] = {}
 
         #: The plain inputs that must not become Replicate: values are read, or may differ by rank.
         self.stay_plain = (entry.spec.reads or "").split()
         self.plain_error: ShardingError | None = None
-        self._home: Places | None = None  # of the first output, when another rule gets the call
+        self._home: PlacementInfos | None = (
+            None  # of the first output, when another rule gets the call
+        )
         self.why_not_ours = "left to the previous rule, since the spec does not cover this call"
         if entry.is_superseded and not entry.is_replicated:
             self.why_not_ours = "left to a rule that was registered after the spec"
@@ -55,14 +65,14 @@ class PreparedCall:
         self.require_real_ranks(arguments)
 
         infos = signature.defaults | entry.spec.infos(arguments, dtensors.values_of)
-        sizes, places = tuple(self.mesh.shape), tuple(map(self._places, tensors))
-        fixed = self._judge_plain_tensors(tensors, infos, places)
+        sizes, placements = tuple(self.mesh.shape), tuple(map(self._places, tensors))
+        fixed = self._judge_plain_tensors(tensors, infos, placements)
         order = order or (current_order() if entry.spec.may_have_sequence else Order.SEQUENTIAL)
-        ordering.require_a_case(entry, infos, sizes, places, order)
-        call = None if self.plain_error else entry.call(infos, sizes, places)
+        ordering.require_a_case(entry, infos, sizes, placements, order)
+        call = None if self.plain_error else entry.call(infos, sizes, placements)
         if call is None:
             self._home = ordering.places_after_other_rule(
-                entry, infos, sizes, places, order, self.why_not_ours
+                entry, infos, sizes, placements, order, self.why_not_ours
             )
             return
         if entry.is_replicated:
@@ -71,14 +81,14 @@ class PreparedCall:
         self._set_up(self.plan)
 
     def _judge_plain_tensors(
-        self, tensors: dict[str, Any], infos: Arguments, places: tuple[Places, ...]
+        self, tensors: dict[str, Any], infos: Arguments, placements: tuple[PlacementInfos, ...]
     ) -> dict[str, tuple[tuple[int, int], ...]]:
         """Raise for a plain tensor in doubt. For the others, return the shards that must stay."""
         entry, fixed = self.entry, {}
         for name, tensor in tensors.items():
-            if name in self.specs or dtensors.may_be_plain(tensor):
+            if name in self.dtensor_specs or dtensors.may_be_plain(tensor):
                 continue
-            verdict = plain.judge(entry.spec, name, infos, places, tuple(self.mesh.shape))
+            verdict = plain.judge(entry.spec, name, infos, placements, tuple(self.mesh.shape))
             if verdict.fixed:
                 fixed[name] = verdict.fixed
                 self.stay_plain.append(name)
@@ -107,14 +117,14 @@ class PreparedCall:
         """Raise if this rank's shard of an input is not the one that its placements promise."""
         if self._share is None or internals.is_tracing():
             return
-        call = self._share.plan.given
+        call = self._share.plan.original_call
         tensors = self.signature.each_tensor(arguments)
-        for (name, index, tensor), info, places in zip(
-            tensors, call.inputs, call.places, strict=True
+        for (name, index, tensor), info, placements in zip(
+            tensors, call.inputs, call.placements, strict=True
         ):
             found = list(dtensors.local_of(tensor).shape)
-            due = local_shape(info.shape, places, call.mesh, self._share.rank)
-            is_plain = all(place.blocks == 1 for place in places)
+            due = local_shape(info.shape, placements, call.mesh, self._share.rank)
+            is_plain = all(placement.split_factor == 1 for placement in placements)
             if found != due and is_plain and not (0 in found and 0 in due):
                 raise ShardingError(
                     f"{self.signature.name}: this rank's shard of '{item_name(name, index)}' is "
@@ -132,8 +142,8 @@ class PreparedCall:
                 )
 
     def _require_whole_if_written(self, call: GlobalCall) -> None:
-        for slot, places in zip(call.expanded.inputs, call.places, strict=True):
-            is_whole = set(effective(places, call.mesh)) == {REPLICATE}
+        for slot, placements in zip(call.expanded.inputs, call.placements, strict=True):
+            is_whole = set(effective(placements, call.mesh)) == {REPLICATE}
             if self.signature.parameters[slot.key].mutated and not is_whole:
                 raise ShardingError(
                     f"{self.signature.name} is on the fallback list, but cannot run replicated: it "
@@ -142,9 +152,9 @@ class PreparedCall:
                 )
 
     def _common_mesh(self) -> DeviceMesh:
-        if not self.specs:
+        if not self.dtensor_specs:
             raise ShardingError(f"{self.signature.name}: no argument is a DTensor. Pass DTensors.")
-        (first, spec), *others = self.specs.items()
+        (first, spec), *others = self.dtensor_specs.items()
         for name, other in others:
             if other.mesh is not spec.mesh and other.mesh != spec.mesh:
                 raise ShardingError(
@@ -161,11 +171,11 @@ class PreparedCall:
             "implicit_replication(). If it is a slice, give from_local its Shard placement."
         )
 
-    def _places(self, name: str) -> Places:
-        if name not in self.specs:
+    def _places(self, name: str) -> PlacementInfos:
+        if name not in self.dtensor_specs:
             return (REPLICATE,) * self.mesh.ndim
         try:
-            return dtensors.places_of(self.specs[name])
+            return dtensors.placement_infos_of(self.dtensor_specs[name])
         except ShardingError as error:
             raise ShardingError(f"{self.signature.name}: '{name}' {error}") from None
 
@@ -173,15 +183,17 @@ class PreparedCall:
         mesh, rank = self.mesh, self.mesh.get_coordinate()
         if rank is None:
             return
-        peers = collectives.OnMesh(mesh)
+        peers = collectives.MeshCollectives(mesh)
         if plan.why_unmeasured:
             peers = moves.Announcing(mesh, self.signature.name)
-        self._share = RankRun(plan, rank, peers)
-        moved = [i for i, steps in enumerate(plan.routes) if steps or i in plan.repeats]
-        self.moves = {i: plan.input_move(i) for i in moved}
+        self._share = LocalCall(plan, rank, peers)
+        moved = [i for i, steps in enumerate(plan.input_steps) if steps or i in plan.repeats]
+        self.moves = {i: plan.input_redistribution(i) for i in moved}
         parameters = self.signature.parameters
         self._written = [slot for slot in plan.call.expanded.inputs if parameters[slot.key].mutated]
-        self._returns = plan.final != plan.outputs  # whether outputs go back to the inputs' shards
+        self._returns = (
+            plan.final_outputs != plan.outputs
+        )  # whether outputs go back to the inputs' shards
         stays = not (self.moves or self._written or self._returns)
         self.is_direct = stays and self.signature.is_simple and plan.is_plain
 
@@ -203,7 +215,7 @@ class PreparedCall:
             local = self.shards(arguments)
             outputs, wrap = signature.as_tuple(share.run(self.entry.op, local)), self._wrap
             for slot in self._written:  # the kernel saw only the shard, which counts for itself
-                torch.autograd.graph.increment_version(get(arguments, slot.key, slot.index))
+                torch.autograd.graph.increment_version(get_item(arguments, slot.key, slot.index))
         results = list(outputs)
         for position, (kind, value) in enumerate(zip(signature.returns, outputs, strict=True)):
             if position in signature.returned_inputs:
@@ -222,19 +234,21 @@ class PreparedCall:
         for i, move in self.moves.items():
             slot = self._share.plan.call.expanded.inputs[i]
             self.observe(i, move)
-            tensor = get(local, slot.key, slot.index)
-            moved = collectives.carry(tensor, move, self.mesh, self._share.rank)
-            put(local, slot.key, slot.index, moved)
+            tensor = get_item(local, slot.key, slot.index)
+            moved = collectives.redistribute_local(tensor, move, self.mesh, self._share.rank)
+            set_item(local, slot.key, slot.index, moved)
         return local
 
-    def observe(self, i: int, move: Move) -> None:
+    def observe(self, i: int, move: Redistribution) -> None:
         """Tell torch's `ExplicitRedistributionContext` that an input moves."""
         assert self.plan is not None
         if internals.observe_redistribution and move.communicates:
-            slot, info = self.plan.call.expanded.inputs[i], self.plan.given.inputs[i]
-            target = dtensors.make_spec(self.mesh, move.target, info.shape, info.dtype)
+            slot, info = self.plan.call.expanded.inputs[i], self.plan.original_call.inputs[i]
+            target = dtensors.make_dtensor_spec(self.mesh, move.target, info.shape, info.dtype)
             message = f"Implicit redistribution of '{slot.name}' for {self.signature.name}"
-            internals.observe_redistribution(self.specs.get(slot.name, target), target, message)
+            internals.observe_redistribution(
+                self.dtensor_specs.get(slot.name, target), target, message
+            )
 
     def run_other(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
@@ -257,11 +271,18 @@ class PreparedCall:
             return _new(DTensor, tensor.contiguous(), known[2], requires_grad=False)
         share = self._share
         assert share is not None
-        local, places, shape = share.settle(position, index, tensor)
+        local, placements, shape = share.describe_output(position, index, tensor)
         if self._returns:
-            move = share.plan.output_move(slot_number(share.plan, position, index), shape, places)
-            local, places = collectives.carry(local, move, self.mesh, share.rank), move.target
-        spec = dtensors.make_spec(self.mesh, places, shape, tensor.dtype, self.specs.values())
+            move = share.plan.output_redistribution(
+                slot_number(share.plan, position, index), shape, placements
+            )
+            local, placements = (
+                collectives.redistribute_local(local, move, self.mesh, share.rank),
+                move.target,
+            )
+        spec = dtensors.make_dtensor_spec(
+            self.mesh, placements, shape, tensor.dtype, self.dtensor_specs.values()
+        )
         if not (share.empty or self._returns):
             self._outputs[position, index] = tensor.shape, tensor.dtype, spec
         return dtensors.wrap(local, spec)
@@ -277,8 +298,10 @@ class PreparedCall:
     def _wrap_nothing(
         self, plan: Plan, position: int, index: int | None, info: TensorInfo
     ) -> DTensor:
-        places = plan.final[slot_number(plan, position, index)]
-        if any(place.dim >= info.ndim for place in places):  # a placeholder
-            places = (REPLICATE,) * len(places)
-        spec = dtensors.make_spec(self.mesh, places, info.shape, info.dtype, self.specs.values())
+        placements = plan.final_outputs[slot_number(plan, position, index)]
+        if any(placement.dim >= info.ndim for placement in placements):  # a placeholder
+            placements = (REPLICATE,) * len(placements)
+        spec = dtensors.make_dtensor_spec(
+            self.mesh, placements, info.shape, info.dtype, self.dtensor_specs.values()
+        )
         return dtensors.wrap(torch.zeros([0] * min(info.ndim, 1), dtype=info.dtype), spec)

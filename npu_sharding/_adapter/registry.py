@@ -13,23 +13,23 @@ from .._errors import SpecError
 from .._notation.backward import backward_spec
 from .._notation.signature import by_name
 from .._notation.spec import Spec
-from . import compiling, handler, internals, ops, ring_attention, sequence, strategy
-from .record import OpRecord, Registration, in_other_handler
+from . import compiling, handler, internals, ops, plan_cache, ring_attention, sequence, strategy
+from .registry_entry import Registration, RegistryEntry, in_other_handler
 
 
-class _Entries(MutableMapping[ops.Op, OpRecord]):
+class _Entries(MutableMapping[ops.Op, RegistryEntry]):
     """The record of each op, in the order of registration. A function's does not keep it alive."""
 
     def __init__(self) -> None:
-        self._ops: dict[ops.Op, OpRecord] = {}
+        self._ops: dict[ops.Op, RegistryEntry] = {}
         self._functions: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
 
-    def __getitem__(self, op: ops.Op) -> OpRecord:
+    def __getitem__(self, op: ops.Op) -> RegistryEntry:
         if isinstance(op, ops.Function) and op.record is not None:
             return op.record
         return self._ops[op]
 
-    def __setitem__(self, op: ops.Op, entry: OpRecord) -> None:
+    def __setitem__(self, op: ops.Op, entry: RegistryEntry) -> None:
         if isinstance(op, ops.Function):
             op.record, self._functions[op] = entry, None
         else:
@@ -48,7 +48,7 @@ class _Entries(MutableMapping[ops.Op, OpRecord]):
     def __len__(self) -> int:
         return len(self._ops) + len(self._functions)
 
-    def of_ops(self) -> Iterable[OpRecord]:
+    def of_ops(self) -> Iterable[RegistryEntry]:
         return self._ops.values()
 
 
@@ -85,7 +85,7 @@ def register(specs: Sequence[tuple[ops.Op, Spec]]) -> None:
                     f"{signature.name} returns a view of '{name}', which a redistribution would "
                     "break. Let it return a new tensor."
                 )
-        if ops.is_taken_apart(op):
+        if ops.is_composite_implicit(op):
             raise SpecError(
                 f"{signature.name} is CompositeImplicitAutograd: torch takes it apart before "
                 "DTensor sees it, so a spec would never run. Call it from a function under "
@@ -95,7 +95,7 @@ def register(specs: Sequence[tuple[ops.Op, Spec]]) -> None:
     with _lock:
         replaced = [entries[op] for op, _ in specs if op in entries]
         for op, spec in specs:  # the reference belongs to the op, and outlives a spec
-            old = entries.get(op) or OpRecord(op, spec)
+            old = entries.get(op) or RegistryEntry(op, spec)
             entry = replace(old, spec=spec, traced=False, digest="", digest_has_imports=False)
             if _enabled:
                 _install(entry)
@@ -131,15 +131,15 @@ def _switch(on: bool) -> None:
         changed(entries.values())
 
 
-def changed(affected: Iterable[OpRecord]) -> None:
+def changed(affected: Iterable[RegistryEntry]) -> None:
     """Drop everything that was derived from the rules as they were."""
     with _lock:
-        handler.forget_plans()
+        plan_cache.forget_plans()
         internals.clear_propagator_caches()
         compiling.specs_changed(entries.of_ops() if _enabled else (), affected)
 
 
-def is_in_force(entry: OpRecord) -> bool:
+def is_active(entry: RegistryEntry) -> bool:
     return entry.is_installed and not entry.is_superseded
 
 
@@ -160,12 +160,12 @@ def _prepare_ahead(op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     entry = entries.get(op)
     return (
         handler.prepare(entry, args, kwargs, not internals.is_tracing())
-        if entry and is_in_force(entry)
+        if entry and is_active(entry)
         else None
     )
 
 
-def _install(entry: OpRecord) -> None:
+def _install(entry: RegistryEntry) -> None:
     if isinstance(entry.op, ops.Function):  # its wrapper asks us, and DTensor never sees it
         entry.is_installed = True
         return
@@ -181,7 +181,7 @@ def _install(entry: OpRecord) -> None:
     entry.is_installed = True
 
 
-def _uninstall(entry: OpRecord) -> None:
+def _uninstall(entry: RegistryEntry) -> None:
     if entry.is_installed:
         entry.previous = entry.beneath()
         entry.previous.write(entry.op)

@@ -8,17 +8,17 @@ from __future__ import annotations
 from .._errors import ShardingError
 from . import internals, order
 from .order import Order
-from .record import OpRecord, Registration
+from .registry_entry import Registration, RegistryEntry
 
 
-def before_call(entry: OpRecord) -> None:
+def before_call(entry: RegistryEntry) -> None:
     is_on = internals.ring_attention_is_on()
     _require_both_passes_or_neither(entry, is_on)
     if not is_on:
         _put_our_rule_back(entry)
 
 
-def _require_both_passes_or_neither(entry: OpRecord, is_on: bool) -> None:
+def _require_both_passes_or_neither(entry: RegistryEntry, is_on: bool) -> None:
     """Its backward pass takes the shards to be in the order of the moment, and as its own forward
     pass left them."""
     reading = order.kept_on(internals.current_node())
@@ -32,7 +32,7 @@ def _require_both_passes_or_neither(entry: OpRecord, is_on: bool) -> None:
         )
 
 
-def _put_our_rule_back(entry: OpRecord) -> None:
+def _put_our_rule_back(entry: RegistryEntry) -> None:
     """Turning it off in torch-npu 2.11 and 2.12 removes our handler, and leaves the ring's
     strategy. Without the ring, that has each rank attend to its own keys only."""
     now = Registration.read(entry.op)

@@ -17,16 +17,16 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from .._errors import ShardingError
-from .._notation.rules import REPLICATE, Places
-from .._notation.signature import Arguments, get, put
+from .._notation.rules import REPLICATE, PlacementInfos
+from .._notation.signature import Arguments, get_item, set_item
 from .._planning import context
 from .._planning.context import ContextPlan
-from .._planning.routes import Move
-from .._runtime.rank import slot_number
+from .._planning.redistribution import Redistribution
+from .._runtime.local_call import slot_number
 from . import dtensors, internals, ops, order
-from .moves import Redistribution
 from .order import Order, Reading
 from .prepared import PreparedCall
+from .redistribution import DifferentiableRedistribution
 from .versions import VersionLinks
 
 _libraries: dict[ops.Op, torch.library.Library] = {}
@@ -103,8 +103,10 @@ def _run(anchor: Tensor, call: Callable[[], Any], reading: Reading) -> Any:
 def _must_move(prepared: PreparedCall, plan: ContextPlan, reading: Reading) -> bool:
     """Under the balancer, the backward op would misread a gradient that DTensor has sharded by
     sequence on its way. And a plain input needs a plain gradient."""
-    inputs = zip(plan.given.expanded.inputs, plan.given.inputs, strict=True)
-    has_plain = any(info.requires_grad and slot.name not in prepared.specs for slot, info in inputs)
+    inputs = zip(plan.original_call.expanded.inputs, plan.original_call.inputs, strict=True)
+    has_plain = any(
+        info.requires_grad and slot.name not in prepared.dtensor_specs for slot, info in inputs
+    )
     is_balanced = reading.order is not Order.SEQUENTIAL
     return plan.is_forward and (plan.moves_before_saving or is_balanced or has_plain)
 
@@ -114,11 +116,11 @@ def _run_moved(
 ) -> Any:
     signature, links = prepared.signature, VersionLinks()
     for i, slot in enumerate(plan.call.expanded.inputs):
-        tensor = get(arguments, slot.key, slot.index)
+        tensor = get_item(arguments, slot.key, slot.index)
         if redistribution := _for_input(prepared, plan, i, tensor, reading):
             moved = redistribution(tensor)
             links.link(tensor, moved)
-            put(arguments, slot.key, slot.index, moved)
+            set_item(arguments, slot.key, slot.index, moved)
     call = partial(prepared.entry.op, **arguments)
     results = list(signature.as_tuple(_run(_first_tensor((), arguments), call, reading)))
     for position, value in enumerate(results):
@@ -126,16 +128,18 @@ def _run_moved(
         for index, tensor in items:
             if isinstance(tensor, DTensor) and position not in signature.returned_inputs:
                 n = slot_number(plan, position, index)
-                put(results, position, index, _returned(prepared, plan, n, tensor, reading, links))
+                set_item(
+                    results, position, index, _returned(prepared, plan, n, tensor, reading, links)
+                )
     return signature.as_result(results)
 
 
 def _for_input(
     prepared: PreparedCall, plan: ContextPlan, i: int, tensor: Tensor, reading: Reading
-) -> Redistribution | None:
+) -> DifferentiableRedistribution | None:
     """Return how an input gets to where it is saved; None if it is passed on as it is."""
     call, signature = plan.call, prepared.signature
-    slot, move = call.expanded.inputs[i], plan.input_move(i, plan.saved_places(i))
+    slot, move = call.expanded.inputs[i], plan.input_redistribution(i, plan.saved_places(i))
     is_plain = not isinstance(tensor, DTensor)
     if signature.parameters[slot.key].mutated or (is_plain and slot.name in prepared.stay_plain):
         return None
@@ -145,23 +149,23 @@ def _for_input(
         return None
     axes = context.sequence_axes(call, call.binding.factors[i])
 
-    def read_gradient(places: Places) -> Places:
+    def read_gradient(placements: PlacementInfos) -> PlacementInfos:
         if not (is_balanced and plan.is_balanced):
-            return places
+            return placements
         if not reading.was_used:
             raise ShardingError(
                 f"{signature.name}: torch's head-tail balancer was on in the forward pass, and "
                 "the derivative calls no op that knows its order. Give the backward op a spec "
                 "with sequence=, or turn the balancer off."
             )
-        return context.in_head_tail_order(places, axes, call.mesh)
+        return context.in_head_tail_order(placements, axes, call.mesh)
 
-    return Redistribution(
+    return DifferentiableRedistribution(
         signature.name,
         slot.name,
         prepared.mesh,
         move,
-        like=list(prepared.specs.values()),
+        like=list(prepared.dtensor_specs.values()),
         input_gradient=(REPLICATE,) * len(call.mesh) if is_plain else None,
         read_gradient=read_gradient,
     )
@@ -177,16 +181,18 @@ def _returned(
 ) -> DTensor:
     """Return output `n` as the caller gets it. The call on the moved inputs had its own plan."""
     call, slot = plan.call, plan.call.expanded.outputs[n]
-    spec = dtensors.spec_of(tensor)
-    source = dtensors.places_of(spec)
+    spec = dtensors.dtensor_spec_of(tensor)
+    source = dtensors.placement_infos_of(spec)
     if reading.order is Order.HEAD_TAIL:
         axes = context.sequence_axes(call, slot.dims)
         source = context.in_head_tail_order(source, axes, call.mesh)
-    target = plan.final[n] if n == 0 and tensor.ndim >= len(slot.dims) else source
+    target = plan.final_outputs[n] if n == 0 and tensor.ndim >= len(slot.dims) else source
     if source == target and not tensor.requires_grad:
         return tensor
-    move = Move(spec.shape, source, target, call.mesh)
-    redistribution = Redistribution(prepared.signature.name, slot.name, prepared.mesh, move, [spec])
+    move = Redistribution(spec.shape, source, target, call.mesh)
+    redistribution = DifferentiableRedistribution(
+        prepared.signature.name, slot.name, prepared.mesh, move, [spec]
+    )
     result: DTensor = redistribution(tensor, links.pass_on)
     links.link(result, tensor)
     return result

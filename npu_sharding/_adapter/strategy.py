@@ -10,19 +10,19 @@ from typing import Any
 from .._notation.signature import Arguments, TensorInfo
 from .._planning.plan import Plan
 from .._planning.search import changes, choose, options_for
-from .._runtime.rank import slot_number
+from .._runtime.local_call import slot_number
 from . import dtensors, internals
-from .record import OpRecord, Registration
+from .registry_entry import Registration, RegistryEntry
 
 
-def schema_info(entry: OpRecord) -> Any:
+def schema_info(entry: RegistryEntry) -> Any:
     """Make every argument part of the propagator's cache key."""
     parameters = entry.spec.signature.parameters.values()
     keywords = [p.name for p in parameters if p.keyword_only]
     return internals.RuntimeSchemaInfo(0, keywords, any(p.kind == "tensors" for p in parameters))
 
 
-def strategy(entry: OpRecord, schema: Any) -> Any:
+def strategy(entry: RegistryEntry, schema: Any) -> Any:
     signature = entry.spec.signature
     given = signature.name_arguments(schema.args_schema, schema.kwargs_schema)
     given = {
@@ -34,7 +34,9 @@ def strategy(entry: OpRecord, schema: Any) -> Any:
     mesh = listed[0].mesh
     infos = signature.map_tensors(lambda s: TensorInfo(tuple(s.shape), s.tensor_meta.dtype), specs)
     call = entry.call(
-        signature.defaults | infos, tuple(mesh.shape), tuple(map(dtensors.places_of, listed))
+        signature.defaults | infos,
+        tuple(mesh.shape),
+        tuple(map(dtensors.placement_infos_of, listed)),
     )
     if call is None:
         return earlier(entry.previous, schema)
@@ -42,7 +44,7 @@ def strategy(entry: OpRecord, schema: Any) -> Any:
     near = [
         Plan(call, rules) for m in range(mesh.ndim) for rules in changes(best.rules, m, options)
     ]
-    plans = [best, *(p for p in near if p.refusal() is None and _runs_under_stock_dispatch(p))]
+    plans = [best, *(p for p in near if p.why_invalid() is None and _runs_under_stock_dispatch(p))]
     return internals.OpStrategy([_offer(plan, mesh, given) for plan in plans])
 
 
@@ -62,9 +64,9 @@ def _runs_under_stock_dispatch(plan: Plan) -> bool:
     resized = {factor for slot in call.expanded.sizes for dim in slot.dims for factor in dim}
     return not (
         plan.runs_body
-        or (call.form.kernel and plan.cuts)
-        or any(dim in resized or 0 in plan.shard_sizes(dim) for dim in plan.cuts)
-        or any(keyword and steps for keyword, steps in zip(keywords, plan.routes, strict=True))
+        or (call.form.kernel and plan.splits)
+        or any(dim in resized or 0 in plan.shard_sizes(dim) for dim in plan.splits)
+        or any(keyword and steps for keyword, steps in zip(keywords, plan.input_steps, strict=True))
     )
 
 
@@ -72,17 +74,17 @@ def _offer(plan: Plan, mesh: Any, given: Arguments) -> Any:
     call = plan.call
     inputs, costs = [], []
     tensors = call.signature.each_tensor(given)
-    for (name, _, source), info, places in zip(tensors, call.inputs, plan.inputs, strict=True):
+    for (name, _, source), info, placements in zip(tensors, call.inputs, plan.inputs, strict=True):
         if not call.signature.parameters[name].keyword_only:
-            inputs.append(dtensors.make_spec(mesh, places, info.shape, info.dtype))
+            inputs.append(dtensors.make_dtensor_spec(mesh, placements, info.shape, info.dtype))
             costs.append(internals.redistribute_costs(source, inputs[-1]))
     outputs: list[Any] = []
     for position, value in enumerate(call.returns or ()):
         for index, info in enumerate(value) if isinstance(value, list) else [(None, value)]:
             spec = None
             if isinstance(info, TensorInfo):
-                places = plan.outputs[slot_number(plan, position, index)]
-                spec = dtensors.make_spec(mesh, places, info.shape, info.dtype)
+                placements = plan.outputs[slot_number(plan, position, index)]
+                spec = dtensors.make_dtensor_spec(mesh, placements, info.shape, info.dtype)
             outputs.append(spec)
     single = call.signature.returns == ("tensor",)
     return internals.OpSpec(outputs[0] if single else tuple(outputs), tuple(inputs), costs)

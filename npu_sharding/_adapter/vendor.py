@@ -49,7 +49,7 @@ def newer_arguments(op: ops.Op, schema: str) -> dict[str, Any]:
     return {p.name: p.default for p in newer}
 
 
-def formula_of(op: ops.Op) -> Callable[..., Any] | None:
+def autograd_kernel_of(op: ops.Op) -> Callable[..., Any] | None:
     """Return the op's autograd kernel for NPU tensors. It takes a key set first."""
     if internals.get_kernel and ops.has_kernel(op, AUTOGRAD):
         return internals.get_kernel(op, AUTOGRAD).call_boxed
@@ -81,7 +81,7 @@ def _differentiates(op: ops.Op, formula: Callable[..., Any], arguments: Argument
         )
 
     try:
-        with ops.unobserved(), torch.inference_mode(False), torch.enable_grad():
+        with ops.without_modes(), torch.inference_mode(False), torch.enable_grad():
             metas = signature.map_tensors(meta, signature.defaults | arguments)
             by_name = {k: metas.pop(k) for k, p in signature.parameters.items() if p.keyword_only}
             positional = [metas[name] for name in signature.parameters if name in metas]

@@ -109,7 +109,7 @@ def _derive(signature: Signature, form: Form, backward: Signature) -> Form:
         dim
         for name in backward.tensors
         if name not in inputs
-        for dim, word in outputs[gradients.get(name, name)].hows
+        for dim, word in outputs[gradients.get(name, name)].reductions
         if (word != "sum" if name in gradients else word != "same")
     }
     unsafe |= {"?"} if any(outputs[name].source for name in gradients.values()) else set()
@@ -137,7 +137,7 @@ def _derive(signature: Signature, form: Form, backward: Signature) -> Form:
         if x.name in backward.tensors:
             returns.append(Operand(f"grad({x.name})", role="grad", source=x.name, each=x.each))
         else:
-            lacks = tuple(dict.fromkeys(name for name in dims if name not in x.held))
+            lacks = tuple(dict.fromkeys(name for name in dims if name not in x.dim_names))
             returns.append(replace(x, name=f"grad_{x.name}", sums=lacks, sames=()))
     taken = [Operand(name, None, x.optional, x.axes, each=x.each) for name, x in given.items()]
     return Form(
@@ -149,6 +149,6 @@ def _derive(signature: Signature, form: Form, backward: Signature) -> Form:
         body=body if isinstance(body, Body) else None,
         when=form.when,
         layouts=form.layouts,
-        sequence=" ".join(d for d in form.sequence.split() if any(d in x.held for x in taken)),
+        sequence=" ".join(d for d in form.sequence.split() if any(d in x.dim_names for x in taken)),
         plain={name: f for name, f in plain_inputs(form).items() if name in backward.tensors},
     )

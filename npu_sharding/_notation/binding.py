@@ -54,7 +54,7 @@ class ExpandedPattern:
     items: int  # the length of the lists that are marked `each`
 
     @cached_property
-    def partners(self) -> dict[str | int, set[str | int]]:
+    def packed_with(self) -> dict[str | int, set[str | int]]:
         """For each factor of a packed dim, the factors that it is packed with."""
         found: dict[str | int, set[str | int]] = {}
         for slot in self.inputs + self.sizes + self.outputs:
@@ -64,7 +64,7 @@ class ExpandedPattern:
         return found
 
     @cached_property
-    def leaders(self) -> tuple[str, ...]:
+    def split_factor_dims(self) -> tuple[str, ...]:
         """The dims whose sizes shape a rule: those packed with a split dim that is not first."""
         split, slots = self.checked.split, self.inputs + self.outputs
         packed = [dim for slot in slots for dim in slot.dims if any(f in split for f in dim[1:])]
@@ -101,11 +101,12 @@ class ShapeBinding(NamedTuple):
         """A packed dim splits evenly only. A split factor of size 1 does not make it packed."""
         split = self.expanded.checked.split
         return any(
-            f not in split or self.sizes[str(f)] != 1 for f in self.expanded.partners.get(dim, ())
+            f not in split or self.sizes[str(f)] != 1
+            for f in self.expanded.packed_with.get(dim, ())
         )
 
 
-def surely(condition: Any) -> bool:
+def guard_or_false(condition: Any) -> bool:
     """Decide a comparison of sizes. One that depends on a tensor's values counts as false."""
     try:
         return bool(condition)
@@ -140,7 +141,7 @@ def _factors(slot: Slot, shape: Sequence[int]) -> tuple[Factors, ...]:
     if True not in slot.may_broadcast:
         return slot.dims
     dims = zip(slot.dims, slot.may_broadcast, shape, strict=True)
-    return tuple([() if maybe and surely(size == 1) else dim for dim, maybe, size in dims])
+    return tuple([() if maybe and guard_or_false(size == 1) else dim for dim, maybe, size in dims])
 
 
 @lru_cache(maxsize=512)
@@ -225,13 +226,13 @@ def _placed_runs(
     for operand, rank in zip(operands, ranks, strict=True):
         for n, axis in ((n, axis) for n, axis in enumerate(operand.axes) if axis.at):
             lengths = [_length(before, checked, runs) for before in operand.axes[:n]]
-            place = at[axis.at]
-            fits = isinstance(place, int) and -rank <= place < rank
-            rest = place % rank - sum(length or 0 for length in lengths) if fits else -1
+            placement = at[axis.at]
+            fits = isinstance(placement, int) and -rank <= placement < rank
+            rest = placement % rank - sum(length or 0 for length in lengths) if fits else -1
             if rest < 0 or (rest and None not in lengths):
                 raise ShardingError(
-                    f"'{axis.at}' is {place!r}, and '{operand.label}' has {rank} dims, which does "
-                    f"not fit '{operand}'. Name the dim that '{axis}' stands for."
+                    f"'{axis.at}' is {placement!r}, and '{operand.label}' has {rank} dims, which "
+                    f"does not fit '{operand}'. Name the dim that '{axis}' stands for."
                 )
             if lengths.count(None) == 1:
                 runs[operand.axes[lengths.index(None)].names[0]] = rest
@@ -340,7 +341,7 @@ def _solve_sizes(slots: Sequence[Slot], shapes: Sequence[Sequence[int]]) -> dict
     for slot, shape in zip(slots, shapes, strict=True):
         for dim, maybe, size in zip(slot.dims, slot.may_broadcast, shape, strict=True):
             name = dim[0] if len(dim) == 1 and isinstance(dim[0], str) else None
-            if maybe and surely(size == 1):
+            if maybe and guard_or_false(size == 1):
                 if name:
                     ones.append(name)
             elif name is None or sizes.setdefault(name, size) is not size:
@@ -350,7 +351,7 @@ def _solve_sizes(slots: Sequence[Slot], shapes: Sequence[Sequence[int]]) -> dict
         pass
     for dim, size, slot, shape in unchecked:
         expected = size_of(dim, sizes)
-        if expected is None or surely(expected != size):
+        if expected is None or guard_or_false(expected != size):
             raise _mismatch(dim, size, expected, slot, shape, sizes)
     for name in ones:
         sizes.setdefault(name, 1)
@@ -363,12 +364,16 @@ def _solve_one_factor(packed: Sequence[tuple[Factors, int]], sizes: dict[str, in
     for dim, size in packed:
         unknown = [f for f in dim if isinstance(f, str) and f not in sizes]
         known = math.prod(f if isinstance(f, int) else sizes.get(f, 1) for f in dim)
-        if unknown and not surely(known == 0):
+        if unknown and not guard_or_false(known == 0):
             products.append((unknown, size // known))
     for names, size in products:
         for part, part_size in products:
             rest = [name for name in names if name not in part]
-            if len(rest) == 1 and len(names) == len(part) + 1 and not surely(part_size == 0):
+            if (
+                len(rest) == 1
+                and len(names) == len(part) + 1
+                and not guard_or_false(part_size == 0)
+            ):
                 sizes[rest[0]] = size // part_size
                 return True
     return False

@@ -15,7 +15,7 @@ from .pattern import ANY, Axis, Operand, Pattern, Span
 from .signature import Signature
 
 
-class Group(NamedTuple):
+class LinearGroup(NamedTuple):
     """One alternative of `linear=`: the labels of its inputs and of its partial outputs."""
 
     inputs: tuple[str, ...]
@@ -30,7 +30,7 @@ class CheckedForm:
     sizes: dict[str, Operand]
     split: tuple[str, ...]  # with the body's
     body_split: tuple[str, ...]
-    linear: tuple[Group, ...]
+    linear: tuple[LinearGroup, ...]
     all_reduces: tuple[tuple[str, tuple[Axis, ...]], ...]
     runs: frozenset[str]
     item_dims: frozenset[str]  # those that each item of a list has for itself
@@ -101,13 +101,13 @@ def _check_form(
     runs = _find_runs(written)
 
     given = (*pattern.inputs, *sizes.values())
-    bound = [name for operand in given for name in operand.held]
+    bound = [name for operand in given for name in operand.dim_names]
     split, body_split = _split_dims(split_text, bound), _split_dims(body_text, bound)
     if both := set(split) & set(body_split):
         raise SpecError(f"'{min(both)}' is in split= and in the body's split. Keep it in one.")
     split += body_split
     dims = [dim for name in split for dim in name.split("+")]
-    known = [name for _, operand in written for name in operand.held]
+    known = [name for _, operand in written for name in operand.dim_names]
     for source, operand in written:
         _check_dims(source, operand, dims, known)
         _check_axes(source, operand, signature)
@@ -150,7 +150,7 @@ def _fit_inputs(signature: Signature, text: str, pattern: Pattern) -> dict[str, 
             problem, fix = f"the input '{operand.label}' is described twice.", "Keep one."
         elif (operand.index is not None or operand.each) and parameter.kind != "tensors":
             problem, fix = f"'{name}' is one tensor, not a list.", f"Write '{name}: ...'."
-        elif any(word != "same" or not parameter.mutated for _, word in operand.hows):
+        elif any(word != "same" or not parameter.mutated for _, word in operand.reductions):
             problem = f"'{name}' is an input, and cannot say that after '|'."
             fix = "Drop it: an input is replicated along the split dims that it lacks."
         else:
@@ -252,16 +252,16 @@ def _check_dims(text: str, operand: Operand, split: Sequence[str], known: list[s
                 fail(axis.span, f"no tensor has a dim '{name}'.", suggest(name, known))
             if name in split and ANY in axis.factors[: axis.factors.index(name)]:
                 fail(axis.span, f"the split dim '{name}' is packed behind '?'.", "Name that dim.")
-            if name in split and operand.held.count(name) > 1:
+            if name in split and operand.dim_names.count(name) > 1:
                 problem = f"the split dim '{name}' repeats in '{operand.label}'."
                 fail(axis.span, problem, "Rename one of them, or take it out of split=.")
-    for name, word in operand.hows:
+    for name, word in operand.reductions:
         if name not in known:
             fail(operand.span, f"no tensor has a dim '{name}'.", suggest(name, known))
-        if name in operand.held:
+        if name in operand.dim_names:
             problem = f"'{operand.label}' has the dim '{name}', so it is sharded along it."
             fail(operand.span, problem, f"Take '{name}' out of the part after '|'.")
-        if (other := dict(operand.hows)[name]) != word:
+        if (other := dict(operand.reductions)[name]) != word:
             fail(operand.span, f"'{name}' stands after both '{word}' and '{other}'.", "Keep one.")
 
 
@@ -282,10 +282,10 @@ def _item_dims(text: str, pattern: Pattern, sizes: list[Operand], has_more: bool
     if marked and (has_more or any(operand.index is not None for operand in operands)):
         problem = "'each' does not go with linear=, a body, or the item of a list."
         raise point_at(text, marked[0].span, problem, "Drop one of them.")
-    own = {name for operand in marked for name in operand.held}
-    own -= {name for operand in operands if not operand.each for name in operand.held}
+    own = {name for operand in marked for name in operand.dim_names}
+    own -= {name for operand in operands if not operand.each for name in operand.dim_names}
     for output in (output for output in pattern.outputs if not output.each):
-        if any(name in own and word != "same" for name, word in output.hows):
+        if any(name in own and word != "same" for name, word in output.reductions):
             problem = "items that lie in different ways give no one Partial result."
             raise point_at(text, output.span, problem, "Return a list, with a result for each.")
     return frozenset(own)
@@ -304,9 +304,11 @@ def _beside_items(text: str, output: Operand, inputs: dict[str, Operand], splits
 
 
 def _check_says_how(text: str, operand: Operand, what: str, split: Sequence[str]) -> None:
-    held = replace(operand, axes=tuple(axis for axis in operand.axes if not axis.broadcast)).held
+    held = replace(
+        operand, axes=tuple(axis for axis in operand.axes if not axis.broadcast)
+    ).dim_names
     for name, *others in (together.split("+") for together in split):
-        if name not in dict(operand.hows) and {name, *others}.isdisjoint(held):
+        if name not in dict(operand.reductions) and {name, *others}.isdisjoint(held):
             fix = f"Write '{operand} | same {name}' if each shard gives all of it."
             if what == "output":
                 fix = (
@@ -317,7 +319,7 @@ def _check_says_how(text: str, operand: Operand, what: str, split: Sequence[str]
             raise point_at(text, operand.span, problem, fix)
 
 
-def _group(text: str, pattern: Pattern, outputs: Sequence[tuple[int, Operand]]) -> Group:
+def _group(text: str, pattern: Pattern, outputs: Sequence[tuple[int, Operand]]) -> LinearGroup:
     def labels(names: dict[str, Span], operands: Sequence[Operand], what: str) -> tuple[str, ...]:
         found = []
         for name, span in names.items():
@@ -335,4 +337,4 @@ def _group(text: str, pattern: Pattern, outputs: Sequence[tuple[int, Operand]]) 
         raise point_at(text, (0, 1), "a linear group has no input.", "Write 'x' or 'x -> y'.")
     tensors = [output for _, output in outputs if output.role != "unused"]
     partial = tuple(o.label for o in tensors) if after is None else labels(after, tensors, "output")
-    return Group(labels(before, pattern.inputs, "input"), partial)
+    return LinearGroup(labels(before, pattern.inputs, "input"), partial)

@@ -9,16 +9,16 @@ import torch
 
 from .._errors import SpecError
 from .binding import ShapeBinding, Slot, size_of
-from .signature import Arguments, call_by_name, get
+from .signature import Arguments, call_by_name, get_item
 
 
 def dtype_of(binding: ShapeBinding, slot: Slot, arguments: Arguments, said: Any) -> Any:
     """`said` is as in `library.declare`'s `dtypes`."""
     first, source = (binding.expanded.inputs[i] for i in (0, slot.source or 0))
     if said is None:
-        return get(arguments, source.key, source.index).dtype
+        return get_item(arguments, source.key, source.index).dtype
     if said is torch.float32:
-        return torch.promote_types(said, get(arguments, first.key, first.index).dtype)
+        return torch.promote_types(said, get_item(arguments, first.key, first.index).dtype)
     if isinstance(said, str):
         return getattr(arguments[said], "dtype", arguments[said])
     return call_by_name(said, arguments) if callable(said) else said
@@ -28,7 +28,7 @@ def blank_outputs(
     binding: ShapeBinding, arguments: Arguments, dtypes: Mapping[int, Any]
 ) -> list[Any]:
     expanded, outputs = binding.expanded, []
-    tensors = [get(arguments, slot.key, slot.index) for slot in expanded.inputs]
+    tensors = [get_item(arguments, slot.key, slot.index) for slot in expanded.inputs]
     for slot in expanded.outputs:
         shape: Any = [size_of(dim, binding.sizes) for dim in slot.dims]
         if slot.source is not None:

@@ -52,7 +52,7 @@ class Operand:
     each: bool = False  # whether each item of the list has dims of its own
 
     @property
-    def hows(self) -> list[tuple[str, str]]:
+    def reductions(self) -> list[tuple[str, str]]:
         """What stands after '|': each dim that the tensor lacks, with its word."""
         words = {"sum": self.sums, "max": self.maxes, "min": self.mins, "same": self.sames}
         return [(name, word) for word, names in words.items() for name in names]
@@ -62,7 +62,7 @@ class Operand:
         return item_name(self.name, self.index)
 
     @property
-    def held(self) -> list[str]:
+    def dim_names(self) -> list[str]:
         """The names of the dims that this tensor has."""
         return [name for axis in self.axes if axis.kind != "ones" for name in axis.names]
 
@@ -77,8 +77,8 @@ class Operand:
         text = "each " * self.each + self.label
         if self.role != "bare" and not self.name.startswith("grad("):
             text = f"{text}{'?' * self.optional}: {shape}".rstrip()
-        for word, hows in groupby(self.hows, lambda how: how[1]):
-            text += f" | {word} {' '.join(name for name, _ in hows)}"
+        for word, reductions in groupby(self.reductions, lambda how: how[1]):
+            text += f" | {word} {' '.join(name for name, _ in reductions)}"
         return text
 
 

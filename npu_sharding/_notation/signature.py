@@ -127,7 +127,7 @@ class Signature:
     def map_tensors(self, function: Callable[[Any], Any], arguments: Arguments) -> Arguments:
         mapped = dict(arguments)
         for name, index, value in self.each_tensor(arguments):
-            put(mapped, name, index, function(value))
+            set_item(mapped, name, index, function(value))
         return mapped
 
     def as_tuple(self, result: Any) -> tuple[Any, ...]:
@@ -138,11 +138,11 @@ class Signature:
         return outputs[0] if len(self.returns) == 1 else tuple(outputs) or None
 
 
-def get(arguments: Any, key: Any, index: int | None) -> Any:
+def get_item(arguments: Any, key: Any, index: int | None) -> Any:
     return arguments[key] if index is None else arguments[key][index]
 
 
-def put(arguments: Any, key: Any, index: int | None, value: Any) -> None:
+def set_item(arguments: Any, key: Any, index: int | None, value: Any) -> None:
     """Set an argument, or an item of one. The caller's list is copied, never changed."""
     if index is not None:
         value = [*arguments[key][:index], value, *arguments[key][index + 1 :]]

@@ -231,7 +231,7 @@ def _check_sequence(checked: CheckedForm, form: Form) -> None:
         return
     if checked.item_dims:
         raise SpecError("sequence= does not go with 'each'. Drop one of them.")
-    dims = [name for operand in checked.inputs.values() for name in operand.held]
+    dims = [name for operand in checked.inputs.values() for name in operand.dim_names]
     if names[0] not in dims:
         hint = suggest(names[0], dims)
         raise SpecError(f"sequence= starts with '{names[0]}', which is no input's dim. {hint}")

@@ -9,19 +9,27 @@ from typing import Any, NamedTuple, Protocol
 
 from .._notation.binding import ExpandedPattern, ShapeBinding, Slot, size_of
 from .._notation.form import Form
-from .._notation.rules import Places
-from .._notation.signature import WHOLE, Arguments, Signature, TensorInfo, get, parameters_of, put
-from .chunks import Mesh
+from .._notation.rules import PlacementInfos
+from .._notation.signature import (
+    WHOLE,
+    Arguments,
+    Signature,
+    TensorInfo,
+    get_item,
+    parameters_of,
+    set_item,
+)
+from .chunks import MeshShape
 
 
-class Rehearsal(NamedTuple):
+class MetaResult(NamedTuple):
     """What the first rank's part of a plan gave on meta tensors."""
 
     returns: Sequence[Any]  # with a `TensorInfo` for each tensor
     reduced: Sequence[tuple[int, int]]  # the mesh dim and the bytes of each all-reduce
 
 
-class Oracle(Protocol):
+class MetaRunner(Protocol):
     """Runs the op without values, for the planner."""
 
     @property
@@ -31,7 +39,7 @@ class Oracle(Protocol):
     def returns(self, arguments: Arguments) -> Sequence[Any] | None:
         """None if the op has no fake kernel that can tell."""
 
-    def rehearse(self, plan: Any) -> Rehearsal | str:
+    def run_plan(self, plan: Any) -> MetaResult | str:
         """A string says why the plan does not run on meta tensors."""
 
 
@@ -40,9 +48,9 @@ class GlobalCall:
     form: Form
     binding: ShapeBinding
     arguments: Arguments  # with a `TensorInfo` for each tensor
-    mesh: Mesh
-    places: tuple[Places, ...]  # of each input
-    dry: Oracle
+    mesh: MeshShape
+    placements: tuple[PlacementInfos, ...]  # of each input
+    meta_runner: MetaRunner
     #: The inputs whose place on a mesh dim must not change, each as (input, mesh dim).
     fixed: tuple[tuple[int, int], ...] = ()
 
@@ -56,12 +64,12 @@ class GlobalCall:
 
     @cached_property
     def inputs(self) -> list[TensorInfo]:
-        return [get(self.arguments, slot.key, slot.index) for slot in self.expanded.inputs]
+        return [get_item(self.arguments, slot.key, slot.index) for slot in self.expanded.inputs]
 
     @cached_property
     def returns(self) -> Sequence[Any] | None:
         """Lazy, since most plans need no fake kernel."""
-        return self.dry.returns(self.arguments)
+        return self.meta_runner.returns(self.arguments)
 
     @cached_property
     def outputs(self) -> list[list[TensorInfo]]:
@@ -109,7 +117,7 @@ class GlobalCall:
         """Describe the call that a kernel sees when the dims have these sizes."""
         arguments = {**self.arguments, **self.size_arguments(sizes)}
         for i, (slot, info) in enumerate(zip(self.expanded.inputs, self.inputs, strict=True)):
-            put(
+            set_item(
                 arguments,
                 slot.key,
                 slot.index,

@@ -11,9 +11,9 @@ from itertools import pairwise
 
 import torch
 
-from .._notation.rules import Place
+from .._notation.rules import PlacementInfo
 
-Mesh = tuple[int, ...]
+MeshShape = tuple[int, ...]
 
 
 def ceil_div(size: int, parts: int) -> int:
@@ -30,88 +30,97 @@ def chunk(size: int, parts: int, rank: int) -> tuple[int, int]:
     return start, least(size, (rank + 1) * step) - start
 
 
-def block_sizes(size: int, blocks: int) -> tuple[int, int, int]:
+def block_sizes(size: int, split_factor: int) -> tuple[int, int, int]:
     """Cut a strided dim into blocks. Return their length, how many are full, and the rest."""
-    length = ceil_div(size, blocks)
+    length = ceil_div(size, split_factor)
     full = size // length if length else 0
     return length, full, size - full * length
 
 
-def shard_size(size: int, blocks: int, parts: int, rank: int) -> int:
-    if blocks == 1:
+def shard_size(size: int, split_factor: int, parts: int, rank: int) -> int:
+    if split_factor == 1:
         return chunk(size, parts, rank)[1]
-    length, full, rest = block_sizes(size, blocks)
+    length, full, rest = block_sizes(size, split_factor)
     return full * chunk(length, parts, rank)[1] + chunk(rest, parts, rank)[1]
 
 
 def local_shape(
-    shape: Sequence[int], places: Sequence[Place], mesh: Mesh, rank: Sequence[int] | None = None
+    shape: Sequence[int],
+    placements: Sequence[PlacementInfo],
+    mesh: MeshShape,
+    rank: Sequence[int] | None = None,
 ) -> list[int]:
     """Return the shape that a rank holds. The default is the first rank, which holds the most."""
     local = list(shape)
-    for m, place in enumerate(places):
-        if place.kind == "S":
-            local[place.dim] = shard_size(
-                local[place.dim], place.blocks, mesh[m], rank[m] if rank else 0
+    for m, placement in enumerate(placements):
+        if placement.kind == "S":
+            local[placement.dim] = shard_size(
+                local[placement.dim], placement.split_factor, mesh[m], rank[m] if rank else 0
             )
     return local
 
 
-def distinct_sizes(size: int, cuts: Sequence[tuple[int, int]]) -> list[int]:
+def distinct_sizes(size: int, splits: Sequence[tuple[int, int]]) -> list[int]:
     """Return every length that a shard can have after `cuts`, which are (blocks, parts)."""
     sizes = [size]
-    for blocks, parts in cuts:
-        sizes = [shard_size(n, blocks, parts, r) for n in sizes for r in _edges(n, blocks, parts)]
+    for split_factor, parts in splits:
+        sizes = [
+            shard_size(n, split_factor, parts, r)
+            for n in sizes
+            for r in _edges(n, split_factor, parts)
+        ]
         if isinstance(size, int):
             sizes = list(dict.fromkeys(sizes))
     return sizes
 
 
-def filled_shards(size: int, cuts: Sequence[tuple[int, int]]) -> int:
+def nonempty_shards(size: int, splits: Sequence[tuple[int, int]]) -> int:
     """Return how many shards are not empty after `cuts`, without a visit to every rank."""
     groups = [(size, 1)]
-    for blocks, parts in cuts:
+    for split_factor, parts in splits:
         groups = [
-            (shard_size(n, blocks, parts, first), count * (end - first))
+            (shard_size(n, split_factor, parts, first), count * (end - first))
             for n, count in groups
-            for first, end in pairwise([*sorted(_edges(n, blocks, parts)), parts])
+            for first, end in pairwise([*sorted(_edges(n, split_factor, parts)), parts])
         ]
     return sum(count for n, count in groups if n > 0)
 
 
-def _edges(size: int, blocks: int, parts: int) -> list[int]:
+def _edges(size: int, split_factor: int, parts: int) -> list[int]:
     """Return the ranks at which the length of a shard can change."""
-    if not isinstance(size, int) and blocks == 1:
+    if not isinstance(size, int) and split_factor == 1:
         return list(range(parts))
-    length, _, rest = block_sizes(size, blocks)
+    length, _, rest = block_sizes(size, split_factor)
     short = [n // ceil_div(n, parts) for n in (length, rest) if n]
     return [0, *(rank + after for rank in short for after in (0, 1) if rank + after < parts)]
 
 
-def runs_of(size: int, cuts: Sequence[tuple[Place, int, int]]) -> list[tuple[int, int]]:
+def ranges_of(size: int, splits: Sequence[tuple[PlacementInfo, int, int]]) -> list[tuple[int, int]]:
     """Return the start and length of each stretch of a dim that a rank holds, in its own order.
 
     The cuts are (place, parts, rank).
     """
     runs = [(0, size)]
-    for place, parts, rank in cuts:
+    for placement, parts, rank in splits:
         size = sum(length for _, length in runs)
-        if place.is_contiguous and len(runs) == 1:
+        if placement.is_contiguous and len(runs) == 1:
             start, length = chunk(size, parts, rank)
             runs = [(runs[0][0] + start, length)]
         else:
             runs = [
-                run for own in own_runs(size, place, parts, rank) for run in _within(runs, *own)
+                run
+                for own in own_ranges(size, placement, parts, rank)
+                for run in _within(runs, *own)
             ]
     return runs
 
 
-def own_runs(size: int, place: Place, parts: int, rank: int) -> list[tuple[int, int]]:
-    if place.head_tail:
+def own_ranges(size: int, placement: PlacementInfo, parts: int, rank: int) -> list[tuple[int, int]]:
+    if placement.head_tail:
         return [
             (n * (size // parts // 2), size // parts // 2) for n in (rank, 2 * parts - 1 - rank)
         ]
-    length, full, rest = block_sizes(size, place.blocks)
+    length, full, rest = block_sizes(size, placement.split_factor)
     chunks = [chunk(n, parts, rank) for n in [length] * full + [rest]]
     return [(block * length + start, n) for block, (start, n) in enumerate(chunks) if n]
 

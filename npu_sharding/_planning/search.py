@@ -10,11 +10,11 @@ from functools import lru_cache, partial
 
 from .._errors import ShardingError
 from .._notation.binding import bind
-from .._notation.rules import REPLICATE, Places, Rule, rules_of
+from .._notation.rules import REPLICATE, PlacementInfos, Rule, rules_of
 from . import context
 from .call import GlobalCall
 from .plan import BORROWED, Plan
-from .routes import LINEAR_OPS, effective
+from .redistribution import LINEAR_OPS, effective
 
 Options = Sequence[Sequence[Rule]]
 Score = tuple[int, ...]
@@ -53,7 +53,7 @@ def _search(
 ) -> Plan:
     nearest = make([rules[0] for rules in options])
     call = nearest.call
-    if _is_free(nearest) and nearest.refusal() is None and allowed(nearest):
+    if _is_free(nearest) and nearest.why_invalid() is None and allowed(nearest):
         return nearest
 
     def best_of(start: Plan | None, candidates: Iterator[Sequence[Rule]]) -> Plan | None:
@@ -61,10 +61,12 @@ def _search(
         for rules in candidates:
             plan = make(rules)
             # A body's bytes take a rehearsal, so first see whether the plan could win without.
-            now = sum(move.bytes for move in plan.moves)
-            if least is not None and ((plan.idle, now) > least[:2] or score(plan, now) >= least):
+            now = sum(move.bytes for move in plan.redistribution_transfers)
+            if least is not None and (
+                (plan.idle_mesh_dims, now) > least[:2] or score(plan, now) >= least
+            ):
                 continue
-            if plan.refusal() is None and allowed(plan):
+            if plan.why_invalid() is None and allowed(plan):
                 cost = score(plan, _cost_now(plan))
                 if least is None or cost < least:
                     best, least = plan, cost
@@ -82,7 +84,7 @@ def _search(
             if best is before:
                 break
     if best is None:
-        reason = nearest.refusal() or "no rule keeps the placements of its keyword tensors"
+        reason = nearest.why_invalid() or "no rule keeps the placements of its keyword tensors"
         raise ShardingError(
             f"{call.signature.name}: no rule fits these placements: {reason}. Redistribute that "
             "tensor yourself, to Replicate or along a dim that the spec splits."
@@ -101,12 +103,12 @@ def _item_by_item(call: GlobalCall) -> Plan:
             call,
             binding=bind(expanded.checked, arguments),
             arguments=arguments,
-            places=tuple(call.places[k] for k in own),
+            placements=tuple(call.placements[k] for k in own),
             fixed=tuple((own.index(k), m) for k, m in call.fixed if k in own),
         )
         plans.append(choose(item))
 
-    def joined(side: str, m: int) -> Places:
+    def joined(side: str, m: int) -> PlacementInfos:
         at = {slot.key: n for n, slot in enumerate(getattr(plans[0].call.expanded, side))}
         return tuple(
             getattr(plans[slot.index], side)[at[slot.key]][m] if slot.operand.each else REPLICATE
@@ -115,13 +117,13 @@ def _item_by_item(call: GlobalCall) -> Plan:
 
     rules = []
     for m in range(len(call.mesh)):
-        cuts = [
+        splits = [
             (dim.replace("#0", f"#{i}"), n)
             for i, plan in enumerate(plans)
-            for dim, n in plan.rules[m].cuts
+            for dim, n in plan.rules[m].splits
         ]
-        name = "split item by item" if cuts else "replicate"
-        rules.append(Rule(name, joined("inputs", m), joined("outputs", m), tuple(cuts)))
+        name = "split item by item" if splits else "replicate"
+        rules.append(Rule(name, joined("inputs", m), joined("outputs", m), tuple(splits)))
     return Plan(call, rules)
 
 
@@ -129,7 +131,7 @@ def options_for(call: GlobalCall) -> Options:
     """Return the rules worth trying on each mesh dim, those nearest to the inputs first."""
     rules, body = rules_of(call.binding), call.form.body
     pinned = tuple(call.signature.parameters[s.key].mutated for s in call.expanded.inputs)
-    columns = zip(call.mesh, zip(*call.places, strict=True), strict=True)
+    columns = zip(call.mesh, zip(*call.placements, strict=True), strict=True)
     return [
         _options(rules, column, pinned, bool(body and body.strided))[: 1 if size == 1 else None]
         for size, column in columns
@@ -138,24 +140,30 @@ def options_for(call: GlobalCall) -> Options:
 
 @lru_cache(maxsize=1024)
 def _options(
-    rules: tuple[Rule, ...], column: Places, pinned: tuple[bool, ...], strided_body: bool
+    rules: tuple[Rule, ...], column: PlacementInfos, pinned: tuple[bool, ...], strided_body: bool
 ) -> Sequence[Rule]:
     # To shard what arrives replicated would hand the caller a gather that they never asked for.
-    if all(place == REPLICATE for place in column):
+    if all(placement == REPLICATE for placement in column):
         return rules[:1]
     found = list(rules)
     for rule in rules:
         pairs = list(zip(column, rule.inputs, strict=True))
-        blocks = {
-            a.blocks // b.blocks for a, b in pairs if a.dim == b.dim and a.blocks % b.blocks == 0
+        split_factor = {
+            a.split_factor // b.split_factor
+            for a, b in pairs
+            if a.dim == b.dim and a.split_factor % b.split_factor == 0
         }
-        found += [rule.strided(n) for n in sorted(blocks - {1}) if strided_body or not rule.body]
-        if any(a.op == "avg" and b.kind == "P" for a, b in pairs):
+        found += [
+            rule.strided(n) for n in sorted(split_factor - {1}) if strided_body or not rule.body
+        ]
+        if any(a.reduce_op == "avg" and b.kind == "P" for a, b in pairs):
             found.append(rule.averaged())
 
     def distance(rule: Rule) -> Score:
         changed = [(a, b, p) for a, b, p in zip(column, rule.inputs, pinned, strict=True) if a != b]
-        moved = sum(a.kind != "R" and not (a.op in LINEAR_OPS and b.op) for a, b, _ in changed)
+        moved = sum(
+            a.kind != "R" and not (a.reduce_op in LINEAR_OPS and b.reduce_op) for a, b, _ in changed
+        )
         return sum(p for _, _, p in changed), moved, rule.body, len(changed)
 
     return sorted(found, key=distance)
@@ -176,10 +184,10 @@ def _swaps(rules: Sequence[Rule], options: Options) -> Iterator[Sequence[Rule]]:
 def _starts(call: GlobalCall, options: Options) -> Iterator[Sequence[Rule]]:
     """Yield the plans that keep one input as it is, and those that keep to one rule."""
     yield [rules[0] for rules in options]
-    for i, places in enumerate(call.places):
+    for i, placements in enumerate(call.placements):
         yield [
-            next((rule for rule in rules if rule.inputs[i] == place), rules[0])
-            for rules, place in zip(options, places, strict=True)
+            next((rule for rule in rules if rule.inputs[i] == placement), rules[0])
+            for rules, placement in zip(options, placements, strict=True)
         ]
     for rule in rules_of(call.binding):
         yield [rule if rule in rules else rules[0] for rules in options]
@@ -187,7 +195,7 @@ def _starts(call: GlobalCall, options: Options) -> Iterator[Sequence[Rule]]:
 
 def _cost_now(plan: Plan) -> int:
     """Borrowed slices are left out, so that an empty shard does not change the choice."""
-    sent = plan.transfers if plan.runs_body else plan.moves
+    sent = plan.transfers if plan.runs_body else plan.redistribution_transfers
     return sum(t.bytes for t in sent if not t.tensor.startswith(BORROWED))
 
 
@@ -195,33 +203,43 @@ def score(plan: Plan, now: int) -> Score:
     call = plan.call
     outputs = zip(call.outputs, plan.outputs, strict=True)
     return (
-        plan.idle,
-        now + plan.debt,
+        plan.idle_mesh_dims,
+        now + plan.deferred_bytes,
         now,
-        sum(step.communicates for steps in plan.routes for step in steps) + plan.runs_body,
-        sum(plan.held(info, places) for infos, places in outputs for info in infos),
-        -sum(call.binding.sizes[dim] for dim in plan.cuts),
+        sum(step.communicates for steps in plan.input_steps for step in steps) + plan.runs_body,
+        sum(plan.local_bytes(info, placements) for infos, placements in outputs for info in infos),
+        -sum(call.binding.sizes[dim] for dim in plan.splits),
     )
 
 
 def _is_free(plan: Plan) -> bool:
     """Whether the plan sends nothing, and leaves no reduction larger than the one it puts off."""
-    if plan.runs_body or plan.moves:
+    if plan.runs_body or plan.redistribution_transfers:
         return False
     call = plan.call
     for m, rule in enumerate(plan.rules):
         if rule.is_linear and call.mesh[m] > 1:
-            inputs = zip(call.inputs, call.places, strict=True)
-            pending = sum(plan.held(info, places) for info, places in inputs if places[m].op)
-            for infos, places in zip(call.outputs, plan.outputs, strict=True):
-                if places[m].op and any(plan.held(info, places) > pending for info in infos):
+            inputs = zip(call.inputs, call.placements, strict=True)
+            pending = sum(
+                plan.local_bytes(info, placements)
+                for info, placements in inputs
+                if placements[m].reduce_op
+            )
+            for infos, placements in zip(call.outputs, plan.outputs, strict=True):
+                if placements[m].reduce_op and any(
+                    plan.local_bytes(info, placements) > pending for info in infos
+                ):
                     return False
     return True
 
 
 def _check_partials(call: GlobalCall) -> None:
-    for slot, places in zip(call.expanded.inputs, call.places, strict=True):
-        ops = {place.op for place in effective(places, call.mesh) if place.op}
+    for slot, placements in zip(call.expanded.inputs, call.placements, strict=True):
+        ops = {
+            placement.reduce_op
+            for placement in effective(placements, call.mesh)
+            if placement.reduce_op
+        }
         if len(ops) > 1 and not ops <= set(LINEAR_OPS):
             raise ShardingError(
                 f"{call.signature.name}: '{slot.name}' is partial by {' and '.join(sorted(ops))} "

@@ -24,7 +24,7 @@ _anchor.register_autograd(
 )
 
 
-def anchored(tensor: Tensor, needs: list[Tensor]) -> Tensor:
+def depending_on(tensor: Tensor, needs: list[Tensor]) -> Tensor:
     """Return the tensor. While a graph is traced, it seems to be computed from `needs` too."""
     if get_proxy_mode() is None:
         return tensor

@@ -16,7 +16,7 @@ class Collectives(Protocol):
         """Return the ranks' tensors along a new first dim."""
 
 
-class Exchanges(Collectives, Protocol):
+class RedistributionCollectives(Collectives, Protocol):
     """What a redistribution needs too. `pieces` has one entry for each rank along its first dim."""
 
     def reduce_scatter(self, pieces: Tensor, op: str, m: int) -> Tensor: ...

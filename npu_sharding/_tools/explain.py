@@ -9,8 +9,8 @@ from typing import Any
 
 from .._adapter import internals, registry
 from .._adapter.prepared import PreparedCall
-from .._adapter.record import OpRecord
-from .._notation.rules import Places, format_table
+from .._adapter.registry_entry import RegistryEntry
+from .._notation.rules import PlacementInfos, format_table
 from .._planning.context import ContextPlan
 from .._planning.plan import Plan, Transfer
 from .._planning.search import options_for
@@ -41,10 +41,10 @@ class Explanation:
         lines = [f"{self.op} on a mesh of {'x'.join(map(str, self.mesh))}"]
         if self.rules:
             rows = [["mesh dim", *map(str, range(len(self.mesh)))], ["rule", *self.rules]]
-            for name, places in self.inputs.items():
-                pairs = zip(self.given[name], places, strict=True)
+            for name, placements in self.inputs.items():
+                pairs = zip(self.given[name], placements, strict=True)
                 rows.append([name, *(a if a == b else f"{a} -> {b}" for a, b in pairs)])
-            rows += [[f"-> {name}", *places] for name, places in self.outputs.items()]
+            rows += [[f"-> {name}", *placements] for name, placements in self.outputs.items()]
             lines += [f"  {line}" for line in format_table(rows).splitlines()]
             lines.append(f"sends {self.bytes:,} bytes per rank")
         lines += [
@@ -71,12 +71,12 @@ def explain(op: Any, /, *args: Any, **kwargs: Any) -> Explanation:
 
 
 def describe(
-    entry: OpRecord, mesh: tuple[int, ...], plan: Plan | None, why_not_ours: str = ""
+    entry: RegistryEntry, mesh: tuple[int, ...], plan: Plan | None, why_not_ours: str = ""
 ) -> Explanation:
     name = entry.spec.signature.name
     reasons = (
         []
-        if registry.is_in_force(entry)
+        if registry.is_active(entry)
         else ["This spec is not in force. Call npu_sharding.enable()."]
     )
     if plan is None:
@@ -97,14 +97,14 @@ def describe(
     if plan.why_unmeasured:
         reasons.append(f"The bytes leave the body out: {plan.why_unmeasured}.")
 
-    def by_name(slots: Any, places: tuple[Places, ...]) -> dict[str, list[str]]:
-        return {s.name: list(map(str, p)) for s, p in zip(slots, places, strict=True)}
+    def by_name(slots: Any, placements: tuple[PlacementInfos, ...]) -> dict[str, list[str]]:
+        return {s.name: list(map(str, p)) for s, p in zip(slots, placements, strict=True)}
 
     inputs, outputs = call.expanded.inputs, call.expanded.outputs
     placed = (
-        by_name(inputs, plan.given.places),
+        by_name(inputs, plan.original_call.placements),
         by_name(inputs, plan.inputs),
-        by_name(outputs, plan.final),
+        by_name(outputs, plan.final_outputs),
     )
     return Explanation(
         name,
@@ -114,8 +114,8 @@ def describe(
         *placed,
         plan.transfers,
         reasons,
-        plan.share,
-        plan.working,
+        plan.work_fraction,
+        plan.working_ranks,
     )
 
 
@@ -126,31 +126,33 @@ def _reasons(plan: Plan) -> Iterator[str]:
             yield f"Each head of '{name}' is repeated {repeat.times} times, to reach all ranks."
         return
     for i, slot in enumerate(plan.call.expanded.inputs):
-        for m, place in enumerate(plan.call.places[i]):
-            if place.kind != "R" and place != plan.inputs[i][m] and plan.call.mesh[m] > 1:
-                yield f"'{slot.name}' cannot stay {place} on mesh dim {m}: {_why(plan, i, m)}."
+        for m, placement in enumerate(plan.call.placements[i]):
+            if placement.kind != "R" and placement != plan.inputs[i][m] and plan.call.mesh[m] > 1:
+                yield f"'{slot.name}' cannot stay {placement} on mesh dim {m}: {_why(plan, i, m)}."
 
 
 def _why(plan: Plan, i: int, m: int) -> str:
-    call, place = plan.call, plan.call.places[i][m]
-    rules = [rule for rule in options_for(call)[m] if rule.inputs[i] == place]
+    call, placement = plan.call, plan.call.placements[i][m]
+    rules = [rule for rule in options_for(call)[m] if rule.inputs[i] == placement]
     others = [Plan(call, (*plan.rules[:m], rule, *plan.rules[m + 1 :])) for rule in rules]
-    if costs := [other.bytes + other.debt for other in others if other.refusal() is None]:
+    if costs := [
+        other.bytes + other.deferred_bytes for other in others if other.why_invalid() is None
+    ]:
         return (
             f"with the reductions that it leaves for later, that costs {min(costs):,} bytes "
-            f"against {plan.bytes + plan.debt:,}"
+            f"against {plan.bytes + plan.deferred_bytes:,}"
         )
     if others:
-        return str(others[0].refusal())
-    if place.kind == "P":
+        return str(others[0].why_invalid())
+    if placement.kind == "P":
         return (
             "the spec does not list it in linear="
-            if place.op in ("sum", "avg")
+            if placement.reduce_op in ("sum", "avg")
             else "only sums and averages pass through an op"
         )
-    dim = call.binding.axes[i][place.dim]
+    dim = call.binding.axes[i][placement.dim]
     if dim is None:
         return "that dim is broadcast, or packed behind a number"
-    if place.blocks > 1 and dim.partition("[")[0] in call.expanded.checked.body_split:
+    if placement.split_factor > 1 and dim.partition("[")[0] in call.expanded.checked.body_split:
         return f"the body that splits '{dim}' takes no strided shards"
     return f"the spec does not split '{dim}'"

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .._adapter import ops
-from .._adapter.record import OpRecord
+from .._adapter.registry_entry import RegistryEntry
 from .._errors import ShardingError
 
 MESH_DIMS, TENSOR_DIMS, SPLIT_FACTOR = 8, 64, 2**16
@@ -30,7 +30,7 @@ def check_mesh(mesh: Sequence[Any], ranks: int) -> None:
         raise ShardingError(f"the mesh is past the limit of {MESH_DIMS} dims and {ranks:,} ranks.")
 
 
-def type_of(entry: OpRecord, name: str) -> str:
+def type_of(entry: RegistryEntry, name: str) -> str:
     """Return an argument's type as the op's schema spells it, such as `int[]?`."""
     if isinstance(entry.op, ops.Function):  # it has no schema, so a default is the only sign
         parameter = entry.spec.signature.parameters[name]

@@ -8,14 +8,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from .._adapter import ops, registry
-from .._adapter.record import OpRecord
+from .._adapter.registry_entry import RegistryEntry
 from .._errors import ShardingError, SpecError, suggest
 from .._notation.signature import Arguments
 
 
 def entry_for_call(
     op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> tuple[OpRecord, Arguments]:
+) -> tuple[RegistryEntry, Arguments]:
     """Return the first overload with a spec that takes these arguments, and them by name."""
     overloads = ops.overloads_of(op)
     if inspect.ismethod(op):
@@ -50,7 +50,7 @@ def matches(typed: str, name: str) -> bool:
     return typed.lower() == "all" or typed.lower().removeprefix(f"{namespace}.") in spellings
 
 
-def entries_named(typed: str) -> list[OpRecord]:
+def entries_named(typed: str) -> list[RegistryEntry]:
     found = [e for e in registry.entries.values() if matches(typed, e.spec.signature.name)]
     if not found:
         known = [e.spec.signature.name.removeprefix("npu::") for e in registry.entries.values()]

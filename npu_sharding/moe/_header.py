@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from .._adapter.collectives import all_to_all, every_copy
+from .._adapter.collectives import all_gather, all_to_all
 from .._adapter.internals import assume_size
 from .._errors import ShardingError
 from ._compiling import opaque
@@ -79,7 +79,7 @@ def exchange(
     ranks = 1 if mesh is None else mesh.size()
     sent = columns(header.tokens.device, ranks, *header)
     received = sent if mesh is None else all_to_all(sent, [1] * ranks, [1] * ranks, mesh)
-    received = received[None] if tp_mesh is None else every_copy(received, tp_mesh, 0)
+    received = received[None] if tp_mesh is None else all_gather(received, tp_mesh, 0)
     if not torch.compiler.is_compiling():
         return _read(sent, received, problem, can_adapt=True)
     numbers = _read_in_graph(sent, received, problem).tolist()

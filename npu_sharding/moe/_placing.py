@@ -15,10 +15,10 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from .._adapter.dtensors import to_place
-from .._adapter.moves import redistribute
+from .._adapter.dtensors import to_placement_info
+from .._adapter.redistribution import redistribute
 from .._adapter.versions import VersionLinks
-from .._notation.rules import PARTIAL, REPLICATE, Place, Places
+from .._notation.rules import PARTIAL, REPLICATE, PlacementInfo, PlacementInfos
 
 Placements = Sequence[Placement]
 Label = tuple[str, str]  # the call and its argument, as errors name them
@@ -106,9 +106,9 @@ def _wrapped(
 
 
 def _move(tensor: DTensor, target: Placements, grad_target: Placements, label: Label) -> DTensor:
-    # An argument in a graph may be a tuple of constants, but not a `Placement` or a `Place`.
+    # An argument in a graph may be a tuple of constants, but no placement object.
     fields = [
-        tuple(tuple(to_place(placement, tensor.ndim)) for placement in placements)
+        tuple(tuple(to_placement_info(placement, tensor.ndim)) for placement in placements)
         for placements in (target, grad_target)
     ]
     return _move_by_fields(tensor, fields[0], fields[1], label)
@@ -116,7 +116,7 @@ def _move(tensor: DTensor, target: Placements, grad_target: Placements, label: L
 
 @torch.compiler.allow_in_graph
 def _move_by_fields(tensor: DTensor, target: Any, grad_target: Any, label: Label) -> DTensor:
-    places = [tuple(Place(*fields) for fields in side) for side in (target, grad_target)]
+    places = [tuple(PlacementInfo(*fields) for fields in side) for side in (target, grad_target)]
     return _Move.apply(tensor, *places, label)
 
 
@@ -141,7 +141,9 @@ class _Move(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, tensor: DTensor, target: Places, grad_target: Places, label: Any) -> Any:
+    def forward(
+        ctx: Any, tensor: DTensor, target: PlacementInfos, grad_target: PlacementInfos, label: Any
+    ) -> Any:
         ctx.set_materialize_grads(False)
         ctx.grad_target, ctx.label = grad_target, label
         call, name = label

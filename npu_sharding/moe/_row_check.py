@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from .._adapter.collectives import every_copy
+from .._adapter.collectives import all_gather
 from .._adapter.internals import without_modes
 from .._errors import ShardingError
 from ._compiling import graph_number, opaque
@@ -55,7 +55,7 @@ def agree_on_rows(
     kind = [DTYPE_CODES[rows.dtype], rows.shape[1], int(needs_grad)]
     received = columns(slots.device, 1, bool(problem), surplus, has_rows, *kind)[0]
     for mesh in (origin.mesh, origin.tp_mesh):
-        received = received[None] if mesh is None else every_copy(received, mesh, 0)
+        received = received[None] if mesh is None else all_gather(received, mesh, 0)
 
     if torch.compiler.is_compiling():
         # A graph cannot take on another kind. If it also holds the dispatch, it need not: a new

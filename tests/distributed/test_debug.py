@@ -15,7 +15,7 @@ from support.placing import P, R, S, place
 
 from benchmarks.wire import Wire
 from npu_sharding import ShardingError, SpecError, debug, spec
-from npu_sharding._adapter import collectives, handler
+from npu_sharding._adapter import collectives, hooks, plan_cache
 from npu_sharding._tools.watch.replay import replay
 from npu_sharding.testing import assert_matches_whole
 
@@ -51,7 +51,7 @@ def test_planted_fault_is_named_and_replays(make_mesh, tmp_path, fault, op, tens
         assert op.removesuffix("_backward")[4:] in source.readlines()[int(first["line"]) - 1]
     assert f"First failure: call {first['order']}, npu::{op}" in str(watch)
     saved = list(tmp_path.glob("*.pt"))
-    assert sum(collectives.every_object(len(saved), grid)) == 1
+    assert sum(collectives.all_gather_object(len(saved), grid)) == 1
     for path in saved:
         assert torch.load(path, weights_only=True)["version"] == 1
         with faults.wrong_kernel() if fault == "kernel" else nullcontext():
@@ -71,7 +71,7 @@ def test_clean_run_raises_no_alarm_and_is_unchanged(make_mesh, tmp_path, dtype):
     assert {row["status"] for row in rows_of(watch)} == {"PASS"}
     assert "npu::npu_rotary_mul_backward" in {row["op"] for row in rows_of(watch)}
     torch.testing.assert_close(watched, faults.train(grid, dtype=dtype), rtol=0, atol=0)
-    assert handler.hooks == []
+    assert hooks.call_hooks == []
 
 
 def test_every_op_passes_the_watch_in_bf16(mesh, tmp_path):
@@ -244,7 +244,7 @@ def test_traffic_totals_by_op_and_line(mesh):
 
 
 def test_each_new_plan_is_logged_once(norm, caplog):
-    handler.forget_plans()
+    plan_cache.forget_plans()
     with caplog.at_level(logging.INFO, "npu_sharding"):
         norm(P), norm(P)
     (message,) = [record.getMessage() for record in caplog.records if record.name == "npu_sharding"]

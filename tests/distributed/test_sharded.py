@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import npu_sharding
 from benchmarks.wire import Wire
 from npu_sharding import Body, ShardingError, debug, sharded
-from npu_sharding._adapter import moves
+from npu_sharding._adapter.redistribution import redistribute
 from npu_sharding._notation.rules import REPLICATE
 from npu_sharding.testing import assert_matches_whole
 
@@ -121,7 +121,7 @@ def test_traffic_counts_both_directions_as_they_are_on_the_wire(mesh):
     def softmax(x):
         return x.softmax(1)
 
-    for function in (softmax, lambda x: moves.redistribute(x, (REPLICATE,), "op", "x")):
+    for function in (softmax, lambda x: redistribute(x, (REPLICATE,), "op", "x")):
         x = place(mesh, leaf(8, 8), S(1))
         with debug.traffic() as totals, Wire() as wire:
             y = function(x)
@@ -138,7 +138,7 @@ def test_traffic_counts_both_directions_as_they_are_on_the_wire(mesh):
 def test_redistribution_has_the_identitys_gradient(mesh):
     for placement in (S(0), P):
         x = place(mesh, leaf(5, 3), placement)
-        y = moves.redistribute(x, (REPLICATE,), "op", "x")
+        y = redistribute(x, (REPLICATE,), "op", "x")
         assert y.placements == (R,)
         y.backward(place(mesh, weights := torch.randn(5, 3), P))
         assert_values(y, x.full_tensor().detach())

@@ -118,7 +118,7 @@ def on_ranks(op, call, rule, ranks):
     places = ((REPLICATE,),) * len(list(signature.each_tensor(call)))
     bound = entry.call(entry.spec.infos(call), (ranks,), places)
     (chosen,) = (r for r in rules_of(bound.binding) if r.dims == tuple(rule.split("+")))
-    if (plan := Plan(bound, [chosen])).refusal():
+    if (plan := Plan(bound, [chosen])).why_invalid():
         return None
     with torch.no_grad():
         simulation = Simulation(op, plan, call)

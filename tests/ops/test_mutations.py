@@ -52,12 +52,14 @@ def edits(trial):
     def plainly_split(name):
         return " ".join([*(n for n in checked.split if n not in checked.body_split), name])
 
-    for name in dict.fromkeys(n for slot in binding.expanded.inputs for n in slot.operand.held):
+    for name in dict.fromkeys(
+        n for slot in binding.expanded.inputs for n in slot.operand.dim_names
+    ):
         if name not in checked.split:
             for word in ("sums", "sames"):
                 outputs = [
                     o
-                    if o.role != "tensor" or name in o.held
+                    if o.role != "tensor" or name in o.dim_names
                     else replace(o, **{word: (*getattr(o, word), name)})
                     for o in pattern.outputs
                 ]
@@ -79,7 +81,9 @@ def edits(trial):
                 yield f"swap {name} of {output.name}", replace(form, pattern=with_outputs(outputs))
     for slot in binding.expanded.inputs:
         yield f"linear {slot.operand.label}", replace(form, linear=[*linear, slot.operand.label])
-    for name in (name for name in form.sizes if {*checked.sizes[name].held} & {*checked.split}):
+    for name in (
+        name for name in form.sizes if {*checked.sizes[name].dim_names} & {*checked.split}
+    ):
         yield (
             f"drop {name}",
             replace(form, sizes={k: v for k, v in form.sizes.items() if k != name}),

@@ -8,9 +8,9 @@ import pytest
 import torch
 from support import on_paper
 
-from npu_sharding._notation.rules import Place
-from npu_sharding._planning.routes import route, step_bytes
-from npu_sharding._runtime.moves import follow
+from npu_sharding._notation.rules import PlacementInfo
+from npu_sharding._planning.redistribution import redistribution_steps, step_bytes
+from npu_sharding._runtime.redistribution import run_steps
 
 PLACES = [("R",), ("P", "sum"), ("S", 0, 1), ("S", 1, 1), ("S", 0, 2), ("S", 0, 4)]
 RARE = [("P", "avg"), ("P", "max"), ("S", 0, 3), ("S", 0, 6), ("S", 0, 8), ("S", 1, 2), ("H", 1)]
@@ -18,8 +18,8 @@ RARE = [("P", "avg"), ("P", "max"), ("S", 0, 3), ("S", 0, 6), ("S", 0, 8), ("S",
 
 def as_place(place):
     if place[0] == "H":
-        return Place("S", place[1], head_tail=True)
-    return Place("P", op=place[1]) if place[0] == "P" else Place(*place)
+        return PlacementInfo("S", place[1], head_tail=True)
+    return PlacementInfo("P", reduce_op=place[1]) if place[0] == "P" else PlacementInfo(*place)
 
 
 class Peers:
@@ -58,13 +58,15 @@ class Peers:
 def assert_arrives(source, target, mesh, shape, pads=False):
     tensor = torch.arange(math.prod(shape), dtype=torch.float64).view(shape)
     parts = on_paper.scatter(tensor, source, mesh)
-    steps = route(tuple(map(as_place, source)), tuple(map(as_place, target)), mesh, shape, pads)
+    steps = redistribution_steps(
+        tuple(map(as_place, source)), tuple(map(as_place, target)), mesh, shape, pads
+    )
     assert len(steps) <= 2 * len(mesh)
     for step in steps:
         offers = {}
         peers = {rank: Peers(offers, mesh, rank) for rank in parts}
         for _ in range(2 if step.communicates else 1):
-            moved = {r: follow(parts[r], [step], shape, mesh, r, peers[r]) for r in parts}
+            moved = {r: run_steps(parts[r], [step], shape, mesh, r, peers[r]) for r in parts}
         parts = moved
         assert step_bytes(step, shape, 8, mesh) == peers[(0,) * len(mesh)].sent
     torch.testing.assert_close(on_paper.assemble(parts, target, mesh, shape), tensor)
@@ -89,7 +91,7 @@ def test_every_pair_moves_the_right_values(mesh, shape):
 def test_router_ends_for_every_pair_on_three_mesh_dims():
     placements = list(itertools.product(map(as_place, PLACES[:1] + PLACES[2:]), repeat=3))
     for source, target in itertools.product(placements, repeat=2):
-        steps = route(source, target, (2, 2, 2), (8, 8))
+        steps = redistribution_steps(source, target, (2, 2, 2), (8, 8))
         assert len(steps) <= 6
 
 

@@ -19,7 +19,7 @@ def calls(draw, mesh_dims):
 @given(st.integers(1, 2).flatmap(calls))
 def test_plan_is_free_or_the_cheapest(call):
     plan = choose(call)
-    assert plan.refusal() is None
+    assert plan.why_invalid() is None
     assert plan.bytes == 0 or planned(plan) == least_by_brute_force(call)
 
 
@@ -73,7 +73,7 @@ def test_condition_sees_the_smallest_shard():
 def test_packed_heads_divide_among_all_mesh_dims_together():
     words = "query=2,8,64:S2,S2 key=2,8,16:S2,S2 value=2,8,16:S2,S2 head_num=8 input_layout=BSH"
     plan = choose(call_of("npu_fusion_attention", words, (2, 2)))
-    assert math.prod(plan.call.mesh[m] for m in plan.cuts.get("n", ())) <= 2
+    assert math.prod(plan.call.mesh[m] for m in plan.splits.get("n", ())) <= 2
 
 
 def test_four_mesh_dims_keep_their_placements():

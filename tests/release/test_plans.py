@@ -19,7 +19,7 @@ def record(text):
     for mesh, words in placed(text):
         call = call_of(text.split()[0], " ".join(words), mesh)
         plan = choose(call)
-        plans.append([plan.bytes, plan.debt, " ".join(map(str, plan.final[0]))])
+        plans.append([plan.bytes, plan.deferred_bytes, " ".join(map(str, plan.final_outputs[0]))])
     rules = {
         " ".join(map(str, (*rule.inputs, "->", *rule.outputs, *["body"] * bool(rule.body))))
         for rule in rules_of(call.binding)

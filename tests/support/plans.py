@@ -51,16 +51,21 @@ def least_by_brute_force(call):
     rules = rules_of(call.binding)
     columns = [
         rules[:1] if set(column) == {REPLICATE} else rules
-        for column in zip(*call.places, strict=True)
+        for column in zip(*call.placements, strict=True)
     ]
     least = math.inf
     for plan in (Plan(call, chosen) for chosen in itertools.product(*columns)):
         # A body only adds bytes, and to measure them is slow.
-        if sum(move.bytes for move in plan.moves) < least and plan.refusal() is None:
+        if (
+            sum(move.bytes for move in plan.redistribution_transfers) < least
+            and plan.why_invalid() is None
+        ):
             least = min(least, planned(plan))
     return least
 
 
 def planned(plan):
     """The bytes that the choice goes by: all but the slices that an empty shard borrows."""
-    return plan.debt + sum(t.bytes for t in plan.transfers if not t.tensor.startswith(BORROWED))
+    return plan.deferred_bytes + sum(
+        t.bytes for t in plan.transfers if not t.tensor.startswith(BORROWED)
+    )

@@ -9,7 +9,7 @@ from support.processes import python, started
 from support.user_ops import head_means
 
 from npu_sharding import Form, ShardingError, sharded, spec
-from npu_sharding._adapter import record
+from npu_sharding._adapter import hooks
 from npu_sharding._tools.cli import main
 from npu_sharding._tools.cli.commands import _parser
 from npu_sharding._tools.cli.typed_call import parse_call
@@ -260,7 +260,7 @@ def test_explain_raises_what_a_check_of_the_plan_raises(run, monkeypatch):
     def refuse(plan):
         raise ShardingError("no plan will do")
 
-    monkeypatch.setattr(record, "plan_checks", [refuse])
+    monkeypatch.setattr(hooks, "plan_checks", [refuse])
     code, _, err = run("explain", "npu_swiglu", "input=4,8:S0", "--mesh=2")
     assert (code, err) == (2, "npu-sharding: no plan will do\n")
 

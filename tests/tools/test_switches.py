@@ -9,7 +9,7 @@ from support.processes import python, torchrun
 from support.user_ops import softmax, totals
 
 from npu_sharding import SpecError, debug, spec
-from npu_sharding._adapter import handler, record, registry
+from npu_sharding._adapter import hooks, registry
 from npu_sharding._tools.cli import main
 from npu_sharding._tools.watch import environment
 from npu_sharding._tools.watch.sheet import Sheet
@@ -109,7 +109,7 @@ def test_bad_variable_turns_nothing_on(monkeypatch, variables, message):
         monkeypatch.setenv(f"NPU_SHARDING_{name}", value)
     with pytest.raises(ValueError, match=message):
         environment.apply()
-    assert handler.hooks == record.fallbacks == []
+    assert hooks.call_hooks == hooks.fallbacks == []
 
 
 def test_variables_are_read_as_people_type_them(monkeypatch, tmp_path):
@@ -121,20 +121,20 @@ def test_variables_are_read_as_people_type_them(monkeypatch, tmp_path):
     for name, value in typed.items():
         monkeypatch.setenv(f"NPU_SHARDING_{name}", value)
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setattr(handler, "hooks", [])
+    monkeypatch.setattr(hooks, "call_hooks", [])
     with ExitStack() as stack:
         environment._enter(stack)
         spec(softmax, "x: b d -> y: b d", split="b")
         replicated = {e.spec.signature.name for e in registry.entries.values() if e.is_replicated}
         assert replicated == {"npu::npu_rms_norm", "tests::softmax"}
-        assert handler.hooks[-1].__self__._folder == tmp_path / "x"
+        assert hooks.call_hooks[-1].__self__._folder == tmp_path / "x"
 
 
 def test_misspelt_own_op_is_named_at_the_first_call(monkeypatch):
-    monkeypatch.setattr(handler, "hooks", [])
+    monkeypatch.setattr(hooks, "call_hooks", [])
     environment._ops("sofmax")
     with pytest.raises(SpecError, match="no op named 'sofmax'"):
-        handler.hooks[0](None, None, None)
+        hooks.call_hooks[0](None, None, None)
 
 
 def test_jobs_that_start_together_take_a_report_each(tmp_path):

@@ -19,8 +19,8 @@ import torch
 
 from ... import __version__
 from ..._adapter import registry
+from ..._adapter.hooks import plan_for
 from ..._adapter.internals import pytree
-from ..._adapter.record import plan_for
 from ..._errors import ShardingError, SpecError
 from ..._stand_in import CHIPS, reason_to_skip, strict_wrappers, wrapped_kernels
 from ..explain import describe
@@ -61,9 +61,9 @@ def _explain(options: argparse.Namespace) -> Outcome:
     entries = options.loaded.ops(options.op)
     entry = min(entries, key=lambda e: len(e.spec.signature.name))
     mesh = parse_mesh(options.mesh)
-    arguments, places = parse_call(entry, options.arguments, mesh)
+    arguments, placements = parse_call(entry, options.arguments, mesh)
     try:
-        call = entry.call(arguments, mesh, places)
+        call = entry.call(arguments, mesh, placements)
         explanation = describe(entry, mesh, plan_for(call) if call else None)
     except (TypeError, AttributeError, LookupError, ArithmeticError) as error:
         signature = entry.spec.signature

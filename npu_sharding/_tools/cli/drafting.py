@@ -15,7 +15,7 @@ import torch
 
 from ..._adapter import ops
 from ..._adapter.internals import pytree
-from ..._adapter.record import OpRecord
+from ..._adapter.registry_entry import RegistryEntry
 from ..._errors import ShardingError
 from ..._notation.form import Form
 from ..._notation.signature import Arguments, Signature, TensorInfo
@@ -150,7 +150,7 @@ def _reading(name: str, value: Any) -> str:
 
 def _random_call(op: Any, signature: Signature, words: Sequence[str]) -> Arguments:
     """Integers are 0 or 1, which suits most indices."""
-    infos, _ = parse_call(OpRecord(op, Spec(signature, Form("->"))), words, (1,))
+    infos, _ = parse_call(RegistryEntry(op, Spec(signature, Form("->"))), words, (1,))
 
     def tensor(info: TensorInfo) -> torch.Tensor:
         is_float = info.dtype.is_floating_point

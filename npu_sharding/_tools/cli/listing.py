@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..._adapter import ops, registry
-from ..._adapter.record import OpRecord
+from ..._adapter.registry_entry import RegistryEntry
 from ..._notation.cases import AllOf
 from ..._notation.checked import check_form
 from ..._notation.form import Form
@@ -14,7 +14,7 @@ from ..._notation.signature import Signature, TensorInfo, parameters_of
 from ..prove.samples import samples_of
 
 
-def _forms(entry: OpRecord) -> list[Form]:
+def _forms(entry: RegistryEntry) -> list[Form]:
     """Return the complete cases, each once for all its layouts.
 
     A spec that is a function of the call is shown for its first sample.
@@ -52,7 +52,7 @@ def _case(signature: Signature, form: Form) -> dict[str, Any]:
     }
 
 
-def record_of(entry: OpRecord) -> dict[str, Any]:
+def record_of(entry: RegistryEntry) -> dict[str, Any]:
     """`pattern`, `split` and `linear` are those of the first declared form, in its first layout."""
     spec, forms = entry.spec, _forms(entry)
     cases = [_case(spec.signature, form) for form in forms]
@@ -64,7 +64,7 @@ def record_of(entry: OpRecord) -> dict[str, Any]:
             "torch_npu (CPU: reference)" if ops.has_kernel(entry.op, "PrivateUse1") else "reference"
         )
     rule = "previous" if entry.had_rule else "none"
-    if registry.is_in_force(entry):
+    if registry.is_active(entry):
         rule = "replicated (fallback)" if entry.is_replicated else "npu_sharding"
     varies = any(case["when"] or case["layouts"] for case in cases)
     return {

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from ..._adapter import ops, registry
-from ..._adapter.record import OpRecord
+from ..._adapter.registry_entry import RegistryEntry
 from ..._entry_points import GROUP
 from ..._errors import SpecError, suggest
 from ..names import entries_named, matches, split_names
@@ -33,7 +33,7 @@ class Targets:
 
     def __init__(self) -> None:
         self._modules: dict[str, ModuleType] = {}
-        self._registered: dict[ModuleType, list[OpRecord]] = {}
+        self._registered: dict[ModuleType, list[RegistryEntry]] = {}
         #: The package imports its entry points before any command runs.
         self._from_entry_points = [e for e in registry.entries.values() if not e.schema]
 
@@ -67,7 +67,7 @@ class Targets:
             found = getattr(found, part)
         return found
 
-    def ops(self, target: str) -> list[OpRecord]:
+    def ops(self, target: str) -> list[RegistryEntry]:
         """Return the overloads that have a spec, of the op or function that `target` names."""
         source, name = split_member(target)
         if not (source and hasattr(self.module(source), name.partition(".")[0])):
@@ -83,7 +83,7 @@ class Targets:
             raise UsageError(f"'{name}' in {source} has no spec. Write one, or run `draft` on it.")
         return found
 
-    def specs(self, target: str) -> list[OpRecord]:
+    def specs(self, target: str) -> list[RegistryEntry]:
         """A target names ops, or else a file or a module."""
         if not split_names(target):
             raise UsageError("a target is empty. Name an op, a .py file or a module.")

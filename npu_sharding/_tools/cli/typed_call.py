@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from ..._adapter import ops
-from ..._adapter.record import OpRecord
+from ..._adapter.registry_entry import RegistryEntry
 from ..._errors import ShardingError, suggest
-from ..._notation.rules import REPLICATE, Place, Places
+from ..._notation.rules import REPLICATE, PlacementInfo, PlacementInfos
 from ..._notation.signature import Arguments, ReadInfo, TensorInfo
-from ..._planning.chunks import Mesh
+from ..._planning.chunks import MeshShape
 from ..given import SPLIT_FACTOR, TENSOR_DIMS, check_mesh, fits, type_of
 
 RANKS = 2**20
@@ -47,7 +47,7 @@ def parse_sizes(text: str, what: str) -> tuple[int, ...]:
     return tuple(map(int, parts))
 
 
-def parse_mesh(text: str) -> Mesh:
+def parse_mesh(text: str) -> MeshShape:
     """The dims may have names, as in dp=2,tp=4."""
     mesh = parse_sizes(re.sub(r"\b[^\W\d]\w*\s*[=:]", "", half_width(text)), "the mesh")
     check_mesh(mesh, RANKS)
@@ -61,7 +61,7 @@ def _dtype(text: str) -> torch.dtype | None:
     return found if isinstance(found, torch.dtype) else None
 
 
-def _place(name: str, text: str, ndim: int) -> Place:
+def _place(name: str, text: str, ndim: int) -> PlacementInfo:
     if not (match := _PLACE.fullmatch(text)):
         raise ShardingError(
             f"'{name}' has '{text[:80]}', which is no dtype and no placement. Write fp32, bf16, "
@@ -69,12 +69,12 @@ def _place(name: str, text: str, ndim: int) -> Place:
         )
     dim, blocks, replicate, op = match.groups()
     if dim is None:
-        return REPLICATE if replicate else Place("P", op=(op or "sum").lower())
+        return REPLICATE if replicate else PlacementInfo("P", reduce_op=(op or "sum").lower())
     if not -ndim <= int(dim) < ndim:
         raise ShardingError(f"'{name}' has {ndim} dims, so it cannot be {text}. Count them from 0.")
     if not 0 < int(blocks or 1) <= SPLIT_FACTOR:
         raise ShardingError(f"'{name}' is {text}. A split factor goes from 1 to {SPLIT_FACTOR:,}.")
-    return Place("S", int(dim) % ndim, int(blocks or 1))
+    return PlacementInfo("S", int(dim) % ndim, int(blocks or 1))
 
 
 def _values(name: str, text: str) -> tuple[int, ...]:
@@ -86,7 +86,9 @@ def _values(name: str, text: str) -> tuple[int, ...]:
     return tuple(map(int, parts))
 
 
-def _tensor(name: str, text: str, mesh: Mesh, is_read: bool) -> tuple[TensorInfo, Places]:
+def _tensor(
+    name: str, text: str, mesh: MeshShape, is_read: bool
+) -> tuple[TensorInfo, PlacementInfos]:
     """Of a tensor that the spec reads, the numbers are the values. Of any other, the shape."""
     numbers, *rest = text.split(":")
     if is_read:
@@ -99,21 +101,21 @@ def _tensor(name: str, text: str, mesh: Mesh, is_read: bool) -> tuple[TensorInfo
         raise ShardingError(f"'{name}' has {len(dtypes)} dtypes. Give it one.")
     info.dtype = dtypes[0] if dtypes else info.dtype
     lists = [part for part in rest if not _dtype(part)]
-    places = (REPLICATE,) * len(mesh)
+    placements = (REPLICATE,) * len(mesh)
     for part in lists:
         listed = re.sub(r"^[\[(](.*)[\])]$", r"\1", part.replace(" ", "")).rstrip(",")
         items = re.split(r",(?![^()]*\))", listed)  # at the commas outside parentheses
-        places = tuple(_place(name, item, info.ndim) for item in items)
+        placements = tuple(_place(name, item, info.ndim) for item in items)
     if len(lists) > 1:
         raise ShardingError(
             f"'{name}' has a colon between its placements. Write {','.join(lists)[:80]}, with one "
             "for each mesh dim."
         )
-    if len(places) != len(mesh):
+    if len(placements) != len(mesh):
         raise ShardingError(
-            f"'{name}' has {len(places)} placements. Give {len(mesh)}, one for each mesh dim."
+            f"'{name}' has {len(placements)} placements. Give {len(mesh)}, one for each mesh dim."
         )
-    return info, places
+    return info, placements
 
 
 def _scalar(name: str, text: str, kind: str) -> Any:
@@ -131,12 +133,12 @@ def _scalar(name: str, text: str, kind: str) -> Any:
 
 
 def parse_call(
-    entry: OpRecord, words: Sequence[str], mesh: Mesh
-) -> tuple[Arguments, tuple[Places, ...]]:
+    entry: RegistryEntry, words: Sequence[str], mesh: MeshShape
+) -> tuple[Arguments, tuple[PlacementInfos, ...]]:
     """A list of tensors is given by repeating its name."""
     signature = entry.spec.signature
     given: Arguments = {}
-    places: dict[int, Places] = {}
+    placements: dict[int, PlacementInfos] = {}
     for word in words:
         name, equals, text = map(str.strip, half_width(word).partition("="))
         if not equals or name not in signature.parameters:
@@ -153,9 +155,11 @@ def parse_call(
         if text.lower() == "none" and type_of(entry, name).endswith("?"):
             given[name] = None
             continue
-        info, places[id(info)] = _tensor(name, text, mesh, name in (entry.spec.reads or "").split())
+        info, placements[id(info)] = _tensor(
+            name, text, mesh, name in (entry.spec.reads or "").split()
+        )
         given[name] = info if kind == "tensor" else [*(given.get(name) or []), info]
     if isinstance(entry.op, ops.Function) and "self" in signature.parameters:
         given.setdefault("self", None)  # a method's object cannot be typed
     arguments = signature.bind((), given)
-    return arguments, tuple(places[id(info)] for _, _, info in signature.each_tensor(arguments))
+    return arguments, tuple(placements[id(info)] for _, _, info in signature.each_tensor(arguments))

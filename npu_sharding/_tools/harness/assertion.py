@@ -39,12 +39,12 @@ def distribute(tensor: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]
         if hasattr(p, "dim")
     ):
         raise ValueError(f"the tensor has {tensor.ndim} dims, so it cannot be {placements}.")
-    places = tuple(dtensors.to_place(placement, tensor.ndim) for placement in placements)
+    places = tuple(dtensors.to_placement_info(placement, tensor.ndim) for placement in placements)
     whole, rank = tensor.detach().to(mesh.device_type), mesh.get_coordinate()
     with torch.device("cpu"):  # the generator's, whatever the default is
         parts = shards.scatter(whole, places, tuple(mesh.shape), torch.Generator().manual_seed(0))
     local = whole.new_empty(0) if rank is None else parts[tuple(rank)].contiguous().clone()
-    spec = dtensors.make_spec(mesh, places, tensor.shape, tensor.dtype)
+    spec = dtensors.make_dtensor_spec(mesh, places, tensor.shape, tensor.dtype)
     return dtensors.wrap(local, spec).requires_grad_(tensor.requires_grad)  # type: ignore[return-value]
 
 
@@ -128,7 +128,9 @@ def _both_passes(op: Callable[..., Any], leaves: Any) -> tuple[Any, dict[str, An
 def _copy(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, DTensor):
         return fresh(tensor)
-    copy = dtensors.wrap(dtensors.local_of(tensor).detach().clone(), dtensors.spec_of(tensor))
+    copy = dtensors.wrap(
+        dtensors.local_of(tensor).detach().clone(), dtensors.dtensor_spec_of(tensor)
+    )
     return copy.requires_grad_(tensor.requires_grad)
 
 
@@ -137,7 +139,7 @@ def _weights(output: Tensor, seed: int) -> Tensor:
     whole = torch.randn(output.shape, generator=generator, device="cpu").to(output.dtype)
     if not isinstance(output, DTensor):
         return whole.to(output.device)
-    places = dtensors.places_of(dtensors.spec_of(output))
+    places = dtensors.placement_infos_of(dtensors.dtensor_spec_of(output))
     placements = [Replicate() if p.kind == "P" else dtensors.to_placement(p) for p in places]
     return distribute(whole, output.device_mesh, placements)
 
@@ -145,16 +147,18 @@ def _weights(output: Tensor, seed: int) -> Tensor:
 def _collect(call: Any, found: dict[str, Any], mesh: DeviceMesh) -> Any:
     """Replace each DTensor by the local tensors of all ranks."""
     tensors = [t for t in pytree.tree_leaves((call, found)) if isinstance(t, DTensor)]
-    packed = [_pack(collectives.waited(dtensors.local_of(t))) for t in tensors]
+    packed = [_pack(collectives.wait(dtensors.local_of(t))) for t in tensors]
     names = [name for name, value in found.items() if isinstance(value, DTensor)]
-    every_names, every_packed = zip(*collectives.every_object((names, packed), mesh), strict=True)
+    every_names, every_packed = zip(
+        *collectives.all_gather_object((names, packed), mesh), strict=True
+    )
     if odd := {n for own in every_names for n in own if any(n not in o for o in every_names)}:
         raise AssertionError(f"{', '.join(sorted(odd))}: a DTensor on some ranks, but not on all")
     columns = zip(*every_packed, strict=True)
     ranks = shards.ranks_of(tuple(mesh.shape))
 
     def box(tensor: DTensor) -> _Box:
-        places = dtensors.places_of(dtensors.spec_of(tensor))
+        places = dtensors.placement_infos_of(dtensors.dtensor_spec_of(tensor))
         parts = {rank: _unpack(*part) for rank, part in zip(ranks, next(columns), strict=True)}
         return _Box(Sharded(parts, places, tuple(tensor.shape)))
 

@@ -28,7 +28,9 @@ def advice_for(trial: Trial) -> Iterator[Advice]:
     if trial.sample.survives_bad_indices:
         expanded = trial.binding.expanded
         split = {name for names in expanded.checked.split for name in names.split("+")}
-        for name in dict.fromkeys(name for slot in expanded.inputs for name in slot.operand.held):
+        for name in dict.fromkeys(
+            name for slot in expanded.inputs for name in slot.operand.dim_names
+        ):
             if name not in split and (advice := with_split(trial, name)):
                 yield advice
     yield from linear_groups(trial)
@@ -73,12 +75,14 @@ def with_split(trial: Trial, name: str) -> Advice | None:
     split = " ".join([*(n for n in checked.split if n not in checked.body_split), name])
     written = [o for o in pattern.inputs if o.name in checked.signature.tensors]
     written = [o for o in written if checked.signature.parameters[o.name].mutated]
-    lacking = [o for o in (*written, *pattern.outputs) if o.role == "tensor" and name not in o.held]
-    tries = {o.label: list(_HOWS) for o in lacking if name not in dict(o.hows)}
+    lacking = [
+        o for o in (*written, *pattern.outputs) if o.role == "tensor" and name not in o.dim_names
+    ]
+    tries = {o.label: list(_HOWS) for o in lacking if name not in dict(o.reductions)}
 
     def said(operand: Operand) -> Operand:
-        hows = tries.get(operand.label, []) if operand in lacking else []
-        change: dict[str, Any] = {how: (*getattr(operand, how), name) for how in hows[:1]}
+        reductions = tries.get(operand.label, []) if operand in lacking else []
+        change: dict[str, Any] = {how: (*getattr(operand, how), name) for how in reductions[:1]}
         return replace(operand, **change)
 
     def attempt() -> tuple[Form, set[str] | None]:

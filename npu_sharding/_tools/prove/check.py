@@ -8,10 +8,10 @@ from itertools import islice
 from typing import Any
 
 from ..._adapter import registry
-from ..._adapter.record import OpRecord, has_rule
+from ..._adapter.registry_entry import RegistryEntry, has_rule
 from ..._errors import ShardingError, SpecError
 from ..._notation.rules import REPLICATE
-from ..._notation.signature import Arguments, put
+from ..._notation.signature import Arguments, set_item
 from ..names import entry_for_call
 from .advice import advice_for
 from .findings import Failure, Report, caught, is_out_of_memory
@@ -36,7 +36,7 @@ def check(op: Any, /, *args: Any, **kwargs: Any) -> Report:
 
 
 def check_call(
-    entry: OpRecord, arguments: Arguments, coverage: Coverage, advise: bool = True
+    entry: RegistryEntry, arguments: Arguments, coverage: Coverage, advise: bool = True
 ) -> Report:
     """`coverage` gathers which variations of the call were tried, over all of an op's samples."""
     Subject.of(entry).require_values(arguments)
@@ -82,14 +82,14 @@ def _reported(report: Report, name: str) -> Iterator[None]:
             raise
 
 
-def _trial(report: Report, entry: OpRecord, sample: Sample) -> Trial:
+def _trial(report: Report, entry: RegistryEntry, sample: Sample) -> Trial:
     if (form := entry.spec.form_for(sample.infos)) is None:
         raise ShardingError("the spec does not cover this call, so nothing was checked.")
     report.basis.append("the sample")
     return Trial(sample, form, report)
 
 
-def _cropped(report: Report, entry: OpRecord, trial: Trial) -> Trial | None:
+def _cropped(report: Report, entry: RegistryEntry, trial: Trial) -> Trial | None:
     """Cut the split dims short, if every rule still applies. A device may not survive an index."""
     sample, sizes = trial.sample, trial.binding.sizes
     if not sample.survives_bad_indices:
@@ -100,7 +100,9 @@ def _cropped(report: Report, entry: OpRecord, trial: Trial) -> Trial | None:
     for i, slot in enumerate(call.expanded.inputs):
         tensor = sample.tensors[slot.name]
         corner = tensor.detach()[tuple(map(slice, call.input_shape(i, short)))].contiguous()
-        put(arguments, slot.key, slot.index, corner.clone().requires_grad_(tensor.requires_grad))
+        set_item(
+            arguments, slot.key, slot.index, corner.clone().requires_grad_(tensor.requires_grad)
+        )
     if 2 * sum(t.nbytes for t in sample.subject.tensors(arguments).values()) > sample.bytes:
         return None
     with caught():

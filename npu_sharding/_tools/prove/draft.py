@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ... import _api
 from ..._adapter import ops
-from ..._adapter.record import has_rule
+from ..._adapter.registry_entry import has_rule
 from ..._errors import ShardingError, SpecError
 from ..._notation.cases import holds
 from ..._notation.form import Form

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..._adapter import ops
 from ..._notation.pattern import item_name
-from ..._notation.signature import Arguments, put
+from ..._notation.signature import Arguments, set_item
 from ..._planning.plan import Plan
 from .compare import compare
 from .findings import Failure, caught
@@ -65,7 +65,7 @@ class Gradients:
             is_float = tensor.is_floating_point() and tensor.itemsize > 1
             if tensor.requires_grad or (is_float and not self.asked):
                 self.leaves[item_name(name, index)] = leaf = tensor.detach().requires_grad_()
-                put(self.arguments, name, index, leaf)
+                set_item(self.arguments, name, index, leaf)
         results = self._run(sample.subject.op)
         outputs = {
             k: v
@@ -130,7 +130,7 @@ class Gradients:
     def applies_to(self, plan: Plan) -> bool:
         """An op's bodies and kernels run below autograd, and a function's above it."""
         is_below = self.sample.subject.is_op and (plan.runs_body or plan.call.form.kernel)
-        return bool(self.weights) and not (is_below or plan.empties)
+        return bool(self.weights) and not (is_below or plan.empty_shard_actions)
 
     def failures(self, plan: Plan) -> list[Failure]:
         with caught() as errors:

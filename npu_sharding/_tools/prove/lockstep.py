@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ..._errors import SpecError
-from ..._planning.chunks import Mesh
-from ..._planning.routes import all_reduce_bytes
+from ..._planning.chunks import MeshShape
+from ..._planning.redistribution import all_reduce_bytes
 from .shards import Rank, ranks_of, reduce
 
 
@@ -28,7 +28,7 @@ class _Abandoned(BaseException):
 class Peer:
     """One rank's `Collectives`. It has a thread, so that it can wait in the middle of a body."""
 
-    def __init__(self, mesh: Mesh, rank: Rank, work: Callable[[Peer], Any]) -> None:
+    def __init__(self, mesh: MeshShape, rank: Rank, work: Callable[[Peer], Any]) -> None:
         self.mesh, self.rank, self.work = mesh, rank, work
         self.sent = 0
         self.offer: _Offer | None = None
@@ -82,7 +82,7 @@ class Peer:
             raise self._error
 
 
-def run_ranks(mesh: Mesh, work: Callable[[Peer], Any], device: torch.device) -> list[Peer]:
+def run_ranks(mesh: MeshShape, work: Callable[[Peer], Any], device: torch.device) -> list[Peer]:
     """Run `work` once on each rank. Only one runs at a time, in an order that never varies."""
     peers = {rank: Peer(mesh, rank, work) for rank in ranks_of(mesh)}
     try:

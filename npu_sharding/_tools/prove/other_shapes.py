@@ -18,7 +18,7 @@ from ..._notation.checked import check_form
 from ..._notation.form import Form
 from ..._notation.pattern import ANY, Axis, Operand
 from ..._notation.rules import REPLICATE
-from ..._notation.signature import Arguments, get, put
+from ..._notation.signature import Arguments, get_item, set_item
 from . import harsh
 from .trials import Trial
 
@@ -39,11 +39,11 @@ def with_size(trial: Trial, dim: str, size: int) -> Arguments | None:
     call = trial.call((1,), ((REPLICATE,),) * len(trial.sample.tensors))
     changed = arguments | call.size_arguments(sizes)
     for i, slot in enumerate(call.expanded.inputs):
-        tensor, shape = get(arguments, slot.key, slot.index), call.input_shape(i, sizes)
+        tensor, shape = get_item(arguments, slot.key, slot.index), call.input_shape(i, sizes)
         if list(tensor.shape) != shape:
             if (grown := _refilled(tensor, shape)) is None:
                 return None
-            put(changed, slot.key, slot.index, grown)
+            set_item(changed, slot.key, slot.index, grown)
     return changed
 
 
@@ -56,14 +56,14 @@ def with_longer_run(trial: Trial, run: str, size: int) -> Arguments | None:
     """Put a dim of this size in front of the run."""
     changed = _with_places_moved(trial, run, 1)
     for slot, start, is_ones in _starts(trial, run):
-        value, new = get(changed, slot.key, slot.index), 1 if is_ones else size
+        value, new = get_item(changed, slot.key, slot.index), 1 if is_ones else size
         if not isinstance(value, Tensor):
             changed[slot.key] = [*value[:start], new, *value[start:]]
             continue
         shape = [*value.shape[:start], new, *value.shape[start:]]
         if (grown := _refilled(value, shape)) is None:
             return None
-        put(changed, slot.key, slot.index, grown)
+        set_item(changed, slot.key, slot.index, grown)
     return changed
 
 
@@ -71,10 +71,10 @@ def with_shorter_run(trial: Trial, run: str) -> Arguments:
     """Keep the first slice of the run's first dim."""
     changed = _with_places_moved(trial, run, -1)
     for slot, start, _ in _starts(trial, run):
-        value = get(changed, slot.key, slot.index)
+        value = get_item(changed, slot.key, slot.index)
         if isinstance(value, Tensor):
             first = value.detach().select(start, 0).clone(memory_format=torch.contiguous_format)
-            put(changed, slot.key, slot.index, first.requires_grad_(value.requires_grad))
+            set_item(changed, slot.key, slot.index, first.requires_grad_(value.requires_grad))
         else:
             changed[slot.key] = [*value[:start], *value[start + 1 :]]
     return changed

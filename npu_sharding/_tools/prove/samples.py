@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._adapter.record import OpRecord
+from ..._adapter.registry_entry import RegistryEntry
 from ..._errors import ShardingError
 from ..._notation.checked import check_form
 from ..._notation.form import Form
@@ -23,7 +23,7 @@ from .subject import Sample, Subject
 from .variations import Coverage
 
 
-def samples_of(entry: OpRecord) -> list[Arguments]:
+def samples_of(entry: RegistryEntry) -> list[Arguments]:
     """Return the spec's samples. Without any, make one up from the pattern."""
     spec = entry.spec
     with torch.random.fork_rng(devices=[]):
@@ -54,12 +54,14 @@ def _made_up(signature: Signature, form: Form) -> Arguments:
     return call
 
 
-def to_device(entry: OpRecord, arguments: Arguments, device: str) -> Arguments:
+def to_device(entry: RegistryEntry, arguments: Arguments, device: str) -> Arguments:
     return Subject.of(entry).on(device, arguments)
 
 
 def check_samples(
-    entry: OpRecord, device: str = "cpu", skip: Callable[[Any, Arguments], str | None] | None = None
+    entry: RegistryEntry,
+    device: str = "cpu",
+    skip: Callable[[Any, Arguments], str | None] | None = None,
 ) -> Report:
     """`skip(op, sample)` returns the reason why a sample is not to be run, or None."""
     total = Report(entry.spec.signature.name)
@@ -95,7 +97,7 @@ def check_samples(
     return total
 
 
-def _compare_with_cpu(report: Report, entry: OpRecord, sample: Arguments, device: str) -> None:
+def _compare_with_cpu(report: Report, entry: RegistryEntry, sample: Arguments, device: str) -> None:
     subject = Subject.of(entry, sample)
     try:
         on_cpu = subject.on("cpu", sample)

@@ -17,7 +17,7 @@ from torch import Tensor
 from ..._errors import ShardingError, SpecError
 from ..._notation.parser import parse
 from ..._notation.pattern import item_name
-from ..._notation.signature import put
+from ..._notation.signature import set_item
 from .advice import with_split
 from .compare import gaps
 from .sketch import Factors, Site, Sketch, shapes_of
@@ -62,7 +62,7 @@ def _followers(sample: Sample, site: Site) -> set[Site] | None:
             last += (1 + torch.rand(last.shape, device="cpu").to(last)) * (
                 1 + values.abs().nan_to_num(0, 0).max()
             )
-            put(
+            set_item(
                 arguments, name, index, values.to(tensor.dtype).requires_grad_(tensor.requires_grad)
             )
     other, found = sample.with_arguments(arguments), None
@@ -172,7 +172,11 @@ def _proven(sketch: Sketch, dims: Mapping[Site, Factors], name: str) -> Sketch |
     if advice is None:
         return None
     pattern = parse(advice.form.pattern)
-    hows = [
-        (o.label, name, word) for o in (*pattern.inputs, *pattern.outputs) for _, word in o.hows
+    reductions = [
+        (o.label, name, word)
+        for o in (*pattern.inputs, *pattern.outputs)
+        for _, word in o.reductions
     ]
-    return replace(sketch, split=(*sketch.split, name), hows=(*sketch.hows, *hows))
+    return replace(
+        sketch, split=(*sketch.split, name), reductions=(*sketch.reductions, *reductions)
+    )

@@ -36,10 +36,10 @@ def _head_tail_plans(trial: Trial, sound: list[Rule]) -> Iterator[Plan]:
 
 
 def _repeating_plans(trial: Trial, sound: list[Rule]) -> Iterator[Plan]:
-    places = ((REPLICATE,),) * len(trial.binding.factors)
-    if not context.may_repeat(trial.call((2,), places)):
+    placements = ((REPLICATE,),) * len(trial.binding.factors)
+    if not context.may_repeat(trial.call((2,), placements)):
         return
-    n, g = trial.binding.expanded.leaders
+    n, g = trial.binding.expanded.split_factor_dims
     groups, members = trial.binding.sizes[n], trial.binding.sizes[g]
     divisors = [times for times in range(2, members + 1) if members % times == 0]
     for rule in (rule for rule in sound if rule.dims == (n,)):
@@ -52,7 +52,7 @@ def _repeating_plans(trial: Trial, sound: list[Rule]) -> Iterator[Plan]:
                 for count in range(2, groups * times + 1)
                 if groups * times % count == 0 and groups % count
             )
-            make, repeated = context.with_repeats(trial.call((ranks,), places), times)
+            make, repeated = context.with_repeats(trial.call((ranks,), placements), times)
             plan = make([next(r for r in rules_of(repeated.binding) if r.dims == (n,))])
-            if plan.refusal() is None:
+            if plan.why_invalid() is None:
                 yield plan

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from ..._notation.rules import Place
-from ..._planning.chunks import Mesh, chunk, shard_size
+from ..._notation.rules import PlacementInfo
+from ..._planning.chunks import MeshShape, chunk, shard_size
 from .compare import is_inexact, sizes_of
 
 Rank = tuple[int, ...]
@@ -19,47 +19,52 @@ class Misshapen(Exception):
     """Local tensors do not have the shapes that their placements call for."""
 
 
-def ranks_of(mesh: Mesh) -> list[Rank]:
+def ranks_of(mesh: MeshShape) -> list[Rank]:
     return list(itertools.product(*map(range, mesh)))
 
 
 def scatter(
-    tensor: Tensor, places: Sequence[Place], mesh: Mesh, generator: torch.Generator
+    tensor: Tensor, placements: Sequence[PlacementInfo], mesh: MeshShape, generator: torch.Generator
 ) -> dict[Rank, Tensor]:
     """The terms of a partial tensor differ from rank to rank."""
     parts: dict[Rank, Tensor] = {(): tensor}
-    for place, count in zip(places, mesh, strict=True):
+    for placement, count in zip(placements, mesh, strict=True):
         parts = {
             (*rank, i): piece
             for rank, part in parts.items()
-            for i, piece in enumerate(_pieces(part, place, count, generator))
+            for i, piece in enumerate(_pieces(part, placement, count, generator))
         }
     return parts
 
 
-def _indices(size: int, place: Place, count: int) -> list[Tensor]:
+def _indices(size: int, placement: PlacementInfo, count: int) -> list[Tensor]:
     def chunks(index: Tensor, parts: int) -> list[Tensor]:
         return [*index.chunk(parts), *[index[:0]] * parts][:parts]
 
-    if place.head_tail:
+    if placement.head_tail:
         pieces = chunks(torch.arange(size, device="cpu"), 2 * count)
         return [torch.cat((pieces[i], pieces[-1 - i])) for i in range(count)]
     blocks = [
-        chunks(block, count) for block in chunks(torch.arange(size, device="cpu"), place.blocks)
+        chunks(block, count)
+        for block in chunks(torch.arange(size, device="cpu"), placement.split_factor)
     ]
     return [torch.cat(own) for own in zip(*blocks, strict=True)]
 
 
-def _pieces(tensor: Tensor, place: Place, count: int, generator: torch.Generator) -> list[Tensor]:
-    if place.kind == "S" and place.is_contiguous:
-        lengths = [chunk(tensor.shape[place.dim], count, i)[1] for i in range(count)]
-        return [piece.contiguous() for piece in tensor.split(lengths, place.dim)]
-    if place.kind == "S":
-        indices = _indices(tensor.shape[place.dim], place, count)
-        return [tensor.index_select(place.dim, index.to(tensor.device)) for index in indices]
-    if place.kind == "R" or count == 1:
+def _pieces(
+    tensor: Tensor, placement: PlacementInfo, count: int, generator: torch.Generator
+) -> list[Tensor]:
+    if placement.kind == "S" and placement.is_contiguous:
+        lengths = [chunk(tensor.shape[placement.dim], count, i)[1] for i in range(count)]
+        return [piece.contiguous() for piece in tensor.split(lengths, placement.dim)]
+    if placement.kind == "S":
+        indices = _indices(tensor.shape[placement.dim], placement, count)
+        return [tensor.index_select(placement.dim, index.to(tensor.device)) for index in indices]
+    if placement.kind == "R" or count == 1:
         return [tensor] * count
-    if tensor.itemsize == 1 and place.op == "sum":  # any other terms could overflow or round
+    if (
+        tensor.itemsize == 1 and placement.reduce_op == "sum"
+    ):  # any other terms could overflow or round
         holder = torch.randint(count, tensor.shape, generator=generator, device="cpu").to(
             tensor.device
         )
@@ -67,32 +72,39 @@ def _pieces(tensor: Tensor, place: Place, count: int, generator: torch.Generator
     noise = torch.randn(count, *tensor.shape, generator=generator, device="cpu").to(tensor.device)
     size = tensor.detach().abs().nan_to_num_(0, 0).div_(2) if is_inexact(tensor) else 1.5
     noise = (noise * size).to(tensor.dtype)
-    if place.op in ("max", "min"):
+    if placement.reduce_op in ("max", "min"):
         holder = torch.randint(count, tensor.shape, generator=generator, device="cpu").to(
             tensor.device
         )
-        sign = 1 if place.op == "min" else -1
+        sign = 1 if placement.reduce_op == "min" else -1
         return [tensor + sign * noise[i].abs() * (holder != i) for i in range(count)]
-    if place.op not in ("sum", "avg"):
-        raise ValueError(f"cannot make terms for Partial('{place.op}'). Use sum, avg, max or min.")
-    total = tensor * count if place.op == "avg" else tensor
+    if placement.reduce_op not in ("sum", "avg"):
+        raise ValueError(
+            f"cannot make terms for Partial('{placement.reduce_op}'). Use sum, avg, max or min."
+        )
+    total = tensor * count if placement.reduce_op == "avg" else tensor
     return [total - noise[1:].sum(0, dtype=tensor.dtype), *noise[1:]]
 
 
 def assemble(
-    parts: Mapping[Rank, Tensor], places: Sequence[Place], mesh: Mesh, shape: Sequence[int]
+    parts: Mapping[Rank, Tensor],
+    placements: Sequence[PlacementInfo],
+    mesh: MeshShape,
+    shape: Sequence[int],
 ) -> Iterator[Tensor]:
     """Yield the whole tensor once for each replica, since those may disagree."""
-    copies = tuple(n if place.kind == "R" else 1 for n, place in zip(mesh, places, strict=True))
+    copies = tuple(
+        n if placement.kind == "R" else 1 for n, placement in zip(mesh, placements, strict=True)
+    )
     for replica in ranks_of(copies):
         yield _join(
-            parts.__getitem__, list(zip(places, mesh, replica, strict=True)), (), list(shape)
+            parts.__getitem__, list(zip(placements, mesh, replica, strict=True)), (), list(shape)
         )
 
 
 def _join(
     part_of: Callable[[Rank], Tensor],
-    cuts: Sequence[tuple[Place, int, int]],
+    cuts: Sequence[tuple[PlacementInfo, int, int]],
     rank: Rank,
     size: list[int],
 ) -> Tensor:
@@ -101,28 +113,33 @@ def _join(
         if list((part := part_of(rank)).shape) != size:
             raise Misshapen(f"rank {list(rank)} holds {list(part.shape)}, not {size}")
         return part
-    (place, count, replica), *rest = cuts
-    if place.kind == "R":
+    (placement, count, replica), *rest = cuts
+    if placement.kind == "R":
         return _join(part_of, rest, (*rank, replica), size)
-    if place.kind == "P":
-        return reduce((_join(part_of, rest, (*rank, i), size) for i in range(count)), place.op)
-    dim = place.dim
-    lengths = [shard_size(size[dim], place.blocks, count, i) for i in range(count)]
+    if placement.kind == "P":
+        return reduce(
+            (_join(part_of, rest, (*rank, i), size) for i in range(count)), placement.reduce_op
+        )
+    dim = placement.dim
+    lengths = [shard_size(size[dim], placement.split_factor, count, i) for i in range(count)]
     sizes = [[*size[:dim], length, *size[dim + 1 :]] for length in lengths]
     whole = torch.cat([_join(part_of, rest, (*rank, i), own) for i, own in enumerate(sizes)], dim)
-    if place.is_contiguous:
+    if placement.is_contiguous:
         return whole
-    order = torch.cat(_indices(size[dim], place, count)).argsort()
+    order = torch.cat(_indices(size[dim], placement, count)).argsort()
     return whole.index_select(dim, order.to(whole.device))
 
 
 def magnitudes(
-    parts: Mapping[Rank, Tensor], places: Sequence[Place], mesh: Mesh, shape: Sequence[int]
+    parts: Mapping[Rank, Tensor],
+    placements: Sequence[PlacementInfo],
+    mesh: MeshShape,
+    shape: Sequence[int],
 ) -> Tensor | None:
     """Return the sum of the terms' absolute values, if the tensor is a partial sum."""
-    if all(place.op in ("", "max", "min") for place in places):
+    if all(placement.reduce_op in ("", "max", "min") for placement in placements):
         return None
-    cuts = [(place, count, 0) for place, count in zip(places, mesh, strict=True)]
+    cuts = [(placement, count, 0) for placement, count in zip(placements, mesh, strict=True)]
     return _join(lambda rank: sizes_of(parts[rank]), cuts, (), list(shape))
 
 

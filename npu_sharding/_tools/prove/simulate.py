@@ -11,11 +11,11 @@ from torch import Tensor
 
 from ..._errors import SpecError
 from ..._notation.pattern import item_name
-from ..._notation.rules import Places
-from ..._notation.signature import Arguments, Signature, get, put
+from ..._notation.rules import PlacementInfos
+from ..._notation.signature import Arguments, Signature, get_item, set_item
 from ..._planning.plan import Plan
-from ..._runtime.moves import repeat_slices
-from ..._runtime.rank import RankRun, slot_number
+from ..._runtime.local_call import LocalCall, slot_number
+from ..._runtime.redistribution import repeat_slices
 from . import shards
 from .compare import Difference, Key, each_return, is_identical, is_left_out
 from .lockstep import run_ranks
@@ -27,7 +27,7 @@ SEED = 0x5EED  # not one that users pick, or our random numbers would be their s
 
 class Sharded(NamedTuple):
     parts: dict[Rank, Tensor]
-    places: Places
+    placements: PlacementInfos
     shape: tuple[int, ...]
 
 
@@ -71,17 +71,17 @@ class Simulation:
         self.mesh, self.signature = plan.call.mesh, plan.call.signature
         self.ranks = shards.ranks_of(self.mesh)
         self.sent = 0
-        self._shares: dict[Rank, RankRun] = {}
+        self._shares: dict[Rank, LocalCall] = {}
         self._copies: dict[int, tuple[str, Tensor, Tensor]] = {}  # of the inputs that are just read
         generator = torch.Generator().manual_seed(SEED)
-        wholes = [get(arguments, slot.key, slot.index) for slot in plan.call.expanded.inputs]
+        wholes = [get_item(arguments, slot.key, slot.index) for slot in plan.call.expanded.inputs]
         for i, repeat in plan.repeats.items():
             wholes[i] = repeat_slices(wholes[i], repeat)
         self._inputs = [
-            shards.scatter(whole, places, self.mesh, generator)
-            for whole, places in zip(wholes, plan.inputs, strict=True)
+            shards.scatter(whole, placements, self.mesh, generator)
+            for whole, placements in zip(wholes, plan.inputs, strict=True)
         ]
-        if plan.runs_body or plan.borrows:
+        if plan.runs_body or plan.borrowed_dims:
             peers = run_ranks(self.mesh, lambda p: self._run_rank(p.rank, p), wholes[0].device)
             done, self.sent = {peer.rank: peer.result for peer in peers}, peers[0].sent
         else:
@@ -103,9 +103,9 @@ class Simulation:
                 tensor = part.clone()
                 self._copies[id(part)] = slot.name, part, tensor
             if not torch.is_grad_enabled():
-                tensor.requires_grad_(get(local, slot.key, slot.index).requires_grad)
-            put(local, slot.key, slot.index, tensor)
-        self._shares[rank] = share = RankRun(self.plan, rank, peers)
+                tensor.requires_grad_(get_item(local, slot.key, slot.index).requires_grad)
+            set_item(local, slot.key, slot.index, tensor)
+        self._shares[rank] = share = LocalCall(self.plan, rank, peers)
         return results_of(self.signature, local, share.run(self.op, dict(local)))
 
     def _collect(self, key: Key | str, done: dict[Rank, Results]) -> Any:
@@ -115,15 +115,15 @@ class Simulation:
         if isinstance(key, str):
             i = [slot.name for slot in self.plan.call.expanded.inputs].index(key)
             return Sharded(values, self.plan.inputs[i], self.plan.call.inputs[i].shape)
-        outputs = {r: self._shares[r].settle(*key, value) for r, value in values.items()}
-        _, places, shape = outputs[self.ranks[0]]
-        return Sharded({rank: output.local for rank, output in outputs.items()}, places, shape)
+        outputs = {r: self._shares[r].describe_output(*key, value) for r, value in values.items()}
+        _, placements, shape = outputs[self.ranks[0]]
+        return Sharded({rank: output.local for rank, output in outputs.items()}, placements, shape)
 
     def whole(self, key: Key | str) -> Any:
         found = self.results[key]
         if not isinstance(found, Sharded):
             return found[0]
-        return next(shards.assemble(found.parts, found.places, self.mesh, found.shape))
+        return next(shards.assemble(found.parts, found.placements, self.mesh, found.shape))
 
     def differences(
         self, expected: Results, judge_of: Callable[..., Difference]
@@ -148,9 +148,11 @@ def worst(differences: Sequence[Difference]) -> Difference:
 def compare_shards(
     sharded: Sharded, mesh: tuple[int, ...], judge: Callable[..., Difference]
 ) -> Difference:
-    parts, places, shape = sharded
+    parts, placements, shape = sharded
     try:
-        terms = shards.magnitudes(parts, places, mesh, shape)
-        return worst([judge(t, terms=terms) for t in shards.assemble(parts, places, mesh, shape)])
+        terms = shards.magnitudes(parts, placements, mesh, shape)
+        return worst(
+            [judge(t, terms=terms) for t in shards.assemble(parts, placements, mesh, shape)]
+        )
     except shards.Misshapen as error:
         return Difference(0, 0, mismatch=str(error))

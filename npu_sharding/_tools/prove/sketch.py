@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..._notation.form import Form
 from ..._notation.pattern import item_name
-from ..._notation.signature import Arguments, put
+from ..._notation.signature import Arguments, set_item
 from .compare import Key
 from .harsh import redrawn
 from .subject import Sample
@@ -46,7 +46,9 @@ class Sketch:
     dims: Mapping[Site, Factors]
     sizes: Mapping[str, Any]  # of each name; for a run, a tuple
     split: tuple[str, ...] = ()
-    hows: tuple[tuple[str, str, str], ...] = ()  # a tensor's name, a dim that it lacks, its word
+    reductions: tuple[
+        tuple[str, str, str], ...
+    ] = ()  # a tensor's name, a dim that it lacks, its word
 
     def plus(self, dims: Mapping[Site, Factors], sizes: Mapping[str, Any]) -> Sketch:
         return replace(self, dims={**self.dims, **dims}, sizes={**self.sizes, **sizes})
@@ -79,7 +81,7 @@ class Sketch:
     def _operand(self, holder: Key | str) -> str:
         label = self.label(holder)
         said: dict[str, str] = {}
-        for name, word in (how[1:] for how in self.hows if how[0] == label):
+        for name, word in (how[1:] for how in self.reductions if how[0] == label):
             said[word] = said.get(word, f" | {word}") + f" {name}"
         return f"{label}: {self._words(holder)}".rstrip() + "".join(said.values())
 
@@ -122,7 +124,7 @@ class Sketch:
         arguments = dict(given)
         for name, index, tensor in sample.signature.each_tensor(given):
             if (shape := shape_of(item_name(name, index))) != tensor.shape and tensor.numel():
-                put(arguments, name, index, redrawn(tensor, shape))
+                set_item(arguments, name, index, redrawn(tensor, shape))
         for name in self.size_arguments:
             shape = shape_of(name)
             arguments[name] = shape[0] if isinstance(arguments[name], int) else list(shape)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..._adapter import ops
-from ..._adapter.record import OpRecord
+from ..._adapter.registry_entry import RegistryEntry
 from ..._errors import ShardingError
 from ..._notation.checked import check_form
 from ..._notation.form import Form
@@ -47,7 +47,7 @@ class Subject(NamedTuple):
     unused: Collection[int] = ()
 
     @classmethod
-    def of(cls, entry: OpRecord, arguments: Arguments | None = None) -> Subject:
+    def of(cls, entry: RegistryEntry, arguments: Arguments | None = None) -> Subject:
         spec, reference = entry.spec, None if entry.schema else entry.reference
         form = None if arguments is None else spec.form_for(spec.infos(arguments))
         outputs = check_form(spec.signature, form).outputs if form else ()

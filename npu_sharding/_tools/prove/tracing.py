@@ -51,7 +51,7 @@ class _Escapes(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "") in ("tolist", "numpy", "__array__"):
-            with ops.unobserved():
+            with ops.without_modes():
                 return self.trace.read(func, args)
         return func(*args, **(kwargs or {}))
 

@@ -10,13 +10,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..._adapter.dry_run import DryRun
+from ..._adapter.meta_run import MetaRun
 from ..._notation.binding import bind
 from ..._notation.checked import check_form
 from ..._notation.form import Form
-from ..._notation.rules import Places, Rule, rules_of
+from ..._notation.rules import PlacementInfos, Rule, rules_of
 from ..._planning.call import GlobalCall
-from ..._planning.chunks import Mesh, distinct_sizes
+from ..._planning.chunks import MeshShape, distinct_sizes
 from ..._planning.plan import Plan
 from .findings import Failure, Report, caught
 from .harsh import ODD_INTEGERS
@@ -37,15 +37,15 @@ class Trial:
         self.rules = rules_of(self.binding)[1:]
         self.unwitnessed = False  # whether the reference could not be read for a rule
 
-    def call(self, mesh: Mesh, places: tuple[Places, ...]) -> GlobalCall:
-        dry = DryRun(self.sample.subject.op)
-        return GlobalCall(self.form, self.binding, self.sample.infos, mesh, places, dry)
+    def call(self, mesh: MeshShape, placements: tuple[PlacementInfos, ...]) -> GlobalCall:
+        dry = MetaRun(self.sample.subject.op)
+        return GlobalCall(self.form, self.binding, self.sample.infos, mesh, placements, dry)
 
-    def plan(self, rules: Sequence[Rule], mesh: Mesh) -> Plan | None:
+    def plan(self, rules: Sequence[Rule], mesh: MeshShape) -> Plan | None:
         """Return the plan for inputs that fit these rules, unless the spec refuses it."""
-        places = tuple(zip(*(rule.inputs for rule in rules), strict=True))
-        plan = Plan(self.call(mesh, places), rules)
-        return None if plan.refusal() else plan
+        placements = tuple(zip(*(rule.inputs for rule in rules), strict=True))
+        plan = Plan(self.call(mesh, placements), rules)
+        return None if plan.why_invalid() else plan
 
     def size(self, rule: Rule) -> int:
         return min((self.binding.sizes[dim] for dim in rule.dims), default=2)
@@ -71,7 +71,7 @@ class Trial:
     def _fits_in_memory(self, rule: Rule, ranks: int) -> bool:
         """Each rank has a result of its own for an output that is not sharded."""
         outputs = zip(self.binding.expanded.outputs, rule.outputs, strict=True)
-        whole = {slot.key for slot, place in outputs if place.kind != "S"}
+        whole = {slot.key for slot, placement in outputs if placement.kind != "S"}
         results = self.sample.expected.items()
         size = sum(v.nbytes for k, v in results if k[0] in whole and isinstance(v, Tensor))
         return ranks <= 4 * _MOST_RANKS and ranks * size <= max(2**23, 3 * self.sample.bytes)
@@ -160,9 +160,10 @@ def failure(
     expanded = plan.call.expanded
     sides = [
         ", ".join(
-            f"{slot.name}: {' '.join(map(str, p))}" for slot, p in zip(slots, places, strict=True)
+            f"{slot.name}: {' '.join(map(str, p))}"
+            for slot, p in zip(slots, placements, strict=True)
         )
-        for slots, places in ((expanded.inputs, plan.inputs), (expanded.outputs, plan.outputs))
+        for slots, placements in ((expanded.inputs, plan.inputs), (expanded.outputs, plan.outputs))
     ]
     rule = " with ".join(f"'{rule.name}'" for rule in plan.rules)
     for i, repeat in plan.repeats.items():

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
-from ..._adapter.record import OpRecord
+from ..._adapter.registry_entry import RegistryEntry
 from ..._errors import ShardingError, SpecError
 from ..._notation.form import Form
 from ..._notation.signature import Arguments
@@ -57,7 +57,7 @@ class _Untried(Exception):
     """A varied call cannot speak for or against the spec. The message is the reason."""
 
 
-def try_variations(entry: OpRecord, trial: Trial, coverage: Coverage) -> None:
+def try_variations(entry: RegistryEntry, trial: Trial, coverage: Coverage) -> None:
     """Add what fails to the trial's report, and stop at the first variation that does."""
     report, finest = trial.report, trial.sample.finest
     with caught():
@@ -143,7 +143,7 @@ def _of_sizes(trial: Trial) -> Iterator[Variation]:
         yield Variation(f"'{dim}' longer than {' and '.join(map(repr, others))}", calls)
 
 
-def _first_trial(entry: OpRecord, variation: Variation, report: Report) -> Trial:
+def _first_trial(entry: RegistryEntry, variation: Variation, report: Report) -> Trial:
     reason = variation.if_no_call
     for arguments in filter(None, variation.calls):
         try:
@@ -153,7 +153,7 @@ def _first_trial(entry: OpRecord, variation: Variation, report: Report) -> Trial
     raise _Untried(reason)
 
 
-def _trial(entry: OpRecord, arguments: Arguments, name: str, report: Report) -> Trial:
+def _trial(entry: RegistryEntry, arguments: Arguments, name: str, report: Report) -> Trial:
     """The spec is asked first, so that a kernel never sees shapes that the pattern rules out."""
     with caught() as errors:
         infos = entry.spec.infos(arguments)
@@ -173,7 +173,7 @@ def _trial(entry: OpRecord, arguments: Arguments, name: str, report: Report) -> 
     return trial
 
 
-def _whole_call(entry: OpRecord, arguments: Arguments, name: str, report: Report) -> Sample:
+def _whole_call(entry: RegistryEntry, arguments: Arguments, name: str, report: Report) -> Sample:
     """A device may not survive a bad call, so there the reference must take it first."""
     subject, expected = Subject.of(entry, arguments), None
     is_on_a_device = any(t.device.type != "cpu" for t in subject.tensors(arguments).values())

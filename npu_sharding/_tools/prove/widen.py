@@ -43,8 +43,8 @@ def _splits(sketch: Sketch, name: str, sample: Sample) -> bool:
 def _without(sketch: Sketch, name: str) -> Sketch:
     dims = {site: factors for site, factors in sketch.dims.items() if name not in factors}
     split = tuple(other for other in sketch.split if other != name)
-    hows = tuple(how for how in sketch.hows if how[1] != name)
-    return replace(sketch, dims=dims, split=split, hows=hows)
+    reductions = tuple(how for how in sketch.reductions if how[1] != name)
+    return replace(sketch, dims=dims, split=split, reductions=reductions)
 
 
 def _for_the_kernel(sketch: Sketch) -> Sketch:
@@ -184,7 +184,9 @@ def _runs(sketch: Sketch) -> Iterator[tuple[str, ...]]:
     first = sketch.factors(next(iter(sketch.sample.tensors)))
     for length in range(len(first), 0, -1):
         names = tuple(str(factors[0]) for factors in first[:length])
-        words = [{(label, w) for label, dim, w in sketch.hows if dim == name} for name in names]
+        words = [
+            {(label, w) for label, dim, w in sketch.reductions if dim == name} for name in names
+        ]
         having = [s for s in shapes if any(str(f).lstrip("#") in names for dim in s for f in dim)]
         leads = all(shape[:length] == [(name,) for name in names] for shape in having)
         if leads and set(names) <= set(sketch.split) and all(w == words[0] for w in words):
@@ -198,7 +200,7 @@ def _with_run(sketch: Sketch) -> Sketch:
         run = replace(
             sketch.plus(dims, {f"*{name}": ()}),
             split=tuple(other for other in sketch.split if other not in rest),
-            hows=tuple(how for how in sketch.hows if how[1] not in rest),
+            reductions=tuple(how for how in sketch.reductions if how[1] not in rest),
         )
         more = run.resized({f"*{name}": (4, *(2 + n % 2 for n in range(len(names))))})
         if more is None or not _holds(run, more, is_harsh=True):

@@ -18,10 +18,10 @@ from torch import Tensor
 
 from ..._adapter import ops
 from ..._adapter.internals import pytree
-from ..._notation.rules import REPLICATE, Place
-from ..._notation.signature import Arguments, get, put
+from ..._notation.rules import REPLICATE, PlacementInfo
+from ..._notation.signature import Arguments, get_item, set_item
 from ..._planning.plan import Plan
-from ..._runtime.rank import slot_number
+from ..._runtime.local_call import slot_number
 from .compare import Key, compare
 from .findings import caught
 from .shards import reduce
@@ -51,7 +51,7 @@ class Opaque(Exception):
 class _Value(NamedTuple):
     """Where a tensor lies. A constant has its values, for the whole call and for each shard."""
 
-    place: Place = REPLICATE
+    placement: PlacementInfo = REPLICATE
     doubt: str = ""  # why it lies nowhere
     constant: Sequence[Tensor] = ()
 
@@ -98,8 +98,8 @@ def objection(
         found = walk.value_of([ref] * 3)
         if found.doubt:
             return key, f"the reference {found.doubt}. {fix}"
-        if found.place != wanted and not found.constant and math.prod(ref.shape):
-            return key, f"the reference makes it {found.place}, and not {wanted}."
+        if found.placement != wanted and not found.constant and math.prod(ref.shape):
+            return key, f"the reference makes it {found.placement}, and not {wanted}."
     return None
 
 
@@ -108,13 +108,13 @@ def _cut(plan: Plan, arguments: Arguments, part: range, device: str = "cpu") -> 
     (rule,), call = plan.rules, plan.call
     cut = arguments | call.size_arguments(call.binding.sizes | dict.fromkeys(rule.dims, len(part)))
     for slot, (kind, d, blocks, *_) in zip(call.expanded.inputs, rule.inputs, strict=True):
-        tensor = get(arguments, slot.key, slot.index).detach().to(device, copy=True)
+        tensor = get_item(arguments, slot.key, slot.index).detach().to(device, copy=True)
         if kind == "S":
             size = call.binding.sizes[rule.dims[0]]
             index = torch.arange(part.start, part.stop, device=device) % size
             items = tensor.unflatten(d, (blocks, size, -1)).index_select(d + 1, index)
             tensor = items.flatten(d, d + 2)
-        put(cut, slot.key, slot.index, tensor)
+        set_item(cut, slot.key, slot.index, tensor)
     return cut
 
 
@@ -138,7 +138,10 @@ class _Walk:
     """Follow the placements through the traces of the whole call and of two shards."""
 
     def __init__(
-        self, traces: Sequence[Trace], inputs: Sequence[Place], only_raises: Callable[[int], bool]
+        self,
+        traces: Sequence[Trace],
+        inputs: Sequence[PlacementInfo],
+        only_raises: Callable[[int], bool],
     ) -> None:
         self.only_raises, self.reads = only_raises, 0
         self.values = {r.key: _Value(p) for r, p in zip(traces[0].inputs, inputs, strict=True)}
@@ -172,7 +175,7 @@ class _Walk:
         step = steps[0]
         values = [self.value_of(refs) for refs in zip(*(s.inputs for s in steps), strict=True)]
         if step.name == READ:
-            is_local = any(value.doubt or value.place != REPLICATE for value in values)
+            is_local = any(value.doubt or value.placement != REPLICATE for value in values)
             is_local, self.reads = is_local and not self.only_raises(self.reads), self.reads + 1
             return "decides something in Python by a value that differs between ranks" * is_local
         found = _results(steps, values)
@@ -191,18 +194,22 @@ class _Walk:
             if value.constant and old.constant:  # the replay has written to the values too
                 self.values[key] = _constant(old.constant, old.doubt or value.doubt)
                 continue
-            place, is_blank = old.place, bool(old.constant) and not old.constant[0].any()
-            if value.place.kind == "P" and (is_blank or math.prod(key[2]) == math.prod(ref.shape)):
-                place = value.place
-            fits = place._replace(dim=0) == value.place._replace(dim=0)
+            placement, is_blank = old.placement, bool(old.constant) and not old.constant[0].any()
+            if value.placement.kind == "P" and (
+                is_blank or math.prod(key[2]) == math.prod(ref.shape)
+            ):
+                placement = value.placement
+            fits = placement._replace(dim=0) == value.placement._replace(dim=0)
             doubt = "" if fits else "writes to a part of a tensor that is placed in another way"
-            self.values[key] = _Value(place, value.doubt or old.doubt or doubt)
+            self.values[key] = _Value(placement, value.doubt or old.doubt or doubt)
 
 
 def _constant(tensors: Sequence[Tensor], doubt: str) -> _Value:
-    place = _place_of(tensors, [1], [""])
-    doubt = doubt or ("" if place else "uses a position along the split dim, as arange gives it")
-    return _Value(place or REPLICATE, doubt, tensors)
+    placement = _place_of(tensors, [1], [""])
+    doubt = doubt or (
+        "" if placement else "uses a position along the split dim, as arange gives it"
+    )
+    return _Value(placement or REPLICATE, doubt, tensors)
 
 
 def _results(steps: Sequence[Step], values: Sequence[_Value]) -> list[_Value]:
@@ -212,7 +219,7 @@ def _results(steps: Sequence[Step], values: Sequence[_Value]) -> list[_Value]:
     doubts = [v.doubt for v in read if not (v.constant and step.name in _INDEXING)]
     if any(_scalars(other) != _scalars(step) for other in steps[1:]):
         doubts.append(f"computes with the size of the split dim, in {step.name}")
-    doubt, places = next(filter(None, doubts), ""), [v.place for v in read]
+    doubt, placements = next(filter(None, doubts), ""), [v.placement for v in read]
     if all(value.constant for value in read):
         with caught():
             runs = _run(steps, values, 0)
@@ -221,9 +228,9 @@ def _results(steps: Sequence[Step], values: Sequence[_Value]) -> list[_Value]:
             return [_constant(tensors, doubt) for tensors in zip(*runs, strict=True)]
     if doubt:
         return [_Value(doubt=doubt)] * count
-    if set(places) == {REPLICATE} and all(_plain(s) == _plain(step) for s in steps[1:]):
+    if set(placements) == {REPLICATE} and all(_plain(s) == _plain(step) for s in steps[1:]):
         return [_Value()] * count
-    partial = {place.op for place in places if place.op}
+    partial = {placement.reduce_op for placement in placements if placement.reduce_op}
     allowed = [op for op, names in _EXTREMES.items() if step.name in names]
     allowed += list(partial or ["sum"]) if step.name in _LINEAR or step.op.is_view else []
     what = "a partial tensor" if partial else "along the split dim" if read else "a constant"
@@ -232,20 +239,20 @@ def _results(steps: Sequence[Step], values: Sequence[_Value]) -> list[_Value]:
     )
     if not partial <= set(allowed):
         return [mixes] * count
-    if all(v.place == REPLICATE or v.constant for v in read):
+    if all(v.placement == REPLICATE or v.constant for v in read):
         allowed = [""]
-    blocks = [place.blocks for place in places if place.kind == "S"]
-    found: list[Place | None] = []
+    blocks = [placement.split_factor for placement in placements if placement.kind == "S"]
+    found: list[PlacementInfo | None] = []
     is_small = any(math.prod(ref.shape) < 64 for ref in step.inputs) and not step.op.is_view
     for _ in range(6 if is_small and torch.Tag.pointwise not in step.op.tags else 1):
-        new: list[Place | None] = [None] * count
+        new: list[PlacementInfo | None] = [None] * count
         for low in (1,) if step.name == "div" else (0, 1):  # an index of a dim of 1, or a divisor
             with caught():
                 results = zip(*_run(steps, values, low), strict=True)
                 new = [_place_of(tensors, blocks, allowed) for tensors in results]
                 break
         found = [a if a == b else None for a, b in zip(found or new, new, strict=False)]
-    return [_Value(place) if place else mixes for place in found]
+    return [_Value(placement) if placement else mixes for placement in found]
 
 
 def _plain(step: Step) -> list[Any]:
@@ -264,13 +271,13 @@ def _scalars(step: Step) -> list[str]:
 
 def _run(steps: Sequence[Step], values: Sequence[_Value], low: int) -> list[list[Tensor]]:
     """Run a step on random tensors that are placed like its inputs: whole, and on each shard."""
-    is_exact = any(value.place.kind == "P" for value in values)
+    is_exact = any(value.placement.kind == "P" for value in values)
     is_replay = all(value.constant for value in values)
     made: dict[Any, Sequence[Tensor]] = {}
     columns = []
     for value, *refs in zip(values, *(step.inputs for step in steps), strict=True):
         if refs[0].key not in made:
-            made[refs[0].key] = value.constant or _random(refs, value.place, low)
+            made[refs[0].key] = value.constant or _random(refs, value.placement, low)
         columns.append(made[refs[0].key])
 
     def prepared(tensor: Tensor) -> Tensor:
@@ -287,20 +294,20 @@ def _run(steps: Sequence[Step], values: Sequence[_Value], low: int) -> list[list
     return runs
 
 
-def _random(refs: Sequence[Ref], place: Place, low: int) -> list[Tensor]:
+def _random(refs: Sequence[Ref], placement: PlacementInfo, low: int) -> list[Tensor]:
     def draw(ref: Ref) -> Tensor:
         if ref.dtype.is_floating_point or ref.dtype.is_complex:
             return torch.randn(ref.shape).to(ref.dtype)
         top = max(refs[0].top, 1 - low, int(ref.dtype == torch.bool))
         return torch.randint(min(low, top), top + 1, ref.shape).to(ref.dtype)
 
-    if place.kind == "R":
+    if placement.kind == "R":
         return [draw(refs[0])] * 3
     parts = [draw(ref) for ref in refs[1:]]
-    if place.kind == "S":
-        return [_join(parts, place.dim, place.blocks), *parts]
+    if placement.kind == "S":
+        return [_join(parts, placement.dim, placement.split_factor), *parts]
     parts = [part.double() if part.is_floating_point() else _halved(part) for part in parts]
-    return [reduce(parts, place.op), *parts]
+    return [reduce(parts, placement.reduce_op), *parts]
 
 
 def _halved(term: Tensor) -> Tensor:
@@ -315,7 +322,7 @@ def _join(parts: Sequence[Tensor], d: int, blocks: int) -> Tensor:
 
 def _place_of(
     tensors: Sequence[Tensor], blocks: Sequence[int], partial: Sequence[str]
-) -> Place | None:
+) -> PlacementInfo | None:
     """Return how the shards make up the whole. `partial` lists the reductions; "" is a replica."""
     whole, *parts = tensors
 
@@ -327,10 +334,10 @@ def _place_of(
     axes = [d for d in range(whole.ndim) if any(part.shape[d] != whole.shape[d] for part in parts)]
     for op in () if axes else partial:
         if is_whole(reduce(parts, op)) if op else all(map(is_whole, parts)):
-            return Place("P", op=op) if op else REPLICATE
+            return PlacementInfo("P", reduce_op=op) if op else REPLICATE
     if len(axes) == 1:
         common = math.gcd(*(part.shape[axes[0]] for part in parts))
         for count in (*blocks, *range(1, min(common, 4096) + 1)):
             if common % count == 0 and is_whole(_join(parts, axes[0], count)):
-                return Place("S", axes[0], count)
+                return PlacementInfo("S", axes[0], count)
     return None

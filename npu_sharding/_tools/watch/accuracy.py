@@ -14,7 +14,7 @@ import torch.distributed as dist
 from ..._adapter import collectives, internals, ops
 from ..._adapter.call_site import Site, call_site
 from ..._adapter.prepared import PreparedCall
-from ..._adapter.record import OpRecord
+from ..._adapter.registry_entry import RegistryEntry
 from ..._notation.signature import Arguments
 from ..names import matches
 from . import replay_file
@@ -70,7 +70,7 @@ class Watch:
         if (self._seen[name, mesh] - 1) % self._every:
             return proceed()
 
-        with ops.unobserved(), torch.no_grad():
+        with ops.without_modes(), torch.no_grad():
             diagnosis = Diagnosis(prepared, arguments, self._tolerance)
             states = _random_states(mesh.device_type)
         try:
@@ -78,10 +78,10 @@ class Watch:
         except Exception as error:
             self._record(site, prepared, arguments, Verdict("FAIL", "error", detail=repr(error)))
             raise
-        with ops.unobserved(), torch.no_grad():
+        with ops.without_modes(), torch.no_grad():
             drew = not all(map(torch.equal, states, _random_states(mesh.device_type)))
             own = diagnosis.verdict(result, drew or _may_draw_unseen(prepared.entry))
-            found = collectives.every_object((dist.get_rank(), own), mesh)
+            found = collectives.all_gather_object((dist.get_rank(), own), mesh)
             rank, verdict = max(found, key=lambda item: _gravity(item[1]))
             is_first = verdict.status == "FAIL" and not self._first
             self._record(site, prepared, arguments, verdict)
@@ -134,7 +134,7 @@ def _gravity(verdict: Verdict) -> tuple[int, bool]:
     return ("PASS", "SKIP", "FAIL").index(verdict.status), verdict.cause == "replicas"
 
 
-def _may_draw_unseen(entry: OpRecord) -> bool:
+def _may_draw_unseen(entry: RegistryEntry) -> bool:
     """An op may have a generator of its own. A reference refuses such forms by itself."""
     return torch.Tag.nondeterministic_seeded in entry.op.tags and not entry.reference
 

@@ -11,12 +11,12 @@ from torch.distributed.tensor import DTensor
 
 from ..._adapter import collectives, dtensors
 from ..._adapter.prepared import PreparedCall
-from ..._adapter.record import OpRecord
+from ..._adapter.registry_entry import RegistryEntry
 from ..._notation.pattern import item_name
 from ..._notation.rules import REPLICATE
 from ..._notation.signature import Arguments
 from ..._planning.plan import Plan
-from ..._planning.routes import Move
+from ..._planning.redistribution import Redistribution
 from ..prove.compare import (
     Difference,
     Key,
@@ -57,10 +57,10 @@ def gather(tensor: Any, local: Tensor | None = None) -> Any:
     if not isinstance(tensor, DTensor):
         return tensor.detach().clone() if isinstance(tensor, Tensor) else tensor
     mesh = tensor.device_mesh
-    places = dtensors.places_of(dtensors.spec_of(tensor))
-    move = Move(tensor.shape, places, (REPLICATE,) * mesh.ndim, tuple(mesh.shape))
+    placements = dtensors.placement_infos_of(dtensors.dtensor_spec_of(tensor))
+    move = Redistribution(tensor.shape, placements, (REPLICATE,) * mesh.ndim, tuple(mesh.shape))
     local = dtensors.local_of(tensor).detach() if local is None else local
-    return collectives.carry(local, move, mesh, mesh.get_coordinate() or ()).clone()
+    return collectives.redistribute_local(local, move, mesh, mesh.get_coordinate() or ()).clone()
 
 
 def _magnitudes(tensor: Any) -> Tensor | None:
@@ -92,7 +92,7 @@ class Diagnosis:
         local = dtensors.local_of(tensor).detach()
         if local.numel() == 0:
             return None
-        first = collectives.every_copy(local, self.prepared.mesh, m)[0]
+        first = collectives.all_gather(local, self.prepared.mesh, m)[0]
         difference = compare(local, first, replica_tolerance(tensor))
         if difference.ok:
             return None
@@ -133,7 +133,7 @@ class Diagnosis:
         return Verdict("FAIL", cause, name_of(plan, key), detail, difference)
 
 
-def run_reference(entry: OpRecord, arguments: Arguments) -> Results:
+def run_reference(entry: RegistryEntry, arguments: Arguments) -> Results:
     """A user's op has no reference, so its own kernel on whole tensors stands in."""
     if reference := entry.reference:
         return run_whole(reference, entry.spec.signature, to_device(entry, arguments, "cpu"))

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ... import debug
-from ..._adapter import handler
+from ..._adapter import hooks
 from ..._errors import SpecError, suggest
 from ..names import entries_named, split_names
 from . import switches
@@ -54,12 +54,12 @@ def _ops(text: str) -> list[str]:
     def check_names(prepared: Any, arguments: Any, proceed: Callable[[], Any]) -> Any:
         for name in later:
             entries_named(name)
-        if check_names in handler.hooks:  # another thread may have been here
-            handler.hooks.remove(check_names)
+        if check_names in hooks.call_hooks:  # another thread may have been here
+            hooks.call_hooks.remove(check_names)
         return proceed()
 
     if later:
-        handler.hooks.append(check_names)
+        hooks.call_hooks.append(check_names)
     return names
 
 

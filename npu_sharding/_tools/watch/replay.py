@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ..._adapter import registry
-from ..._adapter.record import OpRecord
+from ..._adapter.registry_entry import RegistryEntry
 from ..._notation.pattern import item_name
-from ..._notation.rules import REPLICATE, Place, format_table
+from ..._notation.rules import REPLICATE, PlacementInfo, format_table
 from ..._notation.signature import Arguments, TensorInfo
 from ..._planning.plan import Plan
 from ..._planning.search import choose
@@ -87,22 +87,28 @@ def replay(path: Path, device: str = "cpu", top: int = 10) -> Replay:
     return found
 
 
-def _plan(entry: OpRecord, arguments: Arguments, record: dict[str, Any]) -> Plan | None:
+def _plan(entry: RegistryEntry, arguments: Arguments, record: dict[str, Any]) -> Plan | None:
     signature, mesh = entry.spec.signature, tuple(record["mesh"])
     names = [item_name(name, index) for name, index, _ in signature.each_tensor(arguments)]
     saved = (record["placements"].get(name, [REPLICATE] * len(mesh)) for name in names)
-    places = tuple(tuple(Place(*place) for place in places) for places in saved)
+    placements = tuple(
+        tuple(PlacementInfo(*placement) for placement in placements) for placements in saved
+    )
     tensors = [tensor for _, _, tensor in signature.each_tensor(arguments)]
-    if any(p.dim >= t.ndim for t, each in zip(tensors, places, strict=True) for p in each):
+    if any(p.dim >= t.ndim for t, each in zip(tensors, placements, strict=True) for p in each):
         raise IndexError("a placement names a dim that its tensor lacks")
     if unknown := set(record["placements"]) - set(names):
         raise LookupError(f"it places {unknown.pop()!r}, which is no tensor of the call")
-    call = entry.call(signature.map_tensors(TensorInfo.of, arguments), mesh, places)
+    call = entry.call(signature.map_tensors(TensorInfo.of, arguments), mesh, placements)
     return choose(call) if call else None
 
 
 def _rerun(
-    found: Replay, entry: OpRecord, arguments: Arguments, plan: Plan | None, tolerance: Tolerance
+    found: Replay,
+    entry: RegistryEntry,
+    arguments: Arguments,
+    plan: Plan | None,
+    tolerance: Tolerance,
 ) -> Any:
     """Fill in what goes wrong now, and return the two tensors that differ."""
     signature = entry.spec.signature
@@ -137,7 +143,7 @@ def _rerun(
 
 def _largest(actual: Tensor, expected: Tensor, top: int) -> list[dict[str, Any]]:
     values, positions = gaps(actual, expected).flatten().topk(min(top, actual.numel()))
-    places = [index_of(int(position), actual.shape) for position in positions]
+    placements = [index_of(int(position), actual.shape) for position in positions]
     return [
         {
             "index": list(at),
@@ -145,6 +151,6 @@ def _largest(actual: Tensor, expected: Tensor, top: int) -> list[dict[str, Any]]
             "expected": expected[at].item(),
             "difference": float(gap),
         }
-        for at, gap in zip(places, values, strict=True)
+        for at, gap in zip(placements, values, strict=True)
         if gap > 0
     ]

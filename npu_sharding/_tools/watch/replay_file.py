@@ -42,8 +42,11 @@ def save(path: Path, diagnosis: Diagnosis, verdict: Verdict, limit: int) -> str 
         "op": prepared.signature.name,
         "mesh": list(prepared.mesh.shape),
         "placements": {
-            name: [[p.kind, p.dim, p.blocks, p.op] for p in dtensors.places_of(spec)]
-            for name, spec in prepared.specs.items()
+            name: [
+                [p.kind, p.dim, p.split_factor, p.reduce_op]
+                for p in dtensors.placement_infos_of(spec)
+            ]
+            for name, spec in prepared.dtensor_specs.items()
         },
         "arguments": evidence.arguments,
         "cause": verdict.cause,
@@ -101,8 +104,8 @@ def load(path: Path) -> dict[str, Any]:
         check_mesh(record["mesh"], RANKS)
     except ShardingError as error:
         raise ReplayError(f"{path} cannot be replayed: {error}") from None
-    for name, places in record["placements"].items():
-        if not _is_list(places, len(record["mesh"])) or not all(map(_is_place, places)):
+    for name, placements in record["placements"].items():
+        if not _is_list(placements, len(record["mesh"])) or not all(map(_is_place, placements)):
             raise ReplayError(f"{path} is damaged: the placements of '{name}' are not valid.")
     if not _is_list(record["tolerance"], 2) or not all(
         t is None or (isinstance(t, (int, float)) and 0 <= t < torch.inf)
@@ -123,10 +126,10 @@ def _is_list(value: Any, length: int) -> bool:
     return isinstance(value, (list, tuple)) and len(value) == length
 
 
-def _is_place(place: Any) -> bool:
-    if not _is_list(place, 4) or list(map(type, place)) != [str, int, int, str]:
+def _is_place(placement: Any) -> bool:
+    if not _is_list(placement, 4) or list(map(type, placement)) != [str, int, int, str]:
         return False
-    kind, dim, blocks, op = place
+    kind, dim, blocks, op = placement
     if kind == "S":
         return dim >= 0 and 0 < blocks <= SPLIT_FACTOR and not op
     return (dim, blocks) == (-1, 1) and bool(_REDUCTION.fullmatch(f"{kind}{op}"))

@@ -40,10 +40,10 @@ def row_for(
     def listed(describe: Any) -> str:
         return "; ".join(f"{name}: {describe(tensor)}" for name, tensor in tensors.items())
 
-    def places(tensor: Any) -> str:
+    def placements(tensor: Any) -> str:
         if not isinstance(tensor, DTensor):
             return "plain"
-        return " ".join(map(str, dtensors.places_of(dtensors.spec_of(tensor))))
+        return " ".join(map(str, dtensors.placement_infos_of(dtensors.dtensor_spec_of(tensor))))
 
     figures: list[Any] = [""] * 6
     detail = verdict.detail
@@ -61,7 +61,7 @@ def row_for(
     call = (
         listed(lambda t: list(t.shape)),
         listed(lambda t: str(t.dtype).removeprefix("torch.")),
-        listed(places),
+        listed(placements),
     )
     return [order, prepared.signature.name, *site, *call, *verdict[:3], *figures, detail]
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..._adapter import handler, record, registry
+from ..._adapter import hooks, registry
 from ..names import matches
 from .accuracy import Watch
 from .diagnosis import Tolerance
@@ -18,12 +18,12 @@ REPLAY_MIB = 256
 
 
 @contextmanager
-def hooked(hook: handler.Hook) -> Iterator[None]:
-    handler.hooks.append(hook)
+def hooked(hook: hooks.CallHook) -> Iterator[None]:
+    hooks.call_hooks.append(hook)
     try:
         yield
     finally:
-        handler.hooks.remove(hook)
+        hooks.call_hooks.remove(hook)
 
 
 @contextmanager
@@ -31,12 +31,12 @@ def falling_back(names: list[str]) -> Iterator[None]:
     def is_listed(name: str) -> bool:
         return any(matches(typed, name) for typed in names)
 
-    record.fallbacks.append(is_listed)
+    hooks.fallbacks.append(is_listed)
     registry.changed(registry.entries.values())
     try:
         yield
     finally:
-        record.fallbacks.remove(is_listed)
+        hooks.fallbacks.remove(is_listed)
         registry.changed(registry.entries.values())
 
 

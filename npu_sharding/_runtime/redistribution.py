@@ -7,19 +7,24 @@ from collections.abc import Sequence
 import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from .._notation.binding import surely
-from .._notation.rules import Place
-from .._planning.chunks import Mesh, block_sizes, ceil_div, chunk, local_shape, shard_size
-from .._planning.routes import Move, Repeat, Step
-from .collectives import Exchanges
+from .._notation.binding import guard_or_false
+from .._notation.rules import PlacementInfo
+from .._planning.chunks import MeshShape, block_sizes, ceil_div, chunk, local_shape, shard_size
+from .._planning.redistribution import Redistribution, Repeat, Step
+from .collectives import RedistributionCollectives
 
 
-def carry(tensor: torch.Tensor, move: Move, rank: Sequence[int], peers: Exchanges) -> torch.Tensor:
+def redistribute_local(
+    tensor: torch.Tensor,
+    move: Redistribution,
+    rank: Sequence[int],
+    peers: RedistributionCollectives,
+) -> torch.Tensor:
     """Return this rank's part of a tensor after the move."""
     if move.repeat:
-        tensor = follow(tensor, move.before_repeat, move.shape, move.mesh, rank, peers)
+        tensor = run_steps(tensor, move.before_repeat, move.shape, move.mesh, rank, peers)
         tensor = repeat_slices(tensor, move.repeat)
-    return follow(tensor, move.steps, move.final_shape, move.mesh, rank, peers)
+    return run_steps(tensor, move.steps, move.final_shape, move.mesh, rank, peers)
 
 
 def repeat_slices(tensor: torch.Tensor, repeat: Repeat) -> torch.Tensor:
@@ -35,13 +40,13 @@ def sum_repeats(grad: torch.Tensor, repeat: Repeat) -> torch.Tensor:
     return copies.sum(axis + 1).flatten(axis, axis + 1)
 
 
-def follow(
+def run_steps(
     tensor: torch.Tensor,
     steps: Sequence[Step],
     shape: Sequence[int],
-    mesh: Mesh,
+    mesh: MeshShape,
     rank: Sequence[int],
-    peers: Exchanges,
+    peers: RedistributionCollectives,
 ) -> torch.Tensor:
     """Return this rank's part of a tensor of global `shape` after the steps."""
     for step in steps:
@@ -51,7 +56,7 @@ def follow(
             tensor = _slice(tensor, new, ranks, rank[m])
         elif step.kind == "pad":
             size = local_shape(shape, step.after, mesh, rank)[old.dim]
-            own = _pad(tensor, old.dim, shard_size(size, old.blocks, ranks, 0)).unsqueeze(0)
+            own = _pad(tensor, old.dim, shard_size(size, old.split_factor, ranks, 0)).unsqueeze(0)
             tensor = _join(
                 torch.nn.functional.pad(own, [0, 0] * tensor.ndim + [rank[m], ranks - 1 - rank[m]]),
                 old,
@@ -60,7 +65,7 @@ def follow(
         elif step.kind == "make-partial":
             tensor = _make_partial(tensor, old, new, ranks, rank[m])
         elif step.kind == "all-reduce":
-            tensor = peers.all_reduce(tensor, old.op, m)
+            tensor = peers.all_reduce(tensor, old.reduce_op, m)
         else:
             wanted = local_shape(shape, step.after, mesh, rank)
             tensor = _exchange(tensor, old, new, wanted, ranks, m, peers)
@@ -69,21 +74,21 @@ def follow(
 
 def _exchange(
     tensor: torch.Tensor,
-    old: Place,
-    new: Place,
+    old: PlacementInfo,
+    new: PlacementInfo,
     wanted: list[int],
     ranks: int,
     m: int,
-    peers: Exchanges,
+    peers: RedistributionCollectives,
 ) -> torch.Tensor:
     """All-gather, reduce-scatter or all-to-all, on chunks that are padded to one size."""
     if old.kind == "S":
-        tensor = _pad(tensor, old.dim, shard_size(wanted[old.dim], old.blocks, ranks, 0))
-    if surely(tensor.numel() == 0):  # then it is on every rank of the group
+        tensor = _pad(tensor, old.dim, shard_size(wanted[old.dim], old.split_factor, ranks, 0))
+    if guard_or_false(tensor.numel() == 0):  # then it is on every rank of the group
         return tensor.new_empty(wanted)
     pieces = _cut(tensor, new, ranks) if new.kind == "S" else tensor.unsqueeze(0)
     if old.kind == "P":
-        tensor = peers.reduce_scatter(pieces, old.op, m)
+        tensor = peers.reduce_scatter(pieces, old.reduce_op, m)
     elif new.kind == "S":
         tensor = _join(peers.all_to_all(pieces, m), old, wanted[old.dim])
     else:
@@ -92,11 +97,11 @@ def _exchange(
 
 
 def _make_partial(
-    tensor: torch.Tensor, old: Place, new: Place, ranks: int, rank: int
+    tensor: torch.Tensor, old: PlacementInfo, new: PlacementInfo, ranks: int, rank: int
 ) -> torch.Tensor:
     if old.kind == "P":
-        return tensor * ranks if new.op == "avg" else tensor / ranks
-    if new.op in ("avg", "max", "min"):
+        return tensor * ranks if new.reduce_op == "avg" else tensor / ranks
+    if new.reduce_op in ("avg", "max", "min"):
         return tensor
     if get_proxy_mode() is None:
         return tensor if rank == 0 else torch.zeros_like(tensor)
@@ -105,55 +110,61 @@ def _make_partial(
     return tensor.where(is_first, torch.zeros_like(tensor))
 
 
-def _slice(tensor: torch.Tensor, place: Place, ranks: int, rank: int) -> torch.Tensor:
-    size = tensor.size(place.dim)
-    if place.is_contiguous:
-        return tensor.narrow(place.dim, *chunk(size, ranks, rank))
-    length = shard_size(size, place.blocks, ranks, rank)
-    return _cut(tensor, place, ranks)[rank].narrow(place.dim, 0, length)
+def _slice(tensor: torch.Tensor, placement: PlacementInfo, ranks: int, rank: int) -> torch.Tensor:
+    size = tensor.size(placement.dim)
+    if placement.is_contiguous:
+        return tensor.narrow(placement.dim, *chunk(size, ranks, rank))
+    length = shard_size(size, placement.split_factor, ranks, rank)
+    return _cut(tensor, placement, ranks)[rank].narrow(placement.dim, 0, length)
 
 
 def _pad(tensor: torch.Tensor, dim: int, size: int) -> torch.Tensor:
     extra = size - tensor.size(dim)
     if isinstance(extra, int) and extra == 0:
         return tensor
-    if surely(tensor.numel() == 0):  # older versions of torch refuse to pad it
+    if guard_or_false(tensor.numel() == 0):  # older versions of torch refuse to pad it
         return tensor.new_zeros((*tensor.shape[:dim], size, *tensor.shape[dim + 1 :]))
     return torch.nn.functional.pad(tensor, [0, 0] * (tensor.ndim - 1 - dim) + [0, extra])
 
 
-def _cut(tensor: torch.Tensor, place: Place, ranks: int) -> torch.Tensor:
+def _cut(tensor: torch.Tensor, placement: PlacementInfo, ranks: int) -> torch.Tensor:
     """Return every rank's shard, padded, along a new first dim."""
-    dim, size = place.dim, tensor.size(place.dim)
-    width = shard_size(size, place.blocks, ranks, 0)
-    if place.is_contiguous:
+    dim, size = placement.dim, tensor.size(placement.dim)
+    width = shard_size(size, placement.split_factor, ranks, 0)
+    if placement.is_contiguous:
         padded = _pad(tensor, dim, ranks * width)
     else:
         blank = tensor.new_zeros((*tensor.shape[:dim], ranks * width, *tensor.shape[dim + 1 :]))
-        padded = blank.index_copy(dim, _positions(size, place, ranks, tensor.device), tensor)
+        padded = blank.index_copy(dim, _positions(size, placement, ranks, tensor.device), tensor)
     return padded.unflatten(dim, (ranks, width)).movedim(dim, 0)
 
 
-def _join(pieces: torch.Tensor, place: Place, size: int) -> torch.Tensor:
+def _join(pieces: torch.Tensor, placement: PlacementInfo, size: int) -> torch.Tensor:
     """Undo `_cut`."""
-    dim = place.dim
+    dim = placement.dim
     padded = pieces.movedim(0, dim).flatten(dim, dim + 1)
-    if place.is_contiguous:
+    if placement.is_contiguous:
         return padded.narrow(dim, 0, size)
-    return padded.index_select(dim, _positions(size, place, pieces.size(0), pieces.device))
+    return padded.index_select(dim, _positions(size, placement, pieces.size(0), pieces.device))
 
 
-def _positions(size: int, place: Place, ranks: int, device: torch.device) -> torch.Tensor:
+def _positions(
+    size: int, placement: PlacementInfo, ranks: int, device: torch.device
+) -> torch.Tensor:
     """Return where each index of a strided dim lies when the padded shards stand in a row."""
     index = torch.arange(size, device=device)
-    if place.head_tail:
+    if placement.head_tail:
         half = size // ranks // 2
         own = index // half
         return torch.where(own < ranks, 2 * own, 4 * ranks - 1 - 2 * own) * half + index % half
-    length, full, rest = block_sizes(size, place.blocks)
+    length, full, rest = block_sizes(size, placement.split_factor)
     block, within = index // max(length, 1), index % max(length, 1)
     full_step = ceil_div(length, ranks)
     step = torch.where(block < full, full_step, ceil_div(rest, ranks))
     owner = within // step
     per_block = (length - owner * full_step).clamp(0, full_step)
-    return owner * shard_size(size, place.blocks, ranks, 0) + block * per_block + within % step
+    return (
+        owner * shard_size(size, placement.split_factor, ranks, 0)
+        + block * per_block
+        + within % step
+    )

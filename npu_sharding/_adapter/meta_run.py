@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from .._notation.signature import Arguments, ReadInfo, TensorInfo
-from .._planning.call import Rehearsal
+from .._planning.call import MetaResult
 from .._planning.plan import Plan
-from .._runtime.rank import RankRun
+from .._runtime.local_call import LocalCall
 from . import ops
 
 
@@ -44,7 +44,7 @@ def _without_values(x: TensorInfo) -> Tensor:
     return torch.empty(x.shape, dtype=x.dtype, device="meta").requires_grad_(x.requires_grad)
 
 
-class DryRun(NamedTuple):
+class MetaRun(NamedTuple):
     op: Any
 
     @property
@@ -54,9 +54,9 @@ class DryRun(NamedTuple):
     def returns(self, arguments: Arguments) -> Sequence[Any] | None:
         return ops.infer(self.op, arguments)
 
-    def rehearse(self, plan: Plan) -> Rehearsal | str:
+    def run_plan(self, plan: Plan) -> MetaResult | str:
         call, peers = plan.call, _Counting()
-        run = RankRun(plan, [0] * len(call.mesh), peers, empties={})
+        run = LocalCall(plan, [0] * len(call.mesh), peers, empty_shard_actions={})
 
         def described(value: Any) -> Any:
             if isinstance(value, (list, tuple)):
@@ -64,9 +64,9 @@ class DryRun(NamedTuple):
             return TensorInfo.of(value) if isinstance(value, Tensor) else value
 
         try:
-            with ops.unobserved(), torch.no_grad(), _WithoutMemory():
+            with ops.without_modes(), torch.no_grad(), _WithoutMemory():
                 metas = call.signature.map_tensors(_without_values, call.shard_arguments(run.sizes))
                 returns = described(call.signature.as_tuple(run.run(self.op, metas)))
         except Exception as error:  # it has no fake kernel, or it reads values
             return f"{type(error).__name__}: {error}".splitlines()[0]
-        return Rehearsal(returns, peers.reduced)
+        return MetaResult(returns, peers.reduced)

@@ -14,22 +14,21 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from .._notation.rules import PARTIAL, REPLICATE, Places
-from .._planning.routes import Move, Transfer, all_reduce_bytes
-from .._runtime.anchor import anchored
-from .._runtime.moves import sum_repeats
-from . import collectives, dtensors, internals
-from .record import hooks
+from .._notation.rules import PARTIAL, REPLICATE, PlacementInfos
+from .._planning.redistribution import Redistribution, Transfer, all_reduce_bytes
+from .._runtime.anchor import depending_on
+from .._runtime.redistribution import sum_repeats
+from . import collectives, dtensors, hooks, internals
 
 
 def announce(op: str, transfer: Transfer) -> None:
     """Tell `traffic()` and `strict()` of a collective that no plan counts, before it runs."""
-    for hook in hooks:
+    for hook in hooks.call_hooks:
         if on_move := getattr(hook, "on_move", None):
             on_move(op, transfer)
 
 
-class Announcing(collectives.OnMesh):
+class Announcing(collectives.MeshCollectives):
     """The collectives of a body whose bytes no plan counts. Each is announced as it comes."""
 
     def __init__(self, mesh: DeviceMesh, op: str) -> None:
@@ -42,24 +41,24 @@ class Announcing(collectives.OnMesh):
 
 
 def announce_all_reduce(op: str, name: str, tensor: Tensor, mesh: DeviceMesh, m: int) -> None:
-    if hooks:
+    if hooks.call_hooks:
         size = all_reduce_bytes(tensor.numel() * tensor.element_size(), mesh.size(m))
         announce(op, Transfer(name, "all-reduce", m, size))
 
 
-def home_of(source: Places, gradient: Places) -> Places:
+def home_of(source: PlacementInfos, gradient: PlacementInfos) -> PlacementInfos:
     """Return where a gradient goes for a tensor that came from `source`. A sum can wait."""
     pairs = zip(source, gradient, strict=True)
     return tuple(s if s.kind == "S" else g if g.kind == "P" else REPLICATE for s, g in pairs)
 
 
-def _as_labelled(places: Places) -> Places:
+def _as_labelled(placements: PlacementInfos) -> PlacementInfos:
     """Return the places that DTensor takes these for. It does not know the head-tail order."""
-    return tuple(place._replace(head_tail=False) for place in places)
+    return tuple(placement._replace(head_tail=False) for placement in placements)
 
 
 @dataclass(frozen=True)
-class Redistribution:
+class DifferentiableRedistribution:
     """How the tensor `name` of a call to `op` moves, and how its gradient comes back.
 
     Attributes:
@@ -80,15 +79,15 @@ class Redistribution:
     op: str
     name: str
     mesh: DeviceMesh
-    move: Move
+    move: Redistribution
     like: Sequence[Any] = ()
     is_announced: bool = True
     is_differentiable: bool = True
     is_view: bool = False
     is_anchored: bool = False
-    result_gradient: Places | None = None
-    input_gradient: Places | None = None
-    read_gradient: Callable[[Places], Places] | None = None
+    result_gradient: PlacementInfos | None = None
+    input_gradient: PlacementInfos | None = None
+    read_gradient: Callable[[PlacementInfos], PlacementInfos] | None = None
 
     def __call__(self, tensor: Tensor, before_backward: Callable[[], None] | None = None) -> Any:
         return together([self], [tensor], None, before_backward)[1][0]
@@ -106,79 +105,85 @@ class Redistribution:
 
     def backward(self, grad: Tensor, input_is_dtensor: bool, token: Tensor | None) -> Tensor:
         move, name = self.move, f"the gradient of {self.name}"
-        local, places = self._unwrapped(grad, name)
+        local, placements = self._unwrapped(grad, name)
         if self.is_anchored and token is not None:
-            local = anchored(local, [token])
+            local = depending_on(local, [token])
         if repeat := move.repeat:
             # Where the input was replicated, each rank's copies give a term. That spares a gather.
             summed_in = tuple(
                 PARTIAL if (home.kind, found.kind) == ("R", "S") else home
-                for home, found in zip(home_of(repeat.places, places), places, strict=True)
+                for home, found in zip(
+                    home_of(repeat.placements, placements), placements, strict=True
+                )
             )
-            to_copies = Move(move.final_shape, places, summed_in, move.mesh, pads=True)
-            local, places = self._carry(local, to_copies, name), summed_in
+            to_copies = Redistribution(
+                move.final_shape, placements, summed_in, move.mesh, pads=True
+            )
+            local, placements = self._carry(local, to_copies, name), summed_in
             if self.mesh.get_coordinate() is not None:
                 local = sum_repeats(local, repeat)
-        home = self.input_gradient or home_of(move.source, places)
-        local = self._carry(local, Move(move.shape, places, home, move.mesh), name)
+        home = self.input_gradient or home_of(move.source, placements)
+        local = self._carry(local, Redistribution(move.shape, placements, home, move.mesh), name)
         return self._wrap(local, home, move.shape) if input_is_dtensor else local
 
     def differentiable_backward(self, grad: Tensor, input_is_dtensor: bool) -> Tensor:
         """The backward pass under `create_graph=True`."""
         move = self.move
-        is_reordered = any(place.head_tail for place in (*move.source, *move.target))
+        is_reordered = any(placement.head_tail for placement in (*move.source, *move.target))
         if not (input_is_dtensor and isinstance(grad, DTensor)) or move.repeat or is_reordered:
             raise NotImplementedError(
                 f"{self.op} has no second derivative on DTensors. Drop create_graph."
             )
-        home = home_of(move.source, dtensors.places_of(dtensors.spec_of(grad)))
+        home = home_of(move.source, dtensors.placement_infos_of(dtensors.dtensor_spec_of(grad)))
         return redistribute(grad, home, self.op, f"the gradient of {self.name}")
 
-    def _unwrapped(self, grad: Tensor, name: str) -> tuple[Tensor, Places]:
+    def _unwrapped(self, grad: Tensor, name: str) -> tuple[Tensor, PlacementInfos]:
         """Return this rank's part of the result's gradient, and its true places."""
-        move, local = self.move, collectives.waited(dtensors.local_of(grad))
+        move, local = self.move, collectives.wait(dtensors.local_of(grad))
         if self.result_gradient is not None:
             return local, self.result_gradient
-        places = (REPLICATE,) * self.mesh.ndim
+        placements = (REPLICATE,) * self.mesh.ndim
         if isinstance(grad, DTensor):
-            places = dtensors.places_of(dtensors.spec_of(grad))
+            placements = dtensors.placement_infos_of(dtensors.dtensor_spec_of(grad))
         if self.read_gradient:
-            return local, self.read_gradient(places)
+            return local, self.read_gradient(placements)
         if (labels := _as_labelled(move.target)) == move.target:
-            return local, places
+            return local, placements
         # Whatever DTensor did with the gradient went by the labels. Undo that first.
-        home = home_of(labels, places)
-        local = self._carry(local, Move(move.final_shape, places, home, move.mesh), name)
-        return local, home_of(move.target, places)
+        home = home_of(labels, placements)
+        local = self._carry(
+            local, Redistribution(move.final_shape, placements, home, move.mesh), name
+        )
+        return local, home_of(move.target, placements)
 
-    def _carry(self, local: Tensor, move: Move, name: str | None) -> Tensor:
+    def _carry(self, local: Tensor, move: Redistribution, name: str | None) -> Tensor:
         if (rank := self.mesh.get_coordinate()) is None or move.changes_nothing:
             return local
-        if hooks and name:
+        if hooks.call_hooks and name:
             for transfer in move.transfers(name, local.dtype.itemsize):
                 announce(self.op, transfer)
-        return collectives.carry(local, move, self.mesh, rank)
+        return collectives.redistribute_local(local, move, self.mesh, rank)
 
-    def _wrap(self, local: Tensor, places: Places, shape: Sequence[int]) -> DTensor:
-        spec = dtensors.make_spec(self.mesh, places, shape, local.dtype, self.like)
+    def _wrap(self, local: Tensor, placements: PlacementInfos, shape: Sequence[int]) -> DTensor:
+        spec = dtensors.make_dtensor_spec(self.mesh, placements, shape, local.dtype, self.like)
         return dtensors.wrap(local.contiguous(), spec)
 
 
 def redistribute(
-    tensor: DTensor, target: Places, op: str, name: str, is_announced: bool = True
+    tensor: DTensor, target: PlacementInfos, op: str, name: str, is_announced: bool = True
 ) -> DTensor:
     """Return the tensor in these places. Its gradient goes back to the shards that it came from."""
     if any(map(dtensors.is_masked, tensor.placements)):
         dtensors.unmask(tensor)
-    spec = dtensors.spec_of(tensor)
-    if (source := dtensors.places_of(spec)) == target:
+    spec = dtensors.dtensor_spec_of(tensor)
+    if (source := dtensors.placement_infos_of(spec)) == target:
         return tensor
-    move = Move(spec.shape, source, target, tuple(spec.mesh.shape))
-    return Redistribution(op, name, spec.mesh, move, [spec], is_announced)(tensor)
+    move = Redistribution(spec.shape, source, target, tuple(spec.mesh.shape))
+    return DifferentiableRedistribution(op, name, spec.mesh, move, [spec], is_announced)(tensor)
 
 
 def together(
-    redistributions: Sequence[Redistribution],
+    redistributions: Sequence[DifferentiableRedistribution],
     tensors: Sequence[Tensor],
     token: Tensor | None,
     before_backward: Callable[[], None] | None = None,
@@ -230,5 +235,5 @@ class _Redistribute(torch.autograd.Function):
                 needs.append(dtensors.local_of(grad))
             results.append(grad if is_needed else None)
         has_token = needs and ctx.needs_input_grad[2]
-        token = anchored(torch.empty(0, device=ctx.device), needs) if has_token else None
+        token = depending_on(torch.empty(0, device=ctx.device), needs) if has_token else None
         return None, None, token, *results

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from .._errors import SpecError, suggest
-from .._notation.binding import surely
-from .._notation.rules import REPLICATE, Places
-from .._notation.signature import Arguments, TensorInfo, call_by_name, get, put
+from .._notation.binding import guard_or_false
+from .._notation.rules import REPLICATE, PlacementInfos
+from .._notation.signature import Arguments, TensorInfo, call_by_name, get_item, set_item
 from .._planning.plan import Plan
-from .anchor import anchored
+from .anchor import depending_on
 from .collectives import Collectives
 
 _REDUCTIONS = ("sum", "max", "min")
@@ -26,11 +26,11 @@ _REDUCTIONS = ("sum", "max", "min")
 
 class Output(NamedTuple):
     local: Tensor
-    places: Places
+    placements: PlacementInfos
     shape: tuple[int, ...]
 
 
-class RankRun:
+class LocalCall:
     """`empty` lists the dims of which this rank's shard is empty, and `borrowed` those of them
     for which it runs on the first rank's first slice. What it makes of that is dropped, but for an
     output that is the same on all shards."""
@@ -40,12 +40,14 @@ class RankRun:
         plan: Plan,
         rank: Sequence[int],
         peers: Collectives,
-        empties: dict[str, str] | None = None,
+        empty_shard_actions: dict[str, str] | None = None,
     ) -> None:
         self.plan, self.rank, self.peers = plan, rank, peers
         self.sizes = plan.local_sizes(rank)
-        self._empties = ways = plan.empties if empties is None else empties
-        self.empty = [dim for dim in ways if surely(self.sizes[dim] == 0)]
+        self._empties = ways = (
+            plan.empty_shard_actions if empty_shard_actions is None else empty_shard_actions
+        )
+        self.empty = [dim for dim in ways if guard_or_false(self.sizes[dim] == 0)]
         self._skips = any(ways[dim] == "skip" for dim in self.empty)
         self.borrowed = [dim for dim in self.empty if ways[dim] == "borrow" and not self._skips]
         self.sizes.update(dict.fromkeys(self.borrowed, 1))
@@ -67,7 +69,7 @@ class RankRun:
         arguments.update(self.size_arguments)
         if self.empty:
             slots = self.plan.call.expanded.inputs
-            self.received += [get(arguments, slot.key, slot.index) for slot in slots]
+            self.received += [get_item(arguments, slot.key, slot.index) for slot in slots]
         for dim in (dim for dim, way in self._empties.items() if way == "borrow"):
             self._borrow(dim, arguments)
 
@@ -88,12 +90,12 @@ class RankRun:
         ):
             if slot.source is None:
                 shape = getattr(
-                    self.plan.rehearsal and self.plan.rehearsal.returns[slot.key], "shape", ()
+                    self.plan.meta_result and self.plan.meta_result.returns[slot.key], "shape", ()
                 )
                 results[slot.key] = None if shape in ((), (0,)) else results[slot.key]
             elif slot.operand.role == "alias" and results[slot.key] is None:
                 source = expanded.inputs[slot.source]
-                results[slot.key] = get(arguments, source.key, source.index).clone()
+                results[slot.key] = get_item(arguments, source.key, source.index).clone()
         return self.plan.call.signature.as_result(results)
 
     def call(self, op: Callable[..., Any], arguments: Arguments) -> Any:
@@ -109,20 +111,20 @@ class RankRun:
         call = self.plan.call
         for i, slot in enumerate(call.expanded.inputs):
             for d in (d for d, factors in enumerate(call.binding.factors[i]) if dim in factors):
-                own = get(arguments, slot.key, slot.index)
+                own = get_item(arguments, slot.key, slot.index)
                 first = own.detach().narrow(d, 0, 0 if dim in self.empty else 1)
                 if dim in self.empty:
                     first = first.new_zeros((*own.shape[:d], 1, *own.shape[d + 1 :]))
-                for m in () if surely(first.numel() == 0) else self.plan.cuts[dim]:
+                for m in () if guard_or_false(first.numel() == 0) else self.plan.splits[dim]:
                     first = self.peers.all_gather(first, m)[0]
                 self.received.append(first)
                 if dim in self.borrowed:  # joined to its own shard, so that gradients reach that
-                    put(arguments, slot.key, slot.index, torch.cat((own, first), d))
+                    set_item(arguments, slot.key, slot.index, torch.cat((own, first), d))
 
     def _without_kernel(self, arguments: Arguments) -> Any:
         """Make the results of an empty shard: empty too, or terms that change nothing."""
         plan, call = self.plan, self.plan.call
-        tensors = [get(arguments, slot.key, slot.index) for slot in call.expanded.inputs]
+        tensors = [get_item(arguments, slot.key, slot.index) for slot in call.expanded.inputs]
 
         def make(position: int, index: int | None, info: Any) -> Any:
             if not isinstance(info, TensorInfo):
@@ -135,29 +137,31 @@ class RankRun:
                 sizes = zip(call.shape(slot, self.sizes), shape, strict=False)
                 shape[: len(slot.dims)] = [found if said is None else said for said, found in sizes]
             blank = tensors[0].new_empty(shape, dtype=info.dtype)
-            return _neutral(blank, next((p.op for p in plan.outputs[n] if p.op), "sum"))
+            return _neutral(
+                blank, next((p.reduce_op for p in plan.outputs[n] if p.reduce_op), "sum")
+            )
 
-        assert plan.rehearsal is not None  # or the plan would borrow
+        assert plan.meta_result is not None  # or the plan would borrow
         return call.signature.as_result(
             [
                 [make(n, i, item) for i, item in enumerate(value)]
                 if kind == "tensors"
                 else make(n, None, value)
                 for n, (kind, value) in enumerate(
-                    zip(call.signature.returns, plan.rehearsal.returns, strict=True)
+                    zip(call.signature.returns, plan.meta_result.returns, strict=True)
                 )
             ]
         )
 
-    def settle(self, position: int, index: int | None, tensor: Tensor) -> Output:
+    def describe_output(self, position: int, index: int | None, tensor: Tensor) -> Output:
         """Hold a tensor that `run` returned against the pattern, and find its place and shape."""
         call = self.plan.call
         n = slot_number(self.plan, position, index)
-        slot, places = call.expanded.outputs[n], self.plan.outputs[n]
+        slot, placements = call.expanded.outputs[n], self.plan.outputs[n]
         local, expected = tensor.shape, call.shape(slot, self.sizes)
         fits = len(local) == len(expected) or (slot.open and len(local) > len(expected))
         if slot.optional and _is_placeholder(tensor, expected, fits):
-            return Output(tensor, (REPLICATE,) * len(places), tuple(tensor.shape))
+            return Output(tensor, (REPLICATE,) * len(placements), tuple(tensor.shape))
         pairs = zip(local, expected, strict=False)
         if not fits or any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs):
             raise SpecError(
@@ -169,13 +173,13 @@ class RankRun:
         shape = tuple([a if b is None else b for a, b in zip(local, known, strict=True)])
         needs = [tensor, *self.received]
         for dim in self.borrowed:
-            place = places[self.plan.cuts[dim][0]]
-            if place.kind == "S":
-                tensor = tensor.narrow(place.dim, 0, 0).clone()
-            elif place.kind == "P":
-                tensor = _neutral(tensor, place.op)
+            placement = placements[self.plan.splits[dim][0]]
+            if placement.kind == "S":
+                tensor = tensor.narrow(placement.dim, 0, 0).clone()
+            elif placement.kind == "P":
+                tensor = _neutral(tensor, placement.reduce_op)
         tensor = tensor.contiguous()
-        return Output(anchored(tensor, needs) if self.received else tensor, places, shape)
+        return Output(depending_on(tensor, needs) if self.received else tensor, placements, shape)
 
 
 def _neutral(tensor: Tensor, op: str) -> Tensor:
@@ -209,16 +213,16 @@ def _is_placeholder(tensor: torch.Tensor, expected: Sequence[Any], fits: bool) -
     """Kernels return a 0-dim or an empty tensor for an output that they leave out."""
     if tensor.ndim == 0:
         return not fits
-    is_empty = tensor.ndim == 1 and surely(tensor.shape[0] == 0)
+    is_empty = tensor.ndim == 1 and guard_or_false(tensor.shape[0] == 0)
     return is_empty and not (
-        fits and (not expected or expected[0] is None or surely(expected[0] == 0))
+        fits and (not expected or expected[0] is None or guard_or_false(expected[0] == 0))
     )
 
 
 class Part:
     """What a `Body` knows of its rank. Dims are named as in the pattern."""
 
-    def __init__(self, run: RankRun) -> None:
+    def __init__(self, run: LocalCall) -> None:
         self._run, self._plan = run, run.plan
 
     def _dims(self, name: str) -> list[str]:
@@ -234,7 +238,7 @@ class Part:
         return math.prod(self._plan.call.binding.sizes[name] for name in self._dims(dim))
 
     def splits(self, dim: str) -> bool:
-        return any(name in self._plan.cuts for name in self._dims(dim))
+        return any(name in self._plan.splits for name in self._dims(dim))
 
     def ranks(self, dim: str) -> int:
         """Return among how many ranks a dim is split."""
@@ -254,7 +258,7 @@ class Part:
         return (
             [(0, 1)]
             if names[0] in self._run.borrowed
-            else self._plan.runs(names[0], self._run.rank)
+            else self._plan.ranges(names[0], self._run.rank)
         )
 
     def offset(self, dim: str) -> int:

@@ -7,25 +7,14 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from .._notation.rules import Places
+from .._notation.rules import PlacementInfos
 from .._notation.signature import Arguments
 from .._notation.spec import Spec
 from .._planning.call import GlobalCall
-from .._planning.chunks import Mesh
-from .._planning.plan import Plan
-from .._planning.search import choose
-from . import internals, ops
-from .dry_run import DryRun
+from .._planning.chunks import MeshShape
+from . import hooks, internals, ops
+from .meta_run import MetaRun
 
-#: Tells which ops run fully replicated, by their names; set by the fallback switch.
-fallbacks: list[Callable[[str], bool]] = []
-#: Each gets every new plan, and may refuse it by raising `ShardingError`.
-plan_checks: list[Callable[[Plan], None]] = []
-
-#: A tool's way around each call: hook(prepared, arguments, proceed) returns what proceed() does.
-#: One with a method `on_move(op, transfer)` also hears of the bytes that no plan counts.
-Hook = Callable[[Any, Arguments, Callable[[], Any]], Any]
-hooks: list[Hook] = []
 #: True while a handler other than ours runs, and must be given the strategy that came with it.
 in_other_handler: ContextVar[bool] = ContextVar("in_other_handler", default=False)
 
@@ -67,20 +56,12 @@ class Registration(NamedTuple):
                 table[op] = value
 
 
-def plan_for(call: GlobalCall) -> Plan:
-    """Choose the plan that a call on DTensors runs."""
-    plan = choose(call)
-    for check in plan_checks:
-        check(plan)
-    return plan
-
-
 def has_rule(op: ops.Op) -> bool:
     return Registration.read(op).is_a_rule or op in internals.rules
 
 
 @dataclass(eq=False)
-class OpRecord:
+class RegistryEntry:
     op: ops.Op
     spec: Spec
     reference: Callable[..., Any] | None = None  # the op's formula; it takes the op's arguments
@@ -99,10 +80,10 @@ class OpRecord:
 
     @property
     def is_replicated(self) -> bool:
-        return any(matches(self.spec.signature.name) for matches in fallbacks)
+        return any(matches(self.spec.signature.name) for matches in hooks.fallbacks)
 
     def call(
-        self, arguments: Arguments, mesh: Mesh, places: tuple[Places, ...]
+        self, arguments: Arguments, mesh: MeshShape, placements: tuple[PlacementInfos, ...]
     ) -> GlobalCall | None:
         """Bind a call whose tensors are `TensorInfo`. Return None if the previous rule gets it."""
         spec = self.spec
@@ -116,7 +97,7 @@ class OpRecord:
             else:
                 form = spec.replicated_form(arguments, form.kernel if form else None)
         return GlobalCall(
-            form, spec.bind(form, arguments), arguments, mesh, places, DryRun(self.op)
+            form, spec.bind(form, arguments), arguments, mesh, placements, MetaRun(self.op)
         )
 
     def beneath(self) -> Registration:

@@ -9,9 +9,9 @@ from functools import lru_cache
 from operator import mul
 from typing import NamedTuple
 
-from .._notation.binding import surely
-from .._notation.rules import PARTIAL, REPLICATE, Place, Places
-from .chunks import Mesh, local_shape
+from .._notation.binding import guard_or_false
+from .._notation.rules import PARTIAL, REPLICATE, PlacementInfo, PlacementInfos
+from .chunks import MeshShape, local_shape
 
 LINEAR_OPS = ("sum", "avg")
 #: In the order of preference: what shrinks a tensor comes before what grows it.
@@ -25,7 +25,7 @@ _KINDS = (
     "make-partial",
 )
 _LOCAL = ("slice", "pad", "make-partial")
-_Cut = tuple[int, Place]  # a mesh dim, and how it cuts what the cuts before it have left
+_Cut = tuple[int, PlacementInfo]  # a mesh dim, and how it cuts what the cuts before it have left
 
 
 class Step(NamedTuple):
@@ -37,10 +37,10 @@ class Step(NamedTuple):
 
     kind: str
     mesh_dim: int
-    before: Places
-    after: Places
-    old: Place
-    new: Place
+    before: PlacementInfos
+    after: PlacementInfos
+    old: PlacementInfo
+    new: PlacementInfo
 
     @property
     def communicates(self) -> bool:
@@ -63,13 +63,13 @@ class Repeat(NamedTuple):
     axis: int
     width: int
     times: int
-    places: Places
+    placements: PlacementInfos
 
     def shape_after(self, shape: Sequence[int]) -> tuple[int, ...]:
         return (*shape[: self.axis], shape[self.axis] * self.times, *shape[self.axis + 1 :])
 
 
-class Move:
+class Redistribution:
     """The way of a tensor of global `shape` from `source` to `target`.
 
     It is one route. With a `repeat` it is two, and the slices are repeated between them.
@@ -78,9 +78,9 @@ class Move:
     def __init__(
         self,
         shape: Sequence[int],
-        source: Places,
-        target: Places,
-        mesh: Mesh,
+        source: PlacementInfos,
+        target: PlacementInfos,
+        mesh: MeshShape,
         repeat: Repeat | None = None,
         pads: bool = False,
     ) -> None:
@@ -89,9 +89,9 @@ class Move:
         self.final_shape = shape
         self.before_repeat: tuple[Step, ...] = ()
         if repeat:
-            self.before_repeat = route(source, repeat.places, mesh, shape)
-            self.final_shape, source = repeat.shape_after(shape), repeat.places
-        self.steps = route(source, target, mesh, self.final_shape, pads)
+            self.before_repeat = redistribution_steps(source, repeat.placements, mesh, shape)
+            self.final_shape, source = repeat.shape_after(shape), repeat.placements
+        self.steps = redistribution_steps(source, target, mesh, self.final_shape, pads)
 
     @property
     def changes_nothing(self) -> bool:
@@ -110,15 +110,19 @@ class Move:
         ]
 
 
-def effective(places: Places, mesh: Mesh) -> Places:
+def effective(placements: PlacementInfos, mesh: MeshShape) -> PlacementInfos:
     """On a mesh dim of one rank, every placement holds the whole."""
     if 1 not in mesh:
-        return places
-    return tuple(REPLICATE if size == 1 else p for p, size in zip(places, mesh, strict=True))
+        return placements
+    return tuple(REPLICATE if size == 1 else p for p, size in zip(placements, mesh, strict=True))
 
 
-def route(
-    source: Places, target: Places, mesh: Mesh, shape: Sequence[int] = (), pads: bool = False
+def redistribution_steps(
+    source: PlacementInfos,
+    target: PlacementInfos,
+    mesh: MeshShape,
+    shape: Sequence[int] = (),
+    pads: bool = False,
 ) -> tuple[Step, ...]:
     """With the tensor's `shape`, a strided shard may be found to be a cut within later ones.
 
@@ -132,65 +136,69 @@ def route(
     )
 
 
-def _even_dims(places: Places, mesh: Mesh, shape: Sequence[int]) -> frozenset[int]:
+def _even_dims(placements: PlacementInfos, mesh: MeshShape, shape: Sequence[int]) -> frozenset[int]:
     """Return the dims with a strided shard whose size divides among all ranks that cut them."""
     found = set()
-    for dim in {place.dim for place in places if place.blocks > 1 and shape}:
-        ranks = math.prod(n for n, place in zip(mesh, places, strict=True) if place.dim == dim)
-        if surely(shape[dim] % ranks == 0):
+    for dim in {placement.dim for placement in placements if placement.split_factor > 1 and shape}:
+        ranks = math.prod(
+            n for n, placement in zip(mesh, placements, strict=True) if placement.dim == dim
+        )
+        if guard_or_false(shape[dim] % ranks == 0):
             found.add(dim)
     return frozenset(found)
 
 
-def _cuts(dim: int, places: Places, mesh: Mesh, is_even: bool) -> list[_Cut]:
+def _cuts(dim: int, placements: PlacementInfos, mesh: MeshShape, is_even: bool) -> list[_Cut]:
     """Return the cuts of a dim, outermost first.
 
     Mesh dims cut from left to right. But where all shards are equal, a split factor can say that
     a cut lies within later ones: it is then the number of their ranks. FSDP2 shards a
     tensor-parallel weight so.
     """
-    written = [(m, place) for m, place in enumerate(places) if place.dim == dim]
-    if not is_even or any(place.head_tail for _, place in written):
+    written = [(m, placement) for m, placement in enumerate(placements) if placement.dim == dim]
+    if not is_even or any(placement.head_tail for _, placement in written):
         return written
     order: list[_Cut] = []
-    for m, place in reversed(written):
+    for m, placement in reversed(written):
         outer_ranks = list(itertools.accumulate((mesh[k] for k, _ in order), mul, initial=1))
-        if place.blocks not in outer_ranks:
+        if placement.split_factor not in outer_ranks:
             return written
-        order.insert(outer_ranks.index(place.blocks), (m, Place("S", dim)))
+        order.insert(outer_ranks.index(placement.split_factor), (m, PlacementInfo("S", dim)))
     return order
 
 
-def _as_places(state: Sequence[Place], cuts: dict[int, list[_Cut]], mesh: Mesh) -> Places:
+def _as_places(
+    state: Sequence[PlacementInfo], splits: dict[int, list[_Cut]], mesh: MeshShape
+) -> PlacementInfos:
     """Undo `_cuts`: spell the order of each dim's cuts with split factors."""
-    places = list(state)
-    for order in cuts.values():
-        for position, (m, place) in enumerate(order):
+    placements = list(state)
+    for order in splits.values():
+        for position, (m, placement) in enumerate(order):
             outer_ranks = math.prod(mesh[k] for k, _ in order[:position] if k > m)
-            places[m] = place._replace(blocks=place.blocks * outer_ranks)
-    return tuple(places)
+            placements[m] = placement._replace(split_factor=placement.split_factor * outer_ranks)
+    return tuple(placements)
 
 
 @lru_cache(maxsize=4096)
 def _route(
-    source: Places,
-    target: Places,
-    mesh: Mesh,
+    source: PlacementInfos,
+    target: PlacementInfos,
+    mesh: MeshShape,
     even_in_source: frozenset[int],
     even_in_target: frozenset[int],
     pads: bool,
 ) -> tuple[Step, ...]:
     """Take cuts off each dim until the rest are the first of the target's, then add the target's
     others. No step undoes another, so there are at most two for each mesh dim."""
-    dims = {place.dim for place in (*source, *target) if place.kind == "S"}
+    dims = {placement.dim for placement in (*source, *target) if placement.kind == "S"}
     have = {dim: _cuts(dim, source, mesh, dim in even_in_source) for dim in dims}
     want = {dim: _cuts(dim, target, mesh, dim in even_in_target) for dim in dims}
     state, goals = list(source), list(target)
-    for places, cuts in ((state, have), (goals, want)):
-        for m, place in itertools.chain(*cuts.values()):
-            places[m] = place
+    for placements, splits in ((state, have), (goals, want)):
+        for m, placement in itertools.chain(*splits.values()):
+            placements[m] = placement
 
-    def preference(option: tuple[int, str, Place]) -> tuple[int, bool, int]:
+    def preference(option: tuple[int, str, PlacementInfo]) -> tuple[int, bool, int]:
         """Among gathers, those that clear the way for a new shard go first."""
         m, kind, _ = option
         awaited = {goal.dim for now, goal in zip(state, goals, strict=True) if now != goal}
@@ -217,12 +225,12 @@ def _route(
 
 def _next_change(
     m: int,
-    now: Place,
-    goal: Place,
+    now: PlacementInfo,
+    goal: PlacementInfo,
     have: dict[int, list[_Cut]],
     want: dict[int, list[_Cut]],
     pads: bool,
-) -> tuple[str, Place] | None:
+) -> tuple[str, PlacementInfo] | None:
     """Return what mesh dim `m` can do now, and its place after that."""
     can_cut = goal.kind == "S" and _starts_with(want[goal.dim], [*have[goal.dim], (m, goal)])
     if now.kind == "S":
@@ -236,20 +244,20 @@ def _next_change(
         return None
     if goal.kind == "S":
         return ("slice" if now.kind == "R" else "reduce-scatter", goal) if can_cut else None
-    if now.kind == "R" or (now.op in LINEAR_OPS and goal.op in LINEAR_OPS):
+    if now.kind == "R" or (now.reduce_op in LINEAR_OPS and goal.reduce_op in LINEAR_OPS):
         return "make-partial", goal
     return "all-reduce", REPLICATE
 
 
-def _starts_with(cuts: list[_Cut], first: list[_Cut]) -> bool:
-    return cuts[: len(first)] == first
+def _starts_with(splits: list[_Cut], first: list[_Cut]) -> bool:
+    return splits[: len(first)] == first
 
 
 def all_reduce_bytes(size: int, ranks: int) -> int:
     return 2 * (ranks - 1) * size // ranks
 
 
-def step_bytes(step: Step, shape: Sequence[int], itemsize: int, mesh: Mesh) -> int:
+def step_bytes(step: Step, shape: Sequence[int], itemsize: int, mesh: MeshShape) -> int:
     """Return what the busiest rank sends in a ring collective, with chunks padded to one size."""
     if not step.communicates:
         return 0
