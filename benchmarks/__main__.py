@@ -10,7 +10,7 @@ import torch
 
 import npu_sharding
 from benchmarks import attention, host_time, planner_gap, references
-from tests.support.processes import torchrun
+from devtools.processes import torchrun
 
 
 def table(title, header, rows):

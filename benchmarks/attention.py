@@ -15,8 +15,8 @@ from torch.distributed.tensor import Replicate, Shard
 
 import npu_sharding
 from benchmarks.bytes_sent import Arrive
-from benchmarks.host_time import fake_mesh, placed
-from benchmarks.wire import Wire
+from devtools.fake_mesh import fake_mesh, placed
+from devtools.wire import Wire
 from npu_sharding._adapter import sequence
 from npu_sharding._tools.harness.assertion import distribute
 

@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
 import npu_sharding
-from benchmarks.wire import Wire
+from devtools.wire import Wire
 from npu_sharding import moe
 from npu_sharding._tools.harness.assertion import distribute
 

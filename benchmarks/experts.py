@@ -19,10 +19,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-from benchmarks.wire import Wire
+from devtools.processes import torchrun
+from devtools.wire import Wire
 from npu_sharding import moe
 from npu_sharding._adapter.collectives import all_to_all
-from tests.support.processes import torchrun
 
 npu = torch.ops.npu
 EXPERTS, TOP_K, HIDDEN = 64, 8, 1024

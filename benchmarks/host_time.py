@@ -2,40 +2,23 @@
 
 import ctypes
 import itertools
-import math
 import os
 import statistics
 import subprocess
 import sys
 import time
 from collections import defaultdict
-from contextlib import contextmanager
 
 import torch
-import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
-from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.distributed.tensor import Partial, Replicate, Shard
 
 import npu_sharding
+from devtools.fake_mesh import fake_mesh, placed
 from npu_sharding._planning import redistribution, search
 
 npu, R, P, S = torch.ops.npu, Replicate(), Partial(), Shard
 # Counted for each op and mesh, to keep the kernels short: their noise would drown the host time.
 _lengths = defaultdict(lambda: itertools.count(5))
-
-
-@contextmanager
-def fake_mesh(*shape):
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=math.prod(shape))
-    try:
-        yield init_device_mesh("cpu", shape)
-    finally:
-        dist.destroy_process_group()
-
-
-def placed(mesh, local, placements=None):
-    return DTensor.from_local(local, mesh, placements or [R] * mesh.ndim)
 
 
 def norm(mesh, length, placements):

@@ -6,9 +6,9 @@ import pytest
 import torch
 from hypothesis import settings
 from support import wheels
-from support.processes import launcher, started
 
 import npu_sharding
+from devtools.processes import launcher, started
 from npu_sharding._adapter import registry
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

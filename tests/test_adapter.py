@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.experimental import register_sharding
 
 import npu_sharding
-from benchmarks.host_time import fake_mesh, placed
+from devtools.fake_mesh import fake_mesh, placed
 from npu_sharding import ShardingError, SpecError, debug, spec
 from npu_sharding._adapter import compiling, dtensors, internals, plan_cache, registry
 from npu_sharding._adapter.registry_entry import Registration

@@ -7,8 +7,8 @@ import sys
 import pytest
 import torch
 from support.plans import call_of
-from support.processes import ROOT
 
+from devtools.processes import ROOT
 from npu_sharding._notation.rules import rules_of
 from npu_sharding._tools.cli import main
 

@@ -2,7 +2,8 @@ import importlib.util
 
 import pytest
 from support.placing import torch_before
-from support.processes import ROOT, launcher, python, torchrun
+
+from devtools.processes import ROOT, launcher, python, torchrun
 
 pytestmark = pytest.mark.slow
 INTERPRET = {"TRITON_INTERPRET": "1"}

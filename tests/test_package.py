@@ -7,7 +7,8 @@ import subprocess
 import zipfile
 
 import pytest
-from support.processes import ROOT, python
+
+from devtools.processes import ROOT, python
 
 USE = """
 import op_specs, torch, npu_sharding

@@ -5,8 +5,8 @@ import re
 from importlib.util import resolve_name
 
 import pytest
-from support.processes import ROOT
 
+from devtools.processes import ROOT
 from npu_sharding._adapter import registry
 
 PACKAGE = ROOT / "npu_sharding"

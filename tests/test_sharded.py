@@ -10,7 +10,7 @@ from support.placing import S
 from torch import Tensor
 
 import npu_sharding
-from benchmarks.host_time import fake_mesh, placed
+from devtools.fake_mesh import fake_mesh, placed
 from npu_sharding import Body, ShardingError, SpecError, sharded
 from npu_sharding._adapter import plan_cache, registry
 from npu_sharding._tools.cli.listing import record_of

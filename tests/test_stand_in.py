@@ -9,10 +9,10 @@ import pytest
 import torch
 from support.device_kernels import replaced_kernels
 from support.placing import torch_before
-from support.processes import torchrun
 from torch.utils.checkpoint import checkpoint
 
 import npu_sharding
+from devtools.processes import torchrun
 from npu_sharding._stand_in import reason_to_skip
 from npu_sharding._tools.cli.commands import main
 

@@ -1,7 +1,8 @@
 """Launch the distributed tests, and the harness on tests that fail."""
 
 import pytest
-from support.processes import torchrun
+
+from devtools.processes import torchrun
 
 
 def test_distributed_suite(distributed_suite):

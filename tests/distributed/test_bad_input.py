@@ -9,7 +9,7 @@ from support.device_kernels import chip_kernels
 from support.placing import P, R, S, place
 from torch.distributed.tensor import Partial
 
-from benchmarks.wire import Wire
+from devtools.wire import Wire
 from npu_sharding import ShardingError
 
 x, table, rows = torch.ones(4, 6, 8), torch.ones(4, 1, 8), torch.ones(8, 4)

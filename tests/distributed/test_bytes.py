@@ -9,7 +9,7 @@ from support.placing import P, R, S, place, strided, whole
 
 import npu_sharding
 from benchmarks.bytes_sent import CASES, measure
-from benchmarks.wire import Wire
+from devtools.wire import Wire
 from npu_sharding import debug
 from npu_sharding.testing import assert_matches_whole
 

@@ -10,7 +10,7 @@ from support.placing import P, R, S, assert_values, place, strided, torch_before
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.distributed.tensor.experimental import implicit_replication
 
-from benchmarks.wire import Wire
+from devtools.wire import Wire
 from npu_sharding import ShardingError
 from npu_sharding.testing import assert_matches_whole
 

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import npu_sharding
 from benchmarks.attention import CASES, round_trip
-from benchmarks.wire import Wire
+from devtools.wire import Wire
 from npu_sharding import ShardingError, debug
 from npu_sharding._adapter import internals
 from npu_sharding.testing import assert_matches_whole

@@ -13,7 +13,7 @@ from support import user_ops as my
 from support.calls import CALLS, leaf, npu
 from support.placing import P, R, S, place
 
-from benchmarks.wire import Wire
+from devtools.wire import Wire
 from npu_sharding import ShardingError, SpecError, debug, spec
 from npu_sharding._adapter import collectives, hooks, plan_cache
 from npu_sharding._tools.watch.replay import replay

@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from support.calls import leaf, npu
 from support.device_kernels import device_kernels, replaced_kernels
 from support.placing import P, R, S, assert_values, place, strided, whole
-from support.processes import ROOT
 from torch import Tensor
 from torch.distributed.tensor import Partial
 from torch.library import custom_op
 
-from benchmarks.wire import Wire
+from devtools.processes import ROOT
+from devtools.wire import Wire
 from npu_sharding import Body, ShardingError, SpecError, spec
 from npu_sharding._tools.watch.diagnosis import gather
 from npu_sharding.testing import assert_matches_whole

@@ -3,7 +3,7 @@ import torch.nn.functional as F
 from support.calls import leaf
 from support.placing import S, assert_values, place, torch_before
 
-from benchmarks.wire import Wire
+from devtools.wire import Wire
 from examples.transformer import Config, Transformer, parallelize
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from support.placing import R, S, assert_values, place
 
-from benchmarks.wire import Wire
+from devtools.wire import Wire
 from npu_sharding._adapter import registry
 
 

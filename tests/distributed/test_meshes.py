@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.placing import P, S, assert_values, place
-from support.processes import ROOT
 
+from devtools.processes import ROOT
 from npu_sharding._tools.harness.ranks import default_device, world
 from npu_sharding.testing import assert_matches_whole
 

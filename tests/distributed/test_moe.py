@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from benchmarks.bytes_sent import expert_parallel
-from benchmarks.wire import Wire
+from devtools.wire import Wire
 from npu_sharding import ShardingError, moe
 
 EXPERTS, HIDDEN = 8, 6

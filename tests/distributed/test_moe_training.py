@@ -12,7 +12,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.fsdp import fully_shard
 
-from benchmarks.wire import Wire
+from devtools.wire import Wire
 from npu_sharding import ShardingError, moe
 from npu_sharding.moe import _row_check
 

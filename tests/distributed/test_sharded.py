@@ -12,7 +12,7 @@ from torch.distributed.tensor.experimental import implicit_replication
 from torch.utils.checkpoint import checkpoint
 
 import npu_sharding
-from benchmarks.wire import Wire
+from devtools.wire import Wire
 from npu_sharding import Body, ShardingError, debug, sharded
 from npu_sharding._adapter.redistribution import redistribute
 from npu_sharding._notation.rules import REPLICATE

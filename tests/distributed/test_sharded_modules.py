@@ -8,7 +8,7 @@ from support import user_ops as my
 from support.calls import leaf, npu
 from support.placing import S, assert_values, place, torch_before
 
-from benchmarks.wire import Wire
+from devtools.wire import Wire
 from npu_sharding import Body, ShardingError, debug, explain, sharded, spec
 
 rowwise = sharded("x: b d -> y: b d", split="b")

@@ -5,7 +5,7 @@ from support.calls import leaf, npu
 from support.placing import P, R, S, assert_values, place
 
 import npu_sharding
-from benchmarks.wire import Wire
+from devtools.wire import Wire
 from npu_sharding import ShardingError, spec
 from npu_sharding._adapter import internals
 from npu_sharding.testing import assert_matches_whole

@@ -8,7 +8,7 @@ from support import user_ops as my
 from support.placing import R, S
 
 import npu_sharding
-from benchmarks.host_time import fake_mesh, placed
+from devtools.fake_mesh import fake_mesh, placed
 from npu_sharding import Form, SpecError, explain, library, spec
 from npu_sharding._adapter import registry
 from npu_sharding._tools.cli.listing import record_of

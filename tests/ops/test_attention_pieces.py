@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import npu_sharding
-from benchmarks.host_time import fake_mesh, placed
+from devtools.fake_mesh import fake_mesh, placed
 from npu_sharding._adapter import registry
 from npu_sharding._notation.rules import REPLICATE, rules_of
 from npu_sharding._planning.plan import Plan

@@ -14,7 +14,7 @@ import torch
 from support.device_kernels import chip_kernels
 
 import npu_sharding
-from benchmarks.host_time import fake_mesh, placed
+from devtools.fake_mesh import fake_mesh, placed
 from npu_sharding import ShardingError
 from npu_sharding._adapter import registry
 from npu_sharding._tools.prove.samples import samples_of

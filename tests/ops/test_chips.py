@@ -10,7 +10,7 @@ from support.device_kernels import chip_kernels
 from torch.distributed.tensor import Shard
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.host_time import fake_mesh, placed
+from devtools.fake_mesh import fake_mesh, placed
 from npu_sharding._adapter import registry
 from npu_sharding._stand_in import reason_to_skip
 from npu_sharding._tools.cli.commands import main

@@ -7,7 +7,7 @@ import torch
 from support.calls import CALLS, leaf, npu
 from torch.autograd import forward_ad
 
-from benchmarks.host_time import fake_mesh, placed
+from devtools.fake_mesh import fake_mesh, placed
 from npu_sharding import SpecError, library
 from npu_sharding._adapter import registry
 from npu_sharding._adapter.autograd import make_kernel

@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from support.calls import npu
 from support.placing import S, torch_before
-from support.processes import ROOT
 from torch.distributed.tensor import distribute_tensor
 
-from benchmarks.host_time import fake_mesh, placed
-from benchmarks.wire import Wire
+from devtools.fake_mesh import fake_mesh, placed
+from devtools.processes import ROOT
+from devtools.wire import Wire
 from examples import transformer
 from npu_sharding import ShardingError
 from npu_sharding._adapter import registry

@@ -7,7 +7,7 @@ from support.placing import P, R, S
 from torch import Tensor
 
 import npu_sharding
-from benchmarks.host_time import fake_mesh, placed
+from devtools.fake_mesh import fake_mesh, placed
 from npu_sharding import Body, Form, ShardingError, check, library, moe, sharded, spec
 
 

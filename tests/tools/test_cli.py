@@ -5,9 +5,9 @@ import textwrap
 
 import pytest
 import torch
-from support.processes import python, started
 from support.user_ops import head_means
 
+from devtools.processes import python, started
 from npu_sharding import Form, ShardingError, sharded, spec
 from npu_sharding._adapter import hooks
 from npu_sharding._tools.cli import main

@@ -5,9 +5,9 @@ from contextlib import ExitStack
 
 import pytest
 import torch
-from support.processes import python, torchrun
 from support.user_ops import softmax, totals
 
+from devtools.processes import python, torchrun
 from npu_sharding import SpecError, debug, spec
 from npu_sharding._adapter import hooks, registry
 from npu_sharding._tools.cli import main
