@@ -17,19 +17,26 @@ from ._sharded import sharded
 
 if TYPE_CHECKING:
     from . import debug, moe
+    from ._planning.redistribution import Transfer
     from ._stand_in import stand_in
-    from ._tools.explain import explain
+    from ._tools.explain import Explanation, explain
     from ._tools.prove.check import check
-    from ._tools.prove.draft import draft
+    from ._tools.prove.draft import Draft, draft
+    from ._tools.prove.findings import Failure, Report
 
 __version__ = "0.2.0"
 __all__ = [
     "Body",
+    "Draft",
+    "Explanation",
+    "Failure",
     "Form",
     "Part",
+    "Report",
     "ShardingError",
     "SpecError",
     "TensorInfo",
+    "Transfer",
     "check",
     "debug",
     "disable",
@@ -41,7 +48,13 @@ __all__ = [
     "spec",
     "stand_in",
 ]
-_TOOLS = {
+#: The module of each name that is imported on first use.
+_LAZY = {
+    "Draft": "._tools.prove.draft",
+    "Explanation": "._tools.explain",
+    "Failure": "._tools.prove.findings",
+    "Report": "._tools.prove.findings",
+    "Transfer": "._planning.redistribution",
     "stand_in": "._stand_in",
     "check": "._tools.prove.check",
     "draft": "._tools.prove.draft",
@@ -51,8 +64,8 @@ _TOOLS = {
 
 def __getattr__(name: str) -> Any:
     """Import the tools on first use."""
-    if name in _TOOLS:
-        return getattr(importlib.import_module(_TOOLS[name], __name__), name)
+    if name in _LAZY:
+        return getattr(importlib.import_module(_LAZY[name], __name__), name)
     if name in ("debug", "moe", "testing"):
         return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -142,8 +142,8 @@ class _TracedPart(Part):
     def offset(self, dim: str) -> int:
         return self._numbers("offset", dim)[0]
 
-    def runs(self, dim: str) -> list[tuple[int, int]]:
-        numbers = self._numbers("runs", dim)
+    def ranges(self, dim: str) -> list[tuple[int, int]]:
+        numbers = self._numbers("ranges", dim)
         return [(numbers[i], numbers[i + 1]) for i in range(0, len(numbers), 2)]
 
     def all_reduce(self, tensor: Tensor, dim: str, op: str = "sum") -> Tensor:

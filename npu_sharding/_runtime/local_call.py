@@ -245,6 +245,10 @@ class Part:
         return math.prod(self._plan.call.mesh[m] for m in self._plan.mesh_dims(dim))
 
     def runs(self, dim: str) -> list[tuple[int, int]]:
+        """The same as `ranges`."""
+        return self.ranges(dim)
+
+    def ranges(self, dim: str) -> list[tuple[int, int]]:
         """Return the global start and the length of each stretch of a dim that this rank holds.
 
         There is just one, unless the shard is strided.
@@ -263,7 +267,7 @@ class Part:
 
     def offset(self, dim: str) -> int:
         """Return the global index at which this rank's shard of one dim starts."""
-        return next((start for start, _ in self.runs(dim)), self.size(dim))
+        return next((start for start, _ in self.ranges(dim)), self.size(dim))
 
     def all_reduce(self, tensor: Tensor, dim: str, op: str = "sum") -> Tensor:
         """Reduce a tensor by 'sum', 'max' or 'min' over the ranks that split `dim`."""

@@ -78,6 +78,7 @@ def test_options_of_body_and_what_a_part_tells(mesh):
 
     def centred(part, x):
         told.append((part.size("b"), part.offset("b"), part.runs("b"), part.ranks("b")))
+        assert part.ranges("b") == part.runs("b")
         assert part.splits("b")
         return x - part.all_reduce(x.sum(0), "b", op="sum") / part.size("b")
 

@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 from support import user_ops as my
+from torch.distributed.tensor import Shard
 
 import npu_sharding
+from devtools.fake_mesh import fake_mesh, placed
 from npu_sharding import debug
 from npu_sharding._tools.cli import main
 
@@ -184,3 +186,15 @@ def test_replay_file_that_the_release_wrote(capsys):
     assert (largest["actual"], largest["expected"], largest["difference"]) == (0.5, 0.25, 0.25)
     assert len(largest["index"]) == 2
     assert torch.load(HERE / "replay_1.pt", weights_only=True)["version"] == 1
+
+
+def test_types_of_the_tools_results_can_be_imported():
+    from npu_sharding import Draft, Explanation, Failure, Report, Transfer
+
+    npu_sharding.spec(my.softmax, "x: b d -> y: b d", split="d")
+    report = npu_sharding.check(my.softmax, torch.randn(4, 6))
+    assert (type(report), type(report.failures[0])) == (Report, Failure)
+    assert type(npu_sharding.draft(lambda x: -x, (torch.randn(4),))) is Draft
+    with fake_mesh(2) as mesh:
+        plan = npu_sharding.explain(my.softmax, placed(mesh, torch.ones(2, 6), [Shard(0)]))
+    assert (type(plan), type(plan.transfers[0])) == (Explanation, Transfer)
