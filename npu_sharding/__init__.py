@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ._adapter.registry import disable, enable
 from ._api import spec
@@ -12,7 +12,7 @@ from ._entry_points import load_entry_points as _load_entry_points
 from ._errors import ShardingError, SpecError
 from ._notation.form import Body, Form
 from ._notation.signature import TensorInfo
-from ._runtime.local_call import Part
+from ._runtime.part import Part
 from ._sharded import sharded
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ _LAZY = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     """Import the tools on first use."""
     if name in _LAZY:
         return getattr(importlib.import_module(_LAZY[name], __name__), name)

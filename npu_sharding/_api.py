@@ -8,32 +8,35 @@ from typing import Any
 
 from ._adapter import ops, registry
 from ._errors import SpecError, suggest
-from ._notation.form import Body, Form
+from ._notation.form import Body, Condition, Form, Kernel, When
 from ._notation.signature import Signature
-from ._notation.spec import Spec
+from ._notation.spec import Samples, Spec
+
+#: A pattern, a list of cases, or a function of the call that returns one of those.
+PatternLike = str | Form | Sequence[Form] | Callable[..., str | Form | None]
 
 
 def spec(
-    op: Any,
-    pattern: str | Sequence[Form] | Callable[..., str | Form | None],
+    op: object,
+    pattern: PatternLike,
     *,
     split: str = "",
     linear: str | Sequence[str] = (),
     sizes: Mapping[str, str] | None = None,
-    where: Callable[..., Any] | None = None,
+    where: Condition | None = None,
     body: Body | None = None,
-    kernel: Callable[..., Any] | None = None,
-    samples: Callable[[], Iterable[Any]] | None = None,
-    backward: Any = None,
-    reference: Callable[..., Any] | None = None,
-    when: Mapping[str, Any] | Callable[..., Any] | None = None,
-    requires: Callable[..., Any] | None = None,
-    unless: Callable[..., Any] | None = None,
+    kernel: Kernel | None = None,
+    samples: Samples | None = None,
+    backward: object = None,
+    reference: Kernel | None = None,
+    when: When | None = None,
+    requires: Condition | None = None,
+    unless: Condition | None = None,
     layouts: Mapping[str, Mapping[str, str]] | None = None,
     plain: str | Mapping[str, Callable[..., Sequence[int]]] = "",
     sequence: str = "",
     reads: str = "",
-    empty: Callable[..., Any] | None = None,
+    empty: Kernel | None = None,
 ) -> None:
     """Declare how an op shards, and register that with DTensor. See docs/notation.md.
 
@@ -66,35 +69,51 @@ def spec(
         SpecError: for a mistake in the spec. Nothing is registered then.
     """
     overload = ops.overload_of(op)
-    made = make_spec(
-        ops.signature_of(overload), pattern, split=split, linear=linear, sizes=sizes, where=where,
-        body=body, kernel=kernel, samples=samples, when=when, requires=requires, unless=unless,
-        layouts=layouts, plain=plain, sequence=sequence, reads=reads, empty=empty,
-    )  # fmt: skip
-    registry.declare(
-        overload, made, None if backward is None else ops.overload_of(backward), reference
+    declared = make_spec(
+        ops.signature_of(overload),
+        pattern,
+        split=split,
+        linear=linear,
+        sizes=sizes,
+        where=where,
+        body=body,
+        kernel=kernel,
+        samples=samples,
+        when=when,
+        requires=requires,
+        unless=unless,
+        layouts=layouts,
+        plain=plain,
+        sequence=sequence,
+        reads=reads,
+        empty=empty,
     )
+    backward_overload = None if backward is None else ops.overload_of(backward)
+    registry.declare(overload, declared, backward_overload, reference)
 
 
-def make_spec(signature: Signature, pattern: Any, **options: Any) -> Spec:
-    """Sort the options of `spec`, but for `backward` and `reference`, into a `Spec`."""
-    own = {name: options.pop(name, None) for name in ("samples", "requires", "unless", "reads")}
-    require_options(signature.name, options, also=own)
+def make_spec(signature: Signature, pattern: PatternLike, **options: Any) -> Spec:
+    """Sort the options of `spec`, except `backward` and `reference`, into a `Spec`."""
+    of_spec = {name: options.pop(name, None) for name in ("samples", "requires", "unless", "reads")}
+    require_options(signature.name, options, also=of_spec)
+    # Copy what the caller could change later.
     sizes, linear = options.get("sizes"), options.get("linear", ())
     options["sizes"] = dict(sizes) if isinstance(sizes, Mapping) else sizes or {}
     options["linear"] = tuple(linear) if isinstance(linear, list) else linear
     if callable(pattern):
-        return Spec(signature, Form("", **options), pattern, **own)
-    cases = [pattern] if isinstance(pattern, Form) else pattern
-    if not isinstance(cases, (list, tuple)):
-        return Spec(signature, Form(pattern, **options), **own)
-    if not cases or not all(isinstance(case, Form) for case in cases):
+        return Spec(signature, Form("", **options), function=pattern, **of_spec)
+    if isinstance(pattern, Form):
+        pattern = [pattern]
+    if not isinstance(pattern, (list, tuple)):  # `validate` reports one that is no string
+        return Spec(signature, Form(pattern, **options), **of_spec)  # type: ignore[arg-type]
+    if not pattern or not all(isinstance(case, Form) for case in pattern):
         raise SpecError(f"{signature.name}: the cases must be a list of one Form or more.")
-    return Spec(signature, Form("", **options), cases=tuple(cases), **own)
+    return Spec(signature, Form("", **options), cases=tuple(pattern), **of_spec)
 
 
 def require_options(op: str, names: Iterable[str], also: Iterable[str] = ()) -> None:
-    """Raise for a name that is no option of a `Form`."""
+    """Raise for a name that is no option of a `Form`. The hint may suggest those in `also` too."""
     known = [field.name for field in fields(Form)]
-    for name in (name for name in names if name not in known):
-        raise SpecError(f"{op}: {name}= is no option here. {suggest(name, [*known, *also])}")
+    for name in names:
+        if name not in known:
+            raise SpecError(f"{op}: {name}= is no option here. {suggest(name, [*known, *also])}")

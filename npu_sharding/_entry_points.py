@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Callable
 from importlib import metadata
 from importlib.machinery import ModuleSpec
-from typing import Any
 
 GROUP = "npu_sharding.specs"
 
@@ -39,9 +38,9 @@ def _after_import(spec: ModuleSpec, then: Callable[[], None]) -> None:
 
     Python has no hook for that. But its last step is to clear `_initializing` on the spec.
     """
-    base: Any = type(spec)
+    base = type(spec)
 
-    def set_attribute(self: ModuleSpec, name: str, value: Any) -> None:
+    def set_attribute(self: ModuleSpec, name: str, value: object) -> None:
         base.__setattr__(self, name, value)
         if name == "_initializing" and not value:
             object.__setattr__(self, "__class__", base)

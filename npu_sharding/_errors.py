@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 
 class SpecError(ValueError):
-    """A spec is malformed, or does not fit its op."""
+    """A spec is malformed, or does not fit its op. It is a `ValueError`."""
 
 
 class ShardingError(RuntimeError):
@@ -27,8 +27,11 @@ def point_at(text: str, span: tuple[int, int], problem: str, fix: str) -> SpecEr
     """Return an error that underlines `span` in the line of `text` that holds it."""
     start, end = span
     line_start = text.rfind("\n", 0, start) + 1
-    line_end = len(text) if (found := text.find("\n", start)) < 0 else found
-    left = max(line_start, start - 60)
-    line = "".join(c if c.isprintable() else " " for c in text[left : min(line_end, start + 100)])
-    marks = " " * (start - left) + "^" * max(1, min(end, line_end, start + 100) - start)
+    line_end = text.find("\n", start)
+    if line_end < 0:
+        line_end = len(text)
+    # Of a long line, show only what is near the mistake.
+    left, right = max(line_start, start - 60), min(line_end, start + 100)
+    line = "".join(char if char.isprintable() else " " for char in text[left:right])
+    marks = " " * (start - left) + "^" * max(1, min(end, right) - start)
     return SpecError(f"{problem}\n    {line}\n    {marks}\n{fix}")

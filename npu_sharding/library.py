@@ -8,93 +8,115 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 
 from . import _api
-from ._adapter import autograd, ops, registry, vendor
+from ._adapter import autograd, internals, ops, registry, vendor
 from ._adapter.safe_ops import add, transposable
+from ._api import PatternLike
 from ._errors import ShardingError, SpecError, suggest
 from ._notation.backward import backward_spec, gradients_in
 from ._notation.binding import ShapeBinding
-from ._notation.outputs import blank_outputs, dtype_of
-from ._notation.signature import Arguments, call_by_name, parameters_of
-from ._notation.spec import Spec
+from ._notation.cases import Amendment
+from ._notation.form import Condition, Kernel, When
+from ._notation.outputs import DtypeRule, dtype_of, empty_outputs
+from ._notation.signature import Arguments, Signature, call_by_name, parameters_of
+from ._notation.spec import Samples, Spec
 
 __all__ = ["Operator", "add", "declare", "transposable"]
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Kernel)
 
 _HAS_VENDOR = vendor.load()
 _library = torch.library.Library("npu", "FRAGMENT")
 
 
 class Operator:
-    """An op in `torch.ops.npu`. If the installed torch_npu lacks it, `op` is None."""
+    """An op in `torch.ops.npu`, as `declare` returns it. To call this object calls the op.
 
-    def __init__(self, schema: str, outputs: str, **dtypes: Any) -> None:
+    Attributes:
+        name: its name in `torch.ops.npu`, with the overload if it has one.
+        schema: as it was declared.
+        outputs: the name of each of its returns.
+        op: the overload; None if the installed torch_npu lacks it. Then nothing is attached.
+        is_ours: whether this package has defined it, since torch_npu is not installed.
+        reference_kernel: the CPU kernel, once `formula` or `reference` has attached one.
+    """
+
+    def __init__(self, schema: str, outputs: str, **dtypes: DtypeRule) -> None:
         self.schema, self.outputs = schema, outputs.split()
         self.name = schema.partition("(")[0]
-        self.op = self._find()
+        self.op = self._find_overload()
         self.is_ours = self.op is None and not _HAS_VENDOR
-        self.reference_kernel: Callable[..., Any] | None = None
+        self.reference_kernel: Kernel | None = None
         self._dtypes = {self.outputs.index(name): dtype for name, dtype in dtypes.items()}
-        self._amendments: list[tuple[Any, Mapping[str, Any]]] = []
-        self._samples: Callable[[], list[Arguments]] | None = None
+        self._amendments: list[Amendment] = []
+        self._samples: Samples | None = None
         self._spec: Spec | None = None
-        self._fake: Callable[..., Any] | None = None
+        self._fake: Kernel | None = None
         if self.is_ours:
             _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-            self.op = self._find()
+            self.op = self._find_overload()
 
-    def _find(self) -> Any:
+    def _find_overload(self) -> Any:
         name, _, overload = self.name.partition(".")
         return getattr(getattr(torch.ops.npu, name, None), overload or "default", None)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         if self.op is None:
             raise NotImplementedError(f"the installed torch_npu has no {self.name}. Upgrade it.")
         return self.op(*args, **kwargs)
 
-    def amend(self, when: Any = None, **options: Any) -> None:
-        """Replace options of the spec that is yet to come, in the calls for which `when` holds."""
+    # The spec
+
+    def amend(self, when: When | None = None, **options: object) -> None:
+        """Replace options of the spec, in the calls for which `when` holds. Call it before `spec`.
+
+        It also reaches the spec that `backward=` derives for this op.
+        """
         if self._spec is not None:
             raise SpecError(f"npu::{self.name}: amend() comes too late. Call it before spec().")
         _api.require_options(f"npu::{self.name}", options)
         self._amendments.append((when, options))
 
-    def spec(self, pattern: Any, **options: Any) -> None:
+    def spec(self, pattern: PatternLike, **options: Any) -> None:
         """As `npu_sharding.spec`, but one that does not fit torch_npu's schema only warns.
 
         An `Operator` as `backward=` also becomes the derivative, as by `differentiate`.
         """
         backward, reference = options.pop("backward", None), options.pop("reference", None)
-        is_operator = isinstance(backward, Operator)
-        made = self._declare(
+        backward_overload = None
+        if backward is not None and not isinstance(backward, Operator):
+            backward_overload = ops.overload_of(backward)
+        spec = self._register(
             lambda signature: _api.make_spec(signature, pattern, **options),
-            None if is_operator or backward is None else ops.overload_of(backward),
+            backward_overload,
             reference,
         )
-        if made and is_operator and backward.op:
+        if spec and isinstance(backward, Operator) and backward.op:
             self.differentiate(backward)
-            backward._declare(lambda signature: backward_spec(made, signature))
+            backward._register(lambda signature: backward_spec(spec, signature))
 
-    def _declare(
-        self, make: Callable[[Any], Spec], backward: Any = None, reference: Any = None
+    def _register(
+        self,
+        make_spec: Callable[[Signature], Spec],
+        backward: ops.Op | None = None,
+        reference: Kernel | None = None,
     ) -> Spec | None:
-        """Return the spec as it is for the schema that it was written for."""
+        """Register a spec. Return it as it was written, without the guard for newer arguments."""
         if self.op is None:
             return None
         try:
             newer = {} if self.is_ours else vendor.newer_arguments(self.op, self.schema)
-            made = make(ops.signature_of(self.op))
-            made = replace(
-                made, amendments=tuple(self._amendments), samples=made.samples or self._samples
-            )
-            self._spec = replace(made, unless=_or_newer(made.unless, newer)) if newer else made
+            spec = make_spec(ops.signature_of(self.op))
+            samples = spec.samples or self._samples
+            self._spec = spec = replace(spec, amendments=tuple(self._amendments), samples=samples)
+            if newer:
+                self._spec = replace(spec, unless=_or_sets_newer_argument(spec.unless, newer))
             registry.declare(self.op, self._spec, backward, reference)
         except SpecError as error:
             self._spec = None
@@ -103,10 +125,11 @@ class Operator:
             message = f"npu_sharding skips {self.name}: its spec does not fit this torch_npu."
             warnings.warn(f"{message} {error}", stacklevel=3)
             return None
-        self._complete_record()
-        return made
+        self._update_entry()
+        return spec
 
-    def _fits(self) -> bool:
+    def _schema_fits(self) -> bool:
+        """Whether the installed torch_npu's schema is the declared one, or differs harmlessly."""
         try:
             if not self.is_ours:
                 vendor.newer_arguments(self.op, self.schema)
@@ -114,17 +137,21 @@ class Operator:
             return False
         return True
 
-    def _complete_record(self) -> None:
+    def _update_entry(self) -> None:
         if entry := registry.entries.get(self.op):
-            entry.schema, entry.reference = self.schema, self.reference_kernel or entry.reference
+            entry.schema = self.schema
+            entry.reference = self.reference_kernel or entry.reference
 
-    def _kernel(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    # The kernels
+
+    def _as_kernel(self, function: Kernel) -> Kernel:
+        """Adapt a function that takes its arguments by name to the dispatcher's calls."""
         signature = ops.signature_of(self.op)
 
-        def kernel(*args: Any, **kwargs: Any) -> Any:
+        def kernel(*args: object, **kwargs: object) -> object:
             arguments = signature.defaults | signature.name_arguments(args, kwargs)
             try:
-                with autograd.without_autocast():
+                with internals.without_autocast():
                     return call_by_name(function, arguments)
             except (ValueError, ShardingError) as error:
                 problem = str(error).removeprefix(f"{signature.name}: ")
@@ -135,8 +162,8 @@ class Operator:
     def reference(self, function: F) -> F:
         """Attach the kernel for CPU and CUDA tensors, where the op has none yet."""
         if self.op is not None:
-            self.reference_kernel = self._kernel(function)
-            self._complete_record()
+            self.reference_kernel = self._as_kernel(function)
+            self._update_entry()
             for key in ("CPU", "CUDA"):
                 if not ops.has_kernel(self.op, key):
                     _library.impl(self.name, self.reference_kernel, key)
@@ -145,7 +172,8 @@ class Operator:
     def fake(self, function: F) -> F:
         """Attach the kernel that gives shapes and dtypes. torch_npu's own is never replaced."""
         if self.op is not None and self.is_ours and self._fake is None:
-            kernel = self._kernel(lambda **call: call_by_name(self._fake or function, call))
+            # It is registered once, and looks up the function that was attached last.
+            kernel = self._as_kernel(lambda **call: call_by_name(self._fake or function, call))
             torch.library.register_fake(self.op, kernel, lib=_library)
         self._fake = function
         return function
@@ -153,7 +181,7 @@ class Operator:
     def formula(self, function: F) -> F:
         """Attach a reference that is just the maths. Call it after `spec`, which gives the rest.
 
-        The arguments are held against `requires=` and the pattern first, and each result is then
+        The arguments are first checked against `requires=` and the pattern. Each result is then
         rounded to its dtype and made contiguous. Unless one is attached, the fake kernel follows
         from the pattern too.
         """
@@ -161,157 +189,194 @@ class Operator:
             return function
         signature = spec.signature
 
-        def bound(call: Arguments) -> ShapeBinding:
+        def bind(call: Arguments) -> ShapeBinding:
             if (form := spec.case_for(call)) is None:
                 raise NotImplementedError(f"no case of {self.name}'s spec covers this call.")
             return spec.bind(form, call)
 
-        def reference(**call: Any) -> Any:
-            if what := spec.unless and call_by_name(spec.unless, call):
-                raise NotImplementedError(f"the reference of {self.name} does not cover {what}.")
-            binding = bound(call)
+        def reference(**call: object) -> object:
+            if feature := spec.unless and call_by_name(spec.unless, call):
+                raise NotImplementedError(f"the reference of {self.name} does not cover {feature}.")
+            binding = bind(call)
             results = list(signature.as_tuple(call_by_name(function, call)))
-            for slot in (s for s in binding.expanded.outputs if results[s.key] is not None):
-                dtype = dtype_of(binding, slot, call, self._dtypes.get(slot.key))
-                results[slot.key] = results[slot.key].to(dtype).contiguous()
+            for slot in binding.expanded.outputs:
+                if results[slot.key] is not None:
+                    dtype = dtype_of(binding, slot, call, self._dtypes.get(slot.key))
+                    results[slot.key] = results[slot.key].to(dtype).contiguous()
             return signature.as_result(results)
 
-        def fake(**call: Any) -> Any:
-            return signature.as_result(blank_outputs(bound(call), call, self._dtypes))
+        def fake(**call: object) -> object:
+            return signature.as_result(empty_outputs(bind(call), call, self._dtypes))
 
         self.reference(reference)
         self.fake(self._fake or fake)
         return function
 
+    # The derivative
+
     def differentiate(self, backward: Operator, of: str = "", **given: str | None) -> None:
-        """Attach a derivative that only passes arguments on to `backward`.
+        """Attach a derivative that only passes arguments on to the op `backward`.
 
-        Each argument of that op is the input or output of its name, or else an output's gradient.
-        `given` names other sources; None leaves an argument out. Its results are the gradients of
-        the inputs in `of`, by default the tensors in order. It gets its samples from this op's.
+        Each argument of that op is this op's input or output of the same name, or else the
+        gradient of an output. That op gets its samples from this op's.
+
+        Args:
+            backward: the backward op.
+            of: the inputs whose gradients it returns. By default, the tensors in order.
+            given: for an argument of `backward`, another source, or None to leave it out.
         """
-        if self.op is None or backward.op is None or not (self._fits() and backward._fits()):
+        if self.op is None or backward.op is None:
             return
-        forward, second = ops.signature_of(self.op), ops.signature_of(backward.op)
-        known = [*forward.parameters, *self.outputs]
-        gradients = gradients_in(second, [*forward.tensors, *given], self.outputs)
-        sources = {name: name for name in second.parameters if name in known}
-        sources |= {name: f"grad_{output}" for name, output in gradients.items()}
-        pairs = {**sources, **given}.items()
-        wired = {name: source for name, source in pairs if source and name in second.parameters}
-        inputs = of.split() or forward.tensors
+        if not (self._schema_fits() and backward._schema_fits()):
+            return
+        forward_signature = ops.signature_of(self.op)
+        backward_signature = ops.signature_of(backward.op)
+        gradients = gradients_in(
+            backward_signature, [*forward_signature.tensors, *given], self.outputs
+        )
+        forward_names = [*forward_signature.parameters, *self.outputs]
+        candidates = {
+            **{name: name for name in backward_signature.parameters if name in forward_names},
+            **{name: f"grad_{output}" for name, output in gradients.items()},
+            **given,
+        }
+        # For each argument of the backward op, the name by which a derivative asks for it.
+        sources = {
+            name: source
+            for name, source in candidates.items()
+            if source and name in backward_signature.parameters
+        }
+        inputs = of.split() or forward_signature.tensors
 
-        def derivative(**saved: Any) -> Any:
-            grads = second.as_tuple(backward(**{name: saved[s] for name, s in wired.items()}))
-            return dict(zip(inputs, grads, strict=False))
+        def derivative(**saved: object) -> Arguments:
+            result = backward(**{name: saved[source] for name, source in sources.items()})
+            return dict(zip(inputs, backward_signature.as_tuple(result), strict=False))
 
-        def samples() -> list[Arguments]:
-            calls = []
-            for sample in self._spec.samples() if self._spec and self._spec.samples else ():
-                call = (
-                    forward.bind((), sample)
-                    if isinstance(sample, dict)
-                    else forward.bind(sample, {})
-                )
-                with torch.no_grad():
-                    call |= zip(
-                        self.outputs,
-                        forward.as_tuple((self.reference_kernel or self)(**call)),
-                        strict=True,
-                    )
+        def backward_samples() -> list[Arguments]:
+            samples = []
+            for call in self._run_samples():
                 call |= {f"grad_{y}": torch.randn_like(call[y]) for y in gradients.values()}
-                calls.append({name: call[source] for name, source in wired.items()})
-            return calls
+                samples.append({name: call[source] for name, source in sources.items()})
+            return samples
 
-        asked = [inspect.Parameter(s, inspect.Parameter.KEYWORD_ONLY) for s in set(wired.values())]
-        derivative.__signature__ = inspect.Signature(asked)  # type: ignore[attr-defined]
+        # What a derivative asks for is read from its signature.
+        keyword_only = inspect.Parameter.KEYWORD_ONLY
+        parameters = [inspect.Parameter(source, keyword_only) for source in set(sources.values())]
+        derivative.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         self.derivative(derivative)
-        backward._samples = samples
+        backward._samples = backward_samples
         backward.no_derivative()
+
+    def _run_samples(self) -> Iterator[Arguments]:
+        """Yield the arguments and the outputs of each of this op's samples, by name."""
+        if not (self._spec and self._spec.samples):
+            return
+        signature = ops.signature_of(self.op)
+        for sample in self._spec.samples():
+            args, kwargs = ((), sample) if isinstance(sample, dict) else (sample, {})
+            call = signature.bind(args, kwargs)
+            with torch.no_grad():
+                result = (self.reference_kernel or self)(**call)
+            yield call | dict(zip(self.outputs, signature.as_tuple(result), strict=True))
 
     def derivative(
         self,
         function: F,
         *,
         also_on_npu: bool = False,
-        save_if: Mapping[str, Callable[..., bool]] | None = None,
+        save_if: Mapping[str, Condition] | None = None,
     ) -> F:
-        """Attach the derivative. Where torch_npu has a formula, that goes first.
+        """Attach the derivative. Where torch_npu has one, that goes first.
 
-        `function` may ask for inputs and outputs, which are then saved; for `NAME_info`, an
-        input's `TensorInfo`; and for `grad_NAME`, an output's gradient or None. Other outputs
-        have no gradient. It returns a dict from the names of inputs to their gradients.
-        With `also_on_npu` it serves NPU tensors too. `save_if` maps the name of a tensor to a
-        condition on the call. Where that is false, the tensor is not saved, and comes as None.
+        Args:
+            function: it returns a dict from the names of inputs to their gradients. It may ask for
+                inputs and outputs, which are then saved; for `NAME_info`, an input's `TensorInfo`;
+                and for `grad_NAME`, an output's gradient or None. Other outputs have no gradient.
+            also_on_npu: whether it serves NPU tensors too, in place of torch_npu's.
+            save_if: for some of the saved tensors, a condition on the call. Where that is false,
+                the tensor is not saved, and `function` gets None.
         """
         if self.op is not None:
-            self._attach(function, also_on_npu, yields=False, save_if=save_if or {})
+            self._attach_derivative(function, also_on_npu=also_on_npu, save_if=save_if)
         return function
 
     def missing_derivative(self, function: F) -> F:
         """Attach a derivative for NPU tensors too, unless a newer torch_npu has one of its own."""
         if self.op is not None:
-            self._attach(function, also_on_npu=True, yields=True, save_if={})
+            self._attach_derivative(function, also_on_npu=True, prefers_vendor=True)
         return function
 
-    def _attach(
-        self,
-        function: Callable[..., Any],
-        also_on_npu: bool,
-        yields: bool,
-        save_if: Mapping[str, Callable[..., bool]],
-    ) -> None:
-        if not self._fits():  # `spec` has warned of it
-            return
-        asked = [name for name in parameters_of(function) if name in self._tensor_names()]
-        for name in save_if.keys() - set(asked):
-            raise SpecError(
-                f"npu::{self.name}: save_if= names '{name}', which is no tensor that the "
-                f"derivative asks for. {suggest(name, asked)}"
-            )
-        keys = ["AutogradCPU", "AutogradCUDA", "AutogradMeta"]
-        keys = [key for key in keys if not ops.has_kernel(self.op, key)]
-        theirs = vendor.autograd_kernel_of(self.op)
-        if theirs and not also_on_npu:
-            kernel, has_keys = autograd.borrow(self.op, theirs, self.outputs, function), True
-        else:
-            kernel, has_keys = autograd.make_kernel(self.op, self.outputs, function, save_if), False
-            if theirs and yields:
-                kernel, has_keys = vendor.theirs_if_real(self.op, theirs, kernel), True
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # torch warns of the override, which is intended
-            for key in keys + [vendor.AUTOGRAD] * also_on_npu:
-                _library.impl(self.name, kernel, key, with_keyset=has_keys)
-
-    def _tensor_names(self) -> list[str]:
-        return [*ops.signature_of(self.op).tensors, *self.outputs]
-
     def no_derivative(self) -> None:
-        """Make a backward pass through this op raise, where torch would warn and go on."""
+        """Make a backward pass through this op raise, where torch would only warn."""
 
         def refuse() -> None:
             raise NotImplementedError(f"npu::{self.name} has no derivative. Detach its inputs.")
 
         self.derivative(refuse)
 
+    def _attach_derivative(
+        self,
+        function: Kernel,
+        also_on_npu: bool,
+        prefers_vendor: bool = False,
+        save_if: Mapping[str, Condition] | None = None,
+    ) -> None:
+        if not self._schema_fits():  # `spec` has warned of it
+            return
+        self._check_save_if(function, save_if or {})
+        keys = ["AutogradCPU", "AutogradCUDA", "AutogradMeta"]
+        keys = [key for key in keys if not ops.has_kernel(self.op, key)]
+        if also_on_npu:
+            keys.append(vendor.AUTOGRAD)
 
-def _or_newer(unless: Any, newer: Mapping[str, Any]) -> Callable[..., Any]:
-    """A spec does not cover a call that sets an argument which it was not written for."""
+        vendor_kernel = vendor.autograd_kernel_of(self.op)
+        with_keyset = False
+        if vendor_kernel and not also_on_npu:
+            kernel = autograd.guard_vendor_kernel(self.op, vendor_kernel, self.outputs, function)
+            with_keyset = True
+        else:
+            kernel = autograd.make_kernel(self.op, self.outputs, function, save_if)
+            if vendor_kernel and prefers_vendor:
+                kernel = vendor.prefer_vendor_derivative(self.op, vendor_kernel, kernel)
+                with_keyset = True
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch warns of the override, which is intended
+            for key in keys:
+                _library.impl(self.name, kernel, key, with_keyset=with_keyset)
 
-    def uncovered(**call: Any) -> Any:
-        changed = (
-            f"'{name}'" for name, default in newer.items() if call.get(name, default) != default
-        )
-        return next(changed, None) or (unless and call_by_name(unless, call))
+    def _check_save_if(self, function: Kernel, save_if: Mapping[str, Condition]) -> None:
+        tensors = [*ops.signature_of(self.op).tensors, *self.outputs]
+        saved = [name for name in parameters_of(function) if name in tensors]
+        for name in save_if:
+            if name not in saved:
+                raise SpecError(
+                    f"npu::{self.name}: save_if= names '{name}', which is no tensor that the "
+                    f"derivative asks for. {suggest(name, saved)}"
+                )
+
+
+def _or_sets_newer_argument(unless: Condition | None, newer: Mapping[str, object]) -> Condition:
+    """Extend `unless=` by the arguments that the installed torch_npu has added to an op."""
+
+    def uncovered(**call: object) -> object:
+        """The call sets an argument that the spec was not written for, or its own unless= holds."""
+        for name, default in newer.items():
+            if call.get(name, default) != default:
+                return f"'{name}'"
+        return unless and call_by_name(unless, call)
 
     return uncovered
 
 
-def declare(schema: str, outputs: str, **dtypes: Any) -> Operator:
-    """Return the op with this schema. `outputs` names its returns, between spaces.
+def declare(schema: str, outputs: str, **dtypes: DtypeRule) -> Operator:
+    """Return the op with this schema: torch_npu's if that is installed, and else a new one.
 
-    For `formula`, an output has the dtype of the input that it is the gradient of, or else of the
-    first input. `dtypes` gives others, by output: a dtype, where `torch.float32` means at least
-    that; the name of an argument that has or is the dtype; or a function of the arguments.
+    Args:
+        schema: as torch_npu declares it, such as `"npu_square(Tensor input) -> Tensor"`.
+        outputs: a name for each of its returns, between spaces.
+        dtypes: the dtypes to which `formula` rounds, by output. By default an output has the dtype
+            of the input that it is the gradient of, or else of the first input. Give a dtype,
+            where `torch.float32` means at least that; or the name of an argument that has or is
+            the dtype; or a function of the arguments.
     """
     return Operator(schema, outputs, **dtypes)

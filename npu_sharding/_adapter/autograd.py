@@ -1,13 +1,16 @@
-"""Autograd kernels for the operator library.
+"""Autograd kernels for `library.Operator`.
 
-`torch.library.register_autograd` will not do: it refuses keyword-only tensors, and it loses to
-a device's own kernel. Calls on plain tensors pass through here too, so whatever follows from the
-schema is worked out once.
+`torch.library.register_autograd` will not do: it refuses keyword-only tensors, and a device's own
+autograd kernel goes before it.
+
+Calls on plain tensors pass through here too, so the code is written for speed. Whatever follows
+from the schema is worked out once, and a call is a flat tuple from which `itemgetter`s pick. A
+version with dicts by name takes three times the host time.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -16,178 +19,211 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .._errors import SpecError, suggest
+from .._notation.form import Condition, Kernel
 from .._notation.signature import Signature, TensorInfo, call_by_name, parameters_of
 from . import internals, ops
-from .internals import any_requires_grad, below_autograd, records_nothing, without_autocast
+from .internals import any_requires_grad, below_autograd, records_nothing
 
-__all__ = ["borrow", "make_kernel", "without_autocast"]
-
+#: For each of some values, its length if it is a list, and else None.
 Lengths = list[int | None]
-Layout = dict[str, int | None]
+#: The same for each tensor argument that is present, by name.
+InputLengths = dict[str, int | None]
 
 
 def make_kernel(
     op: ops.Op,
     outputs: Sequence[str],
-    derivative: Callable[..., Any],
-    save_if: Mapping[str, Callable[..., bool]] | None = None,
-) -> Callable[..., Any]:
+    derivative: Kernel,
+    save_if: Mapping[str, Condition] | None = None,
+) -> Kernel:
     """Return a kernel for an autograd key. `library.Operator.derivative` has the arguments."""
-    signature, wanted, run = ops.signature_of(op), parameters_of(derivative), op._op
-    parameters, tensors = signature.parameters.values(), signature.tensors
-    defaults = tuple(p.default for p in parameters if not p.keyword_only)
-    keywords = {p.name: p.default for p in parameters if p.keyword_only}
-    # A call is one tuple: all of its arguments, then its results.
-    at = {name: i for i, name in enumerate((*signature.parameters, *outputs))}
+    signature, wanted, run_op = ops.signature_of(op), parameters_of(derivative), op._op
+    parameters, tensor_inputs = signature.parameters.values(), signature.tensors
+    positional_defaults = tuple(p.default for p in parameters if not p.keyword_only)
+    keyword_defaults = {p.name: p.default for p in parameters if p.keyword_only}
+    has_one_output = len(outputs) == 1
+    input_names = frozenset(tensor_inputs)
+    mutated_outputs = list(signature.returned_inputs)
+
+    # The tuple `values` of a call holds all of its arguments, and then its results.
+    value_names = [*signature.parameters, *outputs]
     kinds = [*(p.kind for p in parameters), *signature.returns]
-    has_lists, is_single = "tensors" in kinds, len(outputs) == 1
-    saved = [name for name in wanted if name in at and kinds[at[name]].startswith("tensor")]
-    others = [name for name in wanted if name in at and name not in saved]
-    infos = [name for name in tensors if f"{name}_info" in wanted]
-    grads = [name for name in outputs if f"grad_{name}" in wanted]
-    asked = (*saved, *others, *(f"{name}_info" for name in infos), *(f"grad_{y}" for y in grads))
-    inputs_of, infos_of = (_picker(names, [*signature.parameters]) for names in (tensors, infos))
-    saved_of, others_of = _picker(saved, at), _picker(others, at)
-    written, inputs_by_name = list(signature.returned_inputs), frozenset(tensors)
+    kind_of = dict(zip(value_names, kinds, strict=False))
+    has_lists = "tensors" in kinds
+
+    # The four groups of arguments that the derivative may ask for.
+    wanted_values = [name for name in wanted if name in kind_of]
+    saved = [name for name in wanted_values if kind_of[name].startswith("tensor")]
+    scalars = [name for name in wanted_values if name not in saved]
+    infos = [name for name in tensor_inputs if f"{name}_info" in wanted]
+    differentiable = [name for name in outputs if f"grad_{name}" in wanted]
+    derivative_names = (
+        *saved,
+        *scalars,
+        *(f"{name}_info" for name in infos),
+        *(f"grad_{name}" for name in differentiable),
+    )
+
     # The ops that a derivative calls would pass through here again. One of ours skips that, by
     # running below autograd. A user's may not, since it could use autograd itself.
     is_built_in = getattr(derivative, "__module__", "").startswith("npu_sharding.")
-    # Outputs without a gradient stay out of the graph, unless a second derivative would then lack
-    # a term in silence. Those go in, and the caller gets them detached: so it is seen and refused.
-    constant = [name for name in outputs if grads and name not in grads and name in wanted]
-    if is_built_in and not _reads_constants_only(signature, outputs, wanted):
-        constant = []
-    tracked = [*(grads or outputs), *constant]
-    tracked += [outputs[i] for i in written if outputs[i] not in tracked]
-    tracked_of, places = _picker(tracked, outputs), [outputs.index(name) for name in tracked]
-    detached, count = [outputs.index(name) for name in constant], len(grads)
+    # An output without a gradient is kept out of the graph. But if the derivative reads one, a
+    # second derivative would silently lack the term through it. So that output joins the graph,
+    # where `backward` sees its gradient and raises, and the caller gets it detached.
+    guarded = []
+    if differentiable and (not is_built_in or _reads_constants_only(signature, outputs, wanted)):
+        guarded = [name for name in outputs if name not in differentiable and name in wanted]
+    in_graph = [*(differentiable or outputs), *guarded]
+    in_graph += [outputs[i] for i in mutated_outputs if outputs[i] not in in_graph]
+    graph_positions = [outputs.index(name) for name in in_graph]
+    guarded_positions = [outputs.index(name) for name in guarded]
 
-    def forward(ctx: Any, call: list[Any], *inputs: Any) -> Any:
-        args, kwargs, values, layout = call
+    pick_inputs = _picker(tensor_inputs, [*signature.parameters])
+    pick_infos = _picker(infos, [*signature.parameters])
+    pick_saved, pick_scalars = _picker(saved, value_names), _picker(scalars, value_names)
+    pick_in_graph = _picker(in_graph, outputs)
+
+    def forward(ctx: Any, call: list[Any], *inputs: Tensor) -> tuple[Tensor, ...]:
+        """`call` comes as [args, kwargs, values, input lengths]. To pass back what autograd must
+        not see, its first two items become all the results, and the lengths of those returned."""
+        args, kwargs, values, input_lengths = call
         with below_autograd():
-            result = run(*args, **kwargs)
-        call[0] = results = (result,) if is_single else result or ()
+            result = run_op(*args, **kwargs)
+        call[0] = results = (result,) if has_one_output else result or ()
         values += results
-        kept, known, flat = saved_of(values), others_of(values), tracked_of(results)
+        to_save, constants = pick_saved(values), pick_scalars(values)
+        returned = pick_in_graph(results)
         if save_if:
-            named = dict(zip(at, values, strict=True))
-            kept = [
-                None if name in save_if and not call_by_name(save_if[name], named) else named[name]
-                for name in saved
-            ]
+            named = dict(zip(value_names, values, strict=True))
+            unneeded = [name for name in save_if if not call_by_name(save_if[name], named)]
+            to_save = tuple(None if name in unneeded else named[name] for name in saved)
         if infos:
-            known += tuple([_each(TensorInfo.of, value) for value in infos_of(values)])
-        if written:
-            ctx.mark_dirty(*[results[i] for i in written])
+            constants += tuple([_map_tensors(TensorInfo.of, x) for x in pick_infos(values)])
+        if mutated_outputs:
+            ctx.mark_dirty(*[results[i] for i in mutated_outputs])
         if has_lists:
-            (kept, kept_lengths), (flat, call[1]) = _flat(kept), _flat(flat)
-            ctx.lengths, flat = (kept_lengths, call[1]), tuple(flat)
-        ctx.known = known, layout
+            to_save, saved_lengths = _flatten(to_save)
+            returned, call[1] = _flatten(returned)
+            ctx.lengths = saved_lengths, call[1]
+        ctx.constants = constants, input_lengths
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*kept)
-        return flat
+        ctx.save_for_backward(*to_save)
+        return returned
 
-    def backward(ctx: Any, *incoming: Any) -> tuple[Any, ...]:
-        for first in incoming:
-            if first is not None:
+    def backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
+        for first_grad in grad_outputs:
+            if first_grad is not None:
                 break
         else:
             return (None,) * len(ctx.needs_input_grad)
         # Reading `saved_tensors` raises in a second backward pass, even if there are none.
-        kept, (known, layout) = ctx.saved_tensors if saved else (), ctx.known
+        tensors = ctx.saved_tensors if saved else ()
+        constants, input_lengths = ctx.constants
         if has_lists:
-            kept, incoming = _nested(kept, ctx.lengths[0]), _nested(incoming, ctx.lengths[1])
-        if constant and any(grad is not None for grad in _flat(incoming[count:])[0]):
-            raise _no_second_derivative(signature)
-        arguments = dict(zip(asked, (*kept, *known, *incoming)))  # noqa: B905
-        if is_built_in and type(first) is Tensor and records_nothing():
+            tensors = _unflatten(tensors, ctx.lengths[0])
+            grad_outputs = _unflatten(grad_outputs, ctx.lengths[1])
+        if guarded:
+            grads_of_guarded, _ = _flatten(grad_outputs[len(differentiable) :])
+            if any(grad is not None for grad in grads_of_guarded):
+                raise _no_second_derivative(signature)
+        arguments = dict(zip(derivative_names, (*tensors, *constants, *grad_outputs)))  # noqa: B905
+        if is_built_in and type(first_grad) is Tensor and records_nothing():
             with below_autograd():
-                found = derivative(**arguments)
+                grads = derivative(**arguments)
         else:
-            found = derivative(**arguments)
-        if type(found) is not dict or not inputs_by_name.issuperset(found):
-            _check_keys(signature, found)
-        return (
-            (None, *map(found.get, tensors))
-            if layout is None
-            else _listed(signature, found, layout)
-        )
+            grads = derivative(**arguments)
+        if type(grads) is not dict or not input_names.issuperset(grads):
+            _check_keys(signature, grads)
+        if input_lengths is None:
+            return None, *map(grads.get, tensor_inputs)
+        return None, *_flatten_gradients(signature, grads, input_lengths)
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    node = type(signature.name.split("::")[1], (torch.autograd.Function,), methods)
-    apply = internals.bare_apply.__get__(None, node)
+    function = type(signature.name.split("::")[1], (torch.autograd.Function,), methods)
+    apply = internals.bare_apply.__get__(None, function)
 
-    def kernel(*args: Any, **kwargs: Any) -> Any:
+    def kernel(*args: object, **kwargs: object) -> object:
         if forward_ad._current_level >= 0:
             _refuse_tangents(signature, (*args, *kwargs.values()))
         if not (torch.is_grad_enabled() and any_requires_grad(*args, **kwargs)):
             with below_autograd():
-                return run(*args, **kwargs)
+                return run_op(*args, **kwargs)
         if internals.in_func_transform():
             raise NotImplementedError(
                 f"{signature.name} has no derivative under torch.func. Use torch.autograd.grad."
             )
-        values = args + defaults[len(args) :]
-        if keywords:
-            values += tuple((keywords | kwargs).values())
-        inputs, layout = inputs_of(values), None
+        values = args + positional_defaults[len(args) :]
+        if keyword_defaults:
+            values += tuple((keyword_defaults | kwargs).values())
+        inputs, input_lengths = pick_inputs(values), None
         for value in inputs:
             if value is None or type(value) is list:
-                inputs, layout = _present(tensors, inputs)
+                inputs, input_lengths = _flatten_inputs(tensor_inputs, inputs)
                 break
-        call: list[Any] = [args, kwargs, values, layout]  # `forward` puts the results in it
-        flat = apply(call, *inputs)
+        call: list[Any] = [args, kwargs, values, input_lengths]
+        returned = apply(call, *inputs)
         if has_lists:
-            flat = _nested(flat, call[1])
-        if is_single:
-            return flat[0]
+            returned = _unflatten(returned, call[1])
+        if has_one_output:
+            return returned[0]
         results = list(call[0])
-        for i, place in enumerate(places):
-            results[place] = _each(Tensor.detach, flat[i]) if place in detached else flat[i]
+        for i, position in enumerate(graph_positions):
+            if position in guarded_positions:
+                results[position] = _map_tensors(Tensor.detach, returned[i])
+            else:
+                results[position] = returned[i]
         return tuple(results) or None
 
     return kernel
 
 
-def _reads_constants_only(signature: Signature, outputs: Sequence[str], wanted: Any) -> bool:
-    """Whether a derivative reads an output without a gradient in the place of the main input.
+def _reads_constants_only(
+    signature: Signature, outputs: Sequence[str], wanted: Collection[str]
+) -> bool:
+    """Whether a derivative reads outputs without a gradient in place of the first input.
 
-    Else its backward op gets a tensor with a gradient, and itself refuses to be differentiated.
+    Otherwise its backward op gets a tensor that requires a gradient, and itself refuses a second
+    derivative.
     """
-    has_gradient = [f"grad_{name}" in wanted for name in outputs if name in wanted]
-    return bool(has_gradient) and not any(has_gradient) and signature.tensors[0] not in wanted
+    read = [name for name in outputs if name in wanted]
+    has_gradient = any(f"grad_{name}" in wanted for name in read)
+    return bool(read) and not has_gradient and signature.tensors[0] not in wanted
 
 
-def _picker(names: Sequence[str], among: Any) -> Callable[[Any], Any]:
-    """Return a function that picks a tuple of these from values in the order of `among`."""
-    places = [among[name] if isinstance(among, dict) else among.index(name) for name in names]
-    if len(places) > 1:
-        return itemgetter(*places)
-    return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+def _picker(names: Sequence[str], among: Sequence[str]) -> Callable[..., tuple[Any, ...]]:
+    """Return a function that picks a tuple of the named values from one in the order `among`."""
+    # If an output has the name of an input, the name means the output.
+    position_of = {name: position for position, name in enumerate(among)}
+    positions = [position_of[name] for name in names]
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    # With one index, `itemgetter` would return no tuple.
+    return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
 
 
-def borrow(
-    op: ops.Op, formula: Callable[..., Any], outputs: Sequence[str], derivative: Callable[..., Any]
-) -> Callable[..., Any]:
-    """Guard the vendor's autograd kernel, to register it under other keys `with_keyset`.
+def guard_vendor_kernel(
+    op: ops.Op, vendor_kernel: Kernel, outputs: Sequence[str], derivative: Kernel
+) -> Kernel:
+    """Wrap torch_npu's autograd kernel, to register it `with_keyset` under other devices' keys.
 
-    Our `derivative` tells what such a formula reads, and so whether a second one would lack a term.
+    The wrapper refuses forward mode, and a second derivative that would lack a term. Our own
+    `derivative` reads the same tensors as torch_npu's, and so tells whether one would.
     """
-    signature, wanted = ops.signature_of(op), parameters_of(derivative)
-    loses_a_term = _reads_constants_only(signature, outputs, wanted)
+    signature = ops.signature_of(op)
+    would_lack_a_term = _reads_constants_only(signature, outputs, parameters_of(derivative))
 
-    def first_order_only(grads: Any) -> None:
+    def refuse_create_graph(grads: object) -> None:
         if torch.is_grad_enabled():
             raise _no_second_derivative(signature)
 
-    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+    def kernel(keys: torch.DispatchKeySet, *args: object, **kwargs: object) -> object:
         if forward_ad._current_level >= 0:
             _refuse_tangents(signature, (*args, *kwargs.values()))
-        result = formula(keys, *args, **kwargs)
-        if loses_a_term:
-            nodes = {getattr(t, "grad_fn", None) for t in _flat(signature.as_tuple(result))[0]}
-            for node in filter(None, nodes):
-                node.register_prehook(first_order_only)
+        result = vendor_kernel(keys, *args, **kwargs)
+        if would_lack_a_term:
+            results, _ = _flatten(signature.as_tuple(result))
+            for node in filter(None, {getattr(y, "grad_fn", None) for y in results}):
+                node.register_prehook(refuse_create_graph)
         return result
 
     return kernel
@@ -200,8 +236,8 @@ def _no_second_derivative(signature: Signature) -> NotImplementedError:
     )
 
 
-def _refuse_tangents(signature: Signature, values: Iterable[Any]) -> None:
-    for value in _flat(values)[0]:
+def _refuse_tangents(signature: Signature, values: Iterable[object]) -> None:
+    for value in _flatten(values)[0]:
         if isinstance(value, Tensor) and _has_tangent(value):
             raise NotImplementedError(
                 f"{signature.name} has no forward-mode derivative. Use a backward pass, or write "
@@ -216,56 +252,62 @@ def _has_tangent(tensor: Tensor) -> bool:
         return False
 
 
-def _check_keys(signature: Signature, found: Any) -> None:
-    whose = f"the derivative of {signature.name} returns"
-    if not isinstance(found, dict):
-        raise SpecError(f"{whose} {type(found).__name__}. Return a dict of gradients by input.")
-    for name, grad in found.items():
+def _check_keys(signature: Signature, grads: object) -> None:
+    start = f"the derivative of {signature.name} returns"
+    if not isinstance(grads, dict):
+        raise SpecError(f"{start} {type(grads).__name__}. Return a dict of gradients by input.")
+    for name, grad in grads.items():
         if name not in signature.tensors and grad is not None:
             hint = suggest(str(name), signature.tensors)
-            raise SpecError(f"{whose} a gradient for '{name}', which is no tensor input. {hint}")
+            raise SpecError(f"{start} a gradient for '{name}', which is no tensor input. {hint}")
 
 
-def _present(names: Sequence[str], values: Sequence[Any]) -> tuple[list[Any], Layout]:
-    """Return the tensors of a call, and for each argument that has some, its list's length."""
-    flat: list[Any] = []
-    layout: Layout = {}
+def _flatten_inputs(
+    names: Sequence[str], values: Sequence[Tensor | list[Tensor] | None]
+) -> tuple[tuple[Tensor, ...], InputLengths]:
+    """Return the tensors that are present in a call, and what `_flatten_gradients` needs."""
+    tensors: list[Tensor] = []
+    lengths: InputLengths = {}
     for i, value in enumerate(values):
-        if type(value) is list:
-            flat += value
-            layout[names[i]] = len(value)
+        if isinstance(value, list):
+            tensors += value
+            lengths[names[i]] = len(value)
         elif value is not None:
-            flat.append(value)
-            layout[names[i]] = None
-    return flat, layout
+            tensors.append(value)
+            lengths[names[i]] = None
+    return tuple(tensors), lengths
 
 
-def _listed(signature: Signature, found: dict[str, Any], layout: Layout) -> tuple[Any, ...]:
-    """Return what `backward` does: nothing for the call, then a gradient for each tensor."""
-    flat: list[Any] = [None]
-    for name, length in layout.items():
-        grad = found.get(name)
+def _flatten_gradients(
+    signature: Signature, grads: Mapping[str, Any], lengths: InputLengths
+) -> list[Tensor | None]:
+    """Return a gradient for each tensor that `_flatten_inputs` gave."""
+    flat: list[Tensor | None] = []
+    for name, length in lengths.items():
+        grad = grads.get(name)
         if length is None:
             flat.append(grad)
-        elif grad is None or (isinstance(grad, (list, tuple)) and len(grad) == length):
-            flat += grad or [None] * length
+        elif grad is None:
+            flat += [None] * length
+        elif isinstance(grad, (list, tuple)) and len(grad) == length:
+            flat += grad
         else:
             raise SpecError(
                 f"the derivative of {signature.name} returns no list of {length} for '{name}'. "
                 "Give one gradient for each item."
             )
-    return tuple(flat)
+    return flat
 
 
-def _each(function: Callable[[Tensor], Any], value: Any) -> Any:
+def _map_tensors(function: Callable[[Tensor], object], value: object) -> object:
     if isinstance(value, Tensor):
         return function(value)
-    return [_each(function, item) for item in value] if isinstance(value, list) else value
+    return [_map_tensors(function, item) for item in value] if isinstance(value, list) else value
 
 
-def _flat(values: Iterable[Any]) -> tuple[list[Any], Lengths]:
-    """Put the items of each list in its place. Return them, and the lengths that undo it."""
-    flat: list[Any] = []
+def _flatten(values: Iterable[object]) -> tuple[tuple[Any, ...], Lengths]:
+    """Replace each list by its items. Also return what `_unflatten` needs."""
+    flat: list[object] = []
     lengths: Lengths = []
     for value in values:
         if type(value) is list:
@@ -274,12 +316,12 @@ def _flat(values: Iterable[Any]) -> tuple[list[Any], Lengths]:
         else:
             flat.append(value)
             lengths.append(None)
-    return flat, lengths
+    return tuple(flat), lengths
 
 
-def _nested(flat: Sequence[Any], lengths: Lengths) -> Any:
+def _unflatten(flat: Sequence[object], lengths: Lengths) -> tuple[Any, ...]:
     values, start = [], 0
     for length in lengths:
         values.append(flat[start] if length is None else list(flat[start : start + length]))
         start += 1 if length is None else length
-    return values
+    return tuple(values)

@@ -1,96 +1,103 @@
-"""The real collectives, on the process groups of a `DeviceMesh`."""
+"""The real collectives, on the process groups of a `DeviceMesh`. Each waits for its result."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import torch
+import torch.distributed as dist
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from .._notation.binding import guard_or_false
 from .._planning.redistribution import Redistribution
-from .._runtime import redistribution
+from .._runtime import redistribution as runtime
 from . import internals
 
 T = TypeVar("T")
 
 
-def wait(tensor: Any) -> torch.Tensor:
+def wait(tensor: Tensor) -> Tensor:
     return tensor.wait() if isinstance(tensor, internals.AsyncTensor) else tensor
 
 
-def all_reduce(tensor: torch.Tensor, op: str, mesh: DeviceMesh, m: int) -> torch.Tensor:
+def all_reduce(tensor: Tensor, op: str, mesh: DeviceMesh, mesh_dim: int) -> Tensor:
     if guard_or_false(tensor.numel() == 0):
         return tensor
-    terms, reduction = _as_terms(tensor, op)
-    return _from_terms(wait(internals.all_reduce(terms, reduction, (mesh, m))), op, mesh.size(m))
+    terms, backend_op = _before_reduction(tensor, op)
+    total = wait(internals.all_reduce(terms, backend_op, (mesh, mesh_dim)))
+    return _after_reduction(total, op, mesh.size(mesh_dim))
 
 
-def _reduce_scatter(pieces: torch.Tensor, op: str, mesh: DeviceMesh, m: int) -> torch.Tensor:
-    terms, reduction = _as_terms(pieces, op)
-    if reduction != "sum" and terms.is_cpu and internals.GLOO_SCATTERS_ONLY_SUMS:
-        return all_reduce(pieces, op, mesh, m)[mesh.get_local_rank(m)]
-    total = wait(internals.reduce_scatter(terms, reduction, 0, (mesh, m)))
-    return _from_terms(total[0], op, mesh.size(m))
+def _reduce_scatter(pieces: Tensor, op: str, mesh: DeviceMesh, mesh_dim: int) -> Tensor:
+    terms, backend_op = _before_reduction(pieces, op)
+    if backend_op != "sum" and terms.is_cpu and internals.GLOO_SCATTERS_ONLY_SUMS:
+        return all_reduce(pieces, op, mesh, mesh_dim)[mesh.get_local_rank(mesh_dim)]
+    total = wait(internals.reduce_scatter(terms, backend_op, 0, (mesh, mesh_dim)))
+    return _after_reduction(total[0], op, mesh.size(mesh_dim))
 
 
 def all_to_all(
-    tensor: torch.Tensor, receive: list[int], send: list[int], mesh: DeviceMesh, m: int = 0
-) -> torch.Tensor:
-    return wait(internals.all_to_all(tensor.contiguous(), receive, send, (mesh, m)))
+    tensor: Tensor, receive: list[int], send: list[int], mesh: DeviceMesh, mesh_dim: int = 0
+) -> Tensor:
+    """Exchange rows. `receive` and `send` count them for each rank."""
+    return wait(internals.all_to_all(tensor.contiguous(), receive, send, (mesh, mesh_dim)))
 
 
-def all_gather(tensor: torch.Tensor, mesh: DeviceMesh, m: int) -> torch.Tensor:
+def all_gather(tensor: Tensor, mesh: DeviceMesh, mesh_dim: int) -> Tensor:
     """Stack the tensors of one shape that the ranks along a mesh dim hold."""
-    return wait(internals.all_gather(tensor.unsqueeze(0).contiguous(), 0, (mesh, m)))
+    return wait(internals.all_gather(tensor.unsqueeze(0).contiguous(), 0, (mesh, mesh_dim)))
 
 
 def all_gather_object(value: T, mesh: DeviceMesh) -> list[T]:
     """Return every rank's value, in the order of the mesh."""
     values = [value]
-    for m in reversed(range(mesh.ndim)):
-        lists: list[Any] = [None] * mesh.size(m)
-        torch.distributed.all_gather_object(lists, values, mesh.get_group(m))
-        values = [item for items in lists for item in items]
+    for mesh_dim in reversed(range(mesh.ndim)):
+        gathered: list[list[T]] = [[] for _ in range(mesh.size(mesh_dim))]
+        dist.all_gather_object(gathered, values, mesh.get_group(mesh_dim))
+        values = [item for items in gathered for item in items]
     return values
 
 
-def _as_terms(tensor: torch.Tensor, op: str) -> tuple[torch.Tensor, str]:
-    """Not every backend averages, and none takes norms: make sums of those."""
+def _before_reduction(tensor: Tensor, op: str) -> tuple[Tensor, str]:
+    """Return what to reduce, and how. Not every backend has "avg", and none has "norm 2"."""
     if op.startswith("norm"):
-        tensor = tensor ** float(op.split()[1])
-    return tensor.contiguous(), "sum" if op == "avg" or op.startswith("norm") else op
+        return (tensor ** _norm_order(op)).contiguous(), "sum"
+    return tensor.contiguous(), "sum" if op == "avg" else op
 
 
-def _from_terms(total: torch.Tensor, op: str, ranks: int) -> torch.Tensor:
+def _after_reduction(total: Tensor, op: str, ranks: int) -> Tensor:
     if op.startswith("norm"):
-        return total ** (1 / float(op.split()[1]))
+        return total ** (1 / _norm_order(op))
     return total / ranks if op == "avg" else total
 
 
+def _norm_order(op: str) -> float:
+    return float(op.split()[1])
+
+
 class MeshCollectives:
-    """The runtime's `Exchanges`."""
+    """The runtime's `RedistributionCollectives`, on a real mesh."""
 
     def __init__(self, mesh: DeviceMesh) -> None:
         self.mesh = mesh
 
-    def all_reduce(self, tensor: torch.Tensor, op: str, m: int) -> torch.Tensor:
-        return all_reduce(tensor, op, self.mesh, m)
+    def all_reduce(self, tensor: Tensor, op: str, mesh_dim: int) -> Tensor:
+        return all_reduce(tensor, op, self.mesh, mesh_dim)
 
-    def all_gather(self, tensor: torch.Tensor, m: int) -> torch.Tensor:
-        return all_gather(tensor, self.mesh, m)
+    def all_gather(self, tensor: Tensor, mesh_dim: int) -> Tensor:
+        return all_gather(tensor, self.mesh, mesh_dim)
 
-    def reduce_scatter(self, pieces: torch.Tensor, op: str, m: int) -> torch.Tensor:
-        return _reduce_scatter(pieces, op, self.mesh, m)
+    def reduce_scatter(self, pieces: Tensor, op: str, mesh_dim: int) -> Tensor:
+        return _reduce_scatter(pieces, op, self.mesh, mesh_dim)
 
-    def all_to_all(self, pieces: torch.Tensor, m: int) -> torch.Tensor:
-        one_each = [1] * self.mesh.size(m)
-        return all_to_all(pieces, one_each, one_each, self.mesh, m)
+    def all_to_all(self, pieces: Tensor, mesh_dim: int) -> Tensor:
+        one_each = [1] * self.mesh.size(mesh_dim)
+        return all_to_all(pieces, one_each, one_each, self.mesh, mesh_dim)
 
 
 def redistribute_local(
-    tensor: torch.Tensor, move: Redistribution, mesh: DeviceMesh, rank: Sequence[int]
-) -> torch.Tensor:
-    """Return this rank's part of a tensor after the move."""
-    return redistribution.redistribute_local(tensor, move, rank, MeshCollectives(mesh))
+    tensor: Tensor, redistribution: Redistribution, mesh: DeviceMesh, coordinate: Sequence[int]
+) -> Tensor:
+    """Return this rank's local tensor after the redistribution. Autograd does not see it."""
+    return runtime.redistribute_local(tensor, redistribution, coordinate, MeshCollectives(mesh))

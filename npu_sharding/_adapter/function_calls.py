@@ -1,4 +1,4 @@
-"""Plan and run one call of a function that has a spec."""
+"""Plan and run one eager call of a `sharded` function."""
 
 from __future__ import annotations
 
@@ -10,27 +10,27 @@ import torch
 
 from .._errors import ShardingError, SpecError
 from .._notation.signature import Arguments
-from . import function_rules, handler, internals, ops
-from .crossing import Crossing
+from . import function_checks, handler, hooks, internals, ops
+from .function_boundary import FunctionBoundary
 from .prepared import PreparedCall
 
 #: Stands for an argument such as `self`. The planner neither reads it nor keeps it alive.
 OBJECT = "<an object>"
-_VALUES = (type(None), int, float, str, Enum, torch.dtype, torch.device, torch.Tensor)
+_VALUE_TYPES = (type(None), int, float, str, Enum, torch.dtype, torch.device, torch.Tensor)
 
 
-def is_value(argument: Any) -> bool:
-    """Whether an argument can key a plan, and stand in a compiled graph."""
+def is_value(argument: object) -> bool:
+    """Whether an argument can be part of a plan's cache key, and of a compiled graph."""
     if isinstance(argument, (list, tuple)):
         return all(is_value(item) for item in argument)
-    return isinstance(argument, _VALUES)
+    return isinstance(argument, _VALUE_TYPES)
 
 
 def prepare(op: ops.Function, arguments: Arguments, cached: bool = True) -> PreparedCall | None:
-    """Return None if the spec is not in force."""
-    entry, is_tracing = op.record, internals.is_tracing()
+    """Return None if the spec is turned off."""
+    entry, is_tracing = op.entry, internals.is_tracing()
     if entry and is_tracing:
-        entry.traced = True
+        entry.was_traced = True
     if entry is None or not entry.is_installed:
         return None
     prepared = handler.prepare(entry, (), arguments, cached and not is_tracing)
@@ -40,48 +40,48 @@ def prepare(op: ops.Function, arguments: Arguments, cached: bool = True) -> Prep
 
 
 def spec_reads(op: ops.Function, name: str) -> bool:
-    return op.record is not None and name in op.record.spec.asked_for
+    return op.entry is not None and name in op.entry.spec.arguments_read
 
 
-def run(op: ops.Function, arguments: Arguments) -> Any:
-    signature, planned, cached = op.signature, dict(arguments), True
+def run(op: ops.Function, arguments: Arguments) -> object:
+    signature, for_planner, cached = op.signature, dict(arguments), True
     for name, value in arguments.items():
         if name in signature.tensors:
             continue
-        if function_rules.holds_tensor(value):
+        if function_checks.holds_tensor(value):
             raise ShardingError(
                 f"{signature.name}: '{name}' holds a tensor, but the pattern does not name it. "
                 f"Add '{name}: ...' to the pattern."
             )
         if is_value(value):
             continue
-        if spec_reads(op, name):  # it may change, or hash by its identity
-            cached = False
+        if spec_reads(op, name):
+            cached = False  # the object may change between calls, and hash the same
         else:
-            planned[name] = OBJECT
-    prepared = prepare(op, planned, cached)
+            for_planner[name] = OBJECT
+    prepared = prepare(op, for_planner, cached)
     if prepared is None:
         return op.function(**arguments)
 
-    def proceed() -> Any:
-        crossing = Crossing(prepared, arguments)
-        result = crossing.run.call(op.function, crossing.enter())
-        placed = crossing.leave(function_rules.results_of(signature, result))
-        return rebuilt(result, placed, len(signature.returns))
+    def proceed() -> object:
+        boundary = FunctionBoundary(prepared, arguments)
+        result = boundary.local_call.call(op.function, boundary.to_local())
+        outputs = boundary.from_local(function_checks.results_of(signature, result))
+        return in_container_of(result, outputs)
 
     try:
-        return handler.through_hooks(prepared, arguments, proceed)
+        return hooks.call_through_hooks(prepared, arguments, proceed)
     except (SpecError, RuntimeError):
-        prepared.require_chunks(arguments)
+        prepared.require_chunks(arguments)  # a wrong shard is the likelier cause, if there is one
         raise
 
 
-def rebuilt(result: Any, placed: Sequence[Any], count: int) -> Any:
-    """Return `count` new results in the container of the function's own, such as a named tuple."""
-    if count == 1:
-        return placed[0]
+def in_container_of(result: Any, outputs: Sequence[object]) -> object:
+    """Return the outputs as the function returned its `result`: alone, or in its kind of tuple."""
+    if len(outputs) == 1:
+        return outputs[0]
     if result is None:
         return None
-    if hasattr(result, "_fields"):
-        return type(result)(*placed)
-    return type(result)(placed)
+    if hasattr(result, "_fields"):  # a named tuple
+        return type(result)(*outputs)
+    return type(result)(outputs)

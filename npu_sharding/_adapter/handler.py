@@ -1,95 +1,93 @@
-"""The function that DTensor calls for every op with a spec."""
+"""The function that DTensor calls for every op with a spec. Its host time counts in each call."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Hashable, Iterable
 from functools import partial
-from typing import Any
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from .._errors import ShardingError, SpecError
 from .._notation.signature import Arguments
-from . import compiling, dtensors, hooks, ops, order, plan_cache
+from . import compiling, dtensors, hooks, ops, plan_cache, sequence_order
 from .call_site import call_site
-from .internals import is_tracing, strategies
+from .internals import STRIDES_ARE_ORDER, is_tracing, strategies
 from .plan_cache import ATTRIBUTE
 from .prepared import PreparedCall
 from .registry_entry import RegistryEntry
+from .sequence_order import Order
 
 _log = logging.getLogger("npu_sharding")
 
 
-def handle(entry: RegistryEntry, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    # Symbolic sizes do not hash, and a cached plan would skip guards.
-    prepared = prepare(entry, args, kwargs, not is_tracing())
+def handle(entry: RegistryEntry, op: ops.Op, args: tuple[object, ...], kwargs: Arguments) -> object:
+    # While tracing, symbolic sizes do not hash, and a cached plan would skip their guards.
+    prepared = prepare(entry, args, kwargs, cached=not is_tracing())
     try:
         if prepared.is_direct and not hooks.call_hooks:
             return prepared.run_direct(args, kwargs)
         arguments = prepared.signature.name_arguments(args, kwargs)
         if prepared.plan is None:
-            return through_hooks(prepared, arguments, partial(prepared.run_other, args, kwargs))
-        return through_hooks(prepared, arguments, partial(prepared.run, arguments))
+            proceed = partial(prepared.run_other_rule, args, kwargs)
+        else:
+            proceed = partial(prepared.run, arguments)
+        return hooks.call_through_hooks(prepared, arguments, proceed)
     except (SpecError, RuntimeError):
+        # Shards are checked only when a call is first planned. If one is wrong now, say that.
         prepared.require_chunks(prepared.signature.name_arguments(args, kwargs))
         raise
 
 
-def through_hooks(prepared: PreparedCall, arguments: Arguments, proceed: Callable[[], Any]) -> Any:
-    for hook in hooks.call_hooks:
-        proceed = partial(hook, prepared, arguments, proceed)
-    return proceed()
-
-
 def prepare(
-    entry: RegistryEntry, args: tuple[Any, ...], kwargs: dict[str, Any], cached: bool
+    entry: RegistryEntry, args: tuple[object, ...], kwargs: Arguments, cached: bool
 ) -> PreparedCall:
-    sequence_order = order.current() if entry.spec.may_have_sequence else None
+    """Plan a call, or with `cached` find the plan of an earlier call like it."""
+    order = sequence_order.current() if entry.spec.may_have_sequence else None
     if not cached:
-        return _prepare(entry, args, kwargs, sequence_order, None)
+        return _prepare(entry, args, kwargs, order, None)
     # With the strategy in the key, a rule that is registered later is noticed.
-    key, mesh = [entry, strategies.get(entry.op), torch.is_grad_enabled(), sequence_order], None
+    key: list[Hashable] = [entry, strategies.get(entry.op), torch.is_grad_enabled(), order]
+    values, mesh = args, None
     if kwargs:
         key += kwargs
-    for value in (*args, *kwargs.values()) if kwargs else args:
-        if type(value) is DTensor:  # as `_key` does, less the time of calling it
+        values = (*args, *kwargs.values())
+    for value in values:
+        if type(value) is DTensor:  # `_key_of`, inlined
             spec = value._spec
-            key += spec, getattr(spec, _STRIDES_ARE_ORDER, None), value.requires_grad
+            key += spec, getattr(spec, STRIDES_ARE_ORDER, None), value.requires_grad
             mesh = spec.mesh if mesh is None else mesh
         else:
-            key.append(_key(value))
+            key.append(_key_of(value))
     if entry.spec.reads:
-        given = entry.spec.signature.name_arguments(args, kwargs)
-        key += [dtensors.values_of(given.get(name)) for name in entry.spec.reads.split()]
+        arguments = entry.spec.signature.name_arguments(args, kwargs)
+        key += [dtensors.values_of(arguments.get(name)) for name in entry.spec.reads.split()]
     if mesh is None:
-        mesh = _first_mesh((*args, *kwargs.values()))
-    owner = entry if type(entry.op) is ops.Function else mesh
+        mesh = _first_mesh(values)
+    cache_owner = entry if type(entry.op) is ops.Function else mesh
     try:
-        prepared: PreparedCall = vars(owner)[ATTRIBUTE][tuple(key)]
+        prepared: PreparedCall = vars(cache_owner)[ATTRIBUTE][tuple(key)]
     except KeyError:
-        pass
+        pass  # plan outside this block, so that an error is not chained to the KeyError
     else:
         prepared.hits += 1
         return prepared
-    return _prepare(entry, args, kwargs, sequence_order, tuple(key))
+    return _prepare(entry, args, kwargs, order, tuple(key))
 
 
-_STRIDES_ARE_ORDER = "use_strided_shard_as_shard_order"  # equal specs may differ in it
-
-
-def _key(value: Any) -> Any:
-    if isinstance(value, DTensor):
-        return value._spec, getattr(value._spec, _STRIDES_ARE_ORDER, None), value.requires_grad
+def _key_of(value: object) -> Hashable:
+    if isinstance(value, DTensor):  # two specs that are equal may differ in STRIDES_ARE_ORDER
+        return value._spec, getattr(value._spec, STRIDES_ARE_ORDER, None), value.requires_grad
     if isinstance(value, torch.Tensor):
         return value.shape, value.dtype, value.requires_grad, dtensors.may_be_plain(value)
     if isinstance(value, (list, tuple)):
-        return tuple(map(_key, value))
+        return tuple(map(_key_of, value))
     return type(value), value  # 1 == 1.0 == True
 
 
-def _first_mesh(values: Any) -> Any:
+def _first_mesh(values: Iterable[object]) -> DeviceMesh | None:
     for value in values:
         if isinstance(value, DTensor):
             return value._spec.mesh
@@ -100,27 +98,28 @@ def _first_mesh(values: Any) -> Any:
 
 def _prepare(
     entry: RegistryEntry,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    sequence_order: order.Order | None,
-    key: Any,
+    args: tuple[object, ...],
+    kwargs: Arguments,
+    order: Order | None,
+    key: Hashable | None,
 ) -> PreparedCall:
     signature, generation = entry.spec.signature, plan_cache.generation
     arguments = signature.name_arguments(args, kwargs)
     if key is None and is_tracing():
-        compiling.note_trace(entry, arguments, sequence_order)
+        compiling.note_trace(entry, arguments, order)
     for name, _, tensor in signature.each_tensor(arguments):
         if isinstance(tensor, DTensor) and any(map(dtensors.is_masked, tensor.placements)):
             try:
                 dtensors.unmask(tensor)
             except ShardingError as error:
                 raise ShardingError(f"{signature.name}: '{name}' {error}") from None
-            return prepare(entry, args, kwargs, key is not None)  # the old key names the mask
-    prepared = PreparedCall(entry, arguments, sequence_order)
+            # The tensor now has other placements, so the key must be made again.
+            return prepare(entry, args, kwargs, cached=key is not None)
+    prepared = PreparedCall(entry, arguments, order)
     prepared.require_chunks(arguments)
     if key is not None:
-        plan_cache.keep(key, prepared, generation)
+        plan_cache.store(key, prepared, generation)
     if _log.isEnabledFor(logging.INFO):
-        what = prepared.plan.summary() if prepared.plan else prepared.why_not_ours
-        _log.info("%s at %s: %s", signature.name, call_site(), what)
+        summary = prepared.plan.summary() if prepared.plan else prepared.why_not_ours
+        _log.info("%s at %s: %s", signature.name, call_site(), summary)
     return prepared

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from .._notation.signature import Arguments
 from .._planning.call import GlobalCall
 from .._planning.plan import Plan
+from .._planning.redistribution import Transfer, all_reduce_bytes
 from .._planning.search import choose
 
 if TYPE_CHECKING:
@@ -22,6 +27,27 @@ call_hooks: list[CallHook] = []
 fallbacks: list[Callable[[str], bool]] = []
 #: Each gets every new plan, and may refuse it by raising `ShardingError`.
 plan_checks: list[Callable[[Plan], None]] = []
+
+
+def call_through_hooks(
+    prepared: PreparedCall, arguments: Arguments, proceed: Callable[[], object]
+) -> object:
+    for hook in call_hooks:
+        proceed = partial(hook, prepared, arguments, proceed)
+    return proceed()
+
+
+def report_transfer(op: str, transfer: Transfer) -> None:
+    """Tell `traffic()` and `strict()` of a collective that no plan counts, before it runs."""
+    for hook in call_hooks:
+        if on_move := getattr(hook, "on_move", None):
+            on_move(op, transfer)
+
+
+def report_all_reduce(op: str, name: str, tensor: Tensor, mesh: DeviceMesh, mesh_dim: int) -> None:
+    if call_hooks:
+        sent = all_reduce_bytes(tensor.numel() * tensor.element_size(), mesh.size(mesh_dim))
+        report_transfer(op, Transfer(name, "all-reduce", mesh_dim, sent))
 
 
 def plan_for(call: GlobalCall) -> Plan:

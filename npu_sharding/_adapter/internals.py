@@ -8,6 +8,8 @@ from __future__ import annotations
 import importlib
 import sys
 import warnings
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -18,9 +20,11 @@ from .._errors import ShardingError
 TESTED = ("2.7.1", "2.9.1", "2.10", "2.11", "2.12", "2.13.0", "2.14.1", "2.15", "2.16")
 _TENSOR = "torch.distributed.tensor"
 _MISSING = object()
+#: For each op, the function that DTensor calls with the op, its args and its kwargs.
+Handlers = dict["OpOverload", Callable[..., object] | None]
 
 
-def _find(*paths: str, default: Any = _MISSING) -> Any:
+def _find(*paths: str, default: object = _MISSING) -> Any:
     """Return the first of the names `module:attribute.attribute` that exists."""
     for path in paths:
         module, _, attributes = path.partition(":")
@@ -40,7 +44,7 @@ def _find(*paths: str, default: Any = _MISSING) -> Any:
 
 
 def warn_if_untested(version: str) -> None:
-    """A release with other fixes only counts as tested."""
+    """Warn unless the version is a tested one, or differs from one only in its patch number."""
     if version.split(".")[:2] not in [tested.split(".")[:2] for tested in TESTED]:
         warnings.warn(
             f"npu_sharding relies on DTensor's internals, and was not tested with torch {version}. "
@@ -49,10 +53,12 @@ def warn_if_untested(version: str) -> None:
         )
 
 
-def _any_requires_grad(*args: Any, **kwargs: Any) -> bool:
+def _any_requires_grad(*args: object, **kwargs: object) -> bool:
     for value in (*args, *kwargs.values()):
-        is_list = isinstance(value, list)
-        if _any_requires_grad(*value) if is_list else getattr(value, "requires_grad", False):
+        if isinstance(value, list):
+            if _any_requires_grad(*value):
+                return True
+        elif getattr(value, "requires_grad", False):
             return True
     return False
 
@@ -61,8 +67,14 @@ warn_if_untested(torch.__version__)
 
 if TYPE_CHECKING:
     from torch._ops import OpOverload as OpOverload
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec as DTensorSpec
+    from torch.distributed.tensor._dtensor_spec import TensorMeta as TensorMeta
+    from torch.distributed.tensor._op_schema import OpSchema as OpSchema
     from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 else:
+    DTensorSpec = _find(f"{_TENSOR}._dtensor_spec:DTensorSpec")
+    TensorMeta = _find(f"{_TENSOR}._dtensor_spec:TensorMeta")
+    OpSchema = _find(f"{_TENSOR}._op_schema:OpSchema")
     OpOverload = _find("torch._ops:OpOverload")
     TorchDispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode")
 OpOverloadPacket = _find("torch._ops:OpOverloadPacket")
@@ -77,15 +89,15 @@ python_kernels = _find("torch.library:_impls")
 below_autograd = _find("torch._C:_AutoDispatchBelowAutograd")
 any_requires_grad = _find("torch._C:_any_requires_grad", default=_any_requires_grad)
 in_func_transform = _find("torch._C:_are_functorch_transforms_active")
-forward_mode_is_on = _find("torch._C:_is_fwd_grad_enabled")  # off inside Function.forward
+_is_forward_grad_enabled = _find("torch._C:_is_fwd_grad_enabled")
 current_node = _find("torch._C:_current_autograd_node")
 next_node_number = _find("torch.autograd:_get_sequence_nr")
-#: The function that a backward pass on the calling thread runs under.
+#: The name of the Python function that is on the stack during a backward pass on this thread.
 BACKWARD_FRAME = _find("torch.autograd.graph:_engine_run_backward").__name__
 #: `Function.apply`, less the checks that it makes in Python. Bind it with `__get__(None, cls)`.
 bare_apply = vars(_find("torch._C:_FunctionBase"))["apply"]
 
-# Attributes that are read where they are needed, since a call through here would cost time.
+# These are only checked here. Their users read them directly, since a call would cost time.
 _find("torch.autograd.forward_ad:_current_level")
 _find("torch:Tensor._base")
 _find("torch:Tensor._version")
@@ -110,9 +122,10 @@ rules = _find(f"{_PROPAGATOR}.op_to_rules")
 single_dim_strategies = _find(f"{_PROPAGATOR}.op_single_dim_strategy_funcs", default={})
 single_dim_infos = _find(f"{_PROPAGATOR}.op_to_schema_info_for_single_dim_strategy", default={})
 
-DTensorSpec = _find(f"{_TENSOR}._dtensor_spec:DTensorSpec")
-TensorMeta = _find(f"{_TENSOR}._dtensor_spec:TensorMeta")
-#: Versions after 2.9 can name the order of a dim's cuts. Each such version must convert it.
+#: The attribute of a `DTensorSpec` that says whether its strided shards stand for a shard order.
+STRIDES_ARE_ORDER = "use_strided_shard_as_shard_order"
+# After 2.9, `shard_order` can say in which order the mesh dims shard a tensor dim. The two
+# conversions are required on those versions, and None on the others.
 _IF_ORDERED = _MISSING if "shard_order" in DTensorSpec.__dataclass_fields__ else None
 order_as_strides = _find(
     f"{_TENSOR}._dtensor_spec:DTensorSpec._convert_shard_order_to_StridedShard", default=_IF_ORDERED
@@ -133,7 +146,7 @@ all_reduce = _find(f"{_FUNCOL}:all_reduce")
 all_to_all = _find(f"{_FUNCOL}:all_to_all_single")
 all_gather = _find(f"{_FUNCOL}:all_gather_single", f"{_FUNCOL}:all_gather_tensor")
 reduce_scatter = _find(f"{_FUNCOL}:reduce_scatter_single", f"{_FUNCOL}:reduce_scatter_tensor")
-#: There, gloo's reduce-scatter sums, whichever reduction it is asked for.
+#: Before 2.9, gloo's reduce-scatter sums, whichever reduction it is asked for.
 GLOO_SCATTERS_ONLY_SUMS = torch.__version__ < "2.9"
 
 default_store = _find("torch.distributed.distributed_c10d:_get_default_store")
@@ -147,14 +160,15 @@ observe_redistribution = _find(
     f"{_TENSOR}._utils:ExplicitRedistributionContext.observe_redistribution", default=None
 )
 
-#: The homes of torch's context parallelism, which keeps the handler table that it saw at import.
+#: The module of torch's context parallelism, in newer and in older versions. It copies DTensor's
+#: handler table at import, and restores that copy when it is turned off.
 _CONTEXT_PARALLEL = (
     f"{_TENSOR}.experimental._context_parallel._attention",
     f"{_TENSOR}.experimental._attention",
 )
 _RING = "torch_npu.distributed.tensor.experimental._context_parallel._npu_attention"
 
-#: Later versions dispatch in C++, which calls back for these steps.
+# Newer versions have no `dispatch` in Python. Their C++ one calls back for the two steps below.
 _dispatch = _find(f"{_DISPATCHER}.__class__.dispatch", default=None)
 if _dispatch is None:
     _run_locally = _find(f"{_DISPATCHER}.__class__._dispatch_get_local_results_slow_path")
@@ -172,7 +186,13 @@ _mode = _find("torch._C:_get_dispatch_mode")
 _is_included = _find("torch._C:_dispatch_tls_is_dispatch_key_included")
 
 
+def is_in_function_forward() -> bool:
+    """Whether the `forward` of an `autograd.Function` is running, which turns forward mode off."""
+    return not _is_forward_grad_enabled()
+
+
 def is_tracing() -> bool:
+    """Whether tensors may be fake and sizes symbolic, as under torch.compile."""
     return _mode(_FAKE) is not None or _is_included(_PYTHON_DISPATCHER)
 
 
@@ -181,53 +201,64 @@ def records_nothing() -> bool:
     return not (torch.is_grad_enabled() or _forward_ad._current_level >= 0 or _count_modes())
 
 
-def handler_tables() -> list[dict[Any, Any]]:
+def handler_tables() -> list[Handlers]:
     """Return the table in use, then those that context parallelism will put back."""
     kept = [getattr(sys.modules.get(m), "existing_custom_ops", None) for m in _CONTEXT_PARALLEL]
     return [dispatcher._custom_op_handlers, *(table for table in kept if table is not None)]
 
 
-def lent_handlers() -> dict[Any, Any]:
-    """Return what torch_npu will put back on the ops that its ring attention holds for now."""
+def lent_handlers() -> Handlers:
+    """Return the handlers that torch_npu's ring attention has replaced, and will put back."""
     return getattr(sys.modules.get(_RING), "_cp_prev_handlers", {})
 
 
-def dispatcher_for(op: Any, strategy: Any, info: Any, single: Any, single_info: Any) -> Any:
-    """Return a DTensor dispatcher of our own, with just this rule. No other thread is affected."""
-    own = type(dispatcher)()
-    own._custom_op_handlers = {}
-    for table, value in {
+def dispatcher_for(
+    op: OpOverload,
+    strategy: object,
+    schema_info: object,
+    single_dim_strategy: object,
+    single_dim_info: object,
+) -> object:
+    """Return a new DTensor dispatcher that has this rule for the op, and no handlers.
+
+    To run another rule through it changes no global table, and so affects no other thread.
+    """
+    private = type(dispatcher)()
+    private._custom_op_handlers = {}
+    tables = {
         "op_strategy_funcs": strategy,
-        "op_to_schema_info": info,
-        "op_single_dim_strategy_funcs": single,
-        "op_to_schema_info_for_single_dim_strategy": single_info,
+        "op_to_schema_info": schema_info,
+        "op_single_dim_strategy_funcs": single_dim_strategy,
+        "op_to_schema_info_for_single_dim_strategy": single_dim_info,
         "op_to_rules": rules.get(op),
-    }.items():
+    }
+    for table, value in tables.items():
         if value is not None:
-            getattr(own.sharding_propagator, table)[op] = value
-    return own
+            getattr(private.sharding_propagator, table)[op] = value
+    return private
 
 
-def dispatch(own: Any, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Run an op as DTensor does when it has no handler."""
+def dispatch(
+    private: Any, op: OpOverload, args: tuple[object, ...], kwargs: Mapping[str, object]
+) -> object:
+    """Run an op as DTensor does when it has no handler, on what `dispatcher_for` returned."""
     if _dispatch:
-        own._allow_implicit_replication = dispatcher._allow_implicit_replication
-        return _dispatch(own, op, args, kwargs)
-    info = own.unwrap_to_op_info(op, args, kwargs)
-    own.sharding_propagator.propagate(info)
-    local, sharding, mesh = (
-        _run_locally(own, op, args, info),
-        info.output_sharding,
-        info.compute_mesh,
+        private._allow_implicit_replication = dispatcher._allow_implicit_replication
+        return _dispatch(private, op, args, kwargs)
+    info = private.unwrap_to_op_info(op, args, kwargs)
+    private.sharding_propagator.propagate(info)
+    local = _run_locally(private, op, args, info)
+    sharding, mesh = info.output_sharding, info.compute_mesh
+    is_inplace, has_out = info.schema.is_inplace_op(), info.schema.is_out_variant_op()
+    if not (is_inplace or has_out):
+        return private.wrap(local, sharding.output_spec)
+    is_in_mesh = mesh.get_coordinate() is not None
+    return _finish(
+        private, op, args, kwargs, mesh, sharding, local, is_in_mesh, is_inplace, has_out
     )
-    kinds = info.schema.is_inplace_op(), info.schema.is_out_variant_op()
-    if not any(kinds):
-        return own.wrap(local, sharding.output_spec)
-    is_member = mesh.get_coordinate() is not None
-    return _finish(own, op, args, kwargs, mesh, sharding, local, is_member, *kinds)
 
 
-def simulates_ranks(local: Any) -> bool:
+def simulates_ranks(local: torch.Tensor) -> bool:
     """Whether this is a tensor of `LocalTensorMode`, which holds the shards of all ranks."""
     module = sys.modules.get("torch.distributed._local_tensor")
     return module is not None and isinstance(local, module.LocalTensor)
@@ -238,19 +269,20 @@ def clear_propagator_caches() -> None:
     _clear_cpp_cache()
 
 
-def children(strategy: Any) -> Any:
-    return strategy.children if hasattr(strategy, "children") else strategy.childs
+def children(strategy: object) -> list[object]:
+    """Return the strategies in a `TupleStrategy`. Older versions call them `childs`."""
+    return getattr(strategy, "children" if hasattr(strategy, "children") else "childs")
 
 
-def shard_order_style(spec: Any) -> tuple[bool, bool | None]:
-    """Return whether a spec names its own order of cuts, and whether its strides stand for one."""
+def has_own_shard_order(spec: DTensorSpec) -> bool:
+    """Whether a spec has a `shard_order` that its placements do not tell."""
     order = getattr(spec, "shard_order", None)
-    explicit = bool(order) and not DTensorSpec.is_default_device_order(order)
-    strides_are_order = getattr(spec, "use_strided_shard_as_shard_order", None)
-    if explicit and strides_are_order is None:
+    if not order or DTensorSpec.is_default_device_order(order):
+        return False
+    if getattr(spec, STRIDES_ARE_ORDER, None) is None:
         # torch 2.10 keeps strided shards, and also fills in the order that they stand for.
-        explicit = order != strides_as_order(spec.placements, spec.mesh)
-    return explicit, strides_are_order
+        return order != strides_as_order(spec.placements, spec.mesh)
+    return True
 
 
 def compiler_names() -> tuple[Any, Any]:
@@ -259,13 +291,13 @@ def compiler_names() -> tuple[Any, Any]:
     return _find("torch._dynamo:maybe_mark_dynamic"), _find("torch._guards:TracingContext")
 
 
-def dynamo_in_progress() -> Any:
+def dynamo_in_progress() -> SimpleNamespace | None:
     """Return what it takes to add a guard; None unless Dynamo is tracing on this thread."""
     module = sys.modules.get("torch._dynamo.symbolic_convert")
     if module is None:
         return None
     translator = getattr(_find(f"{module.__name__}:tls"), "current_tx", None)
-    if translator is None or translator.output.should_exit:  # the graph is with the back end
+    if translator is None or translator.output.should_exit:  # the trace has ended
         return None
     return SimpleNamespace(
         translator=translator,
@@ -276,7 +308,7 @@ def dynamo_in_progress() -> Any:
     )
 
 
-#: Tell the compiler what it cannot see of a count that was read from a tensor.
+#: These tell the compiler a fact about a count that was read from a tensor.
 assume = _find("torch:_check")
 assume_size = (
     _find("torch:_check_is_size") if torch.__version__ < "2.10" else lambda n: assume(n >= 0)
@@ -290,35 +322,39 @@ _without_keys = _find("torch._C:_ExcludeDispatchKeyGuard")
 _SDPA = _find("torch:ops.aten._scaled_dot_product_flash_attention.default")
 
 
-def below_subclass_key() -> Any:
+def below_subclass_key() -> AbstractContextManager[object]:
     return _without_keys(_SUBCLASSES)
 
 
-def ring_attention_handlers() -> dict[Any, Any]:
+def ring_attention_handlers() -> Handlers:
     """Return the handler for each op that torch_npu's ring attention takes while it is on."""
     return getattr(sys.modules.get(_RING), "_npu_custom_ops", {})
 
 
-def ring_attention_strategy() -> Any:
+def ring_attention_strategy() -> object:
     return getattr(sys.modules.get(_RING), "_scaled_dot_product_attention_cp_strategy", None)
 
 
 def ring_attention_is_on() -> bool:
-    """torch_npu puts it in the place of torch's context parallelism."""
-    own = ring_attention_handlers().items()
-    return any(dispatcher._custom_op_handlers.get(op) is handler for op, handler in own)
+    """Whether context parallelism is on in torch_npu's version, which replaces torch's."""
+    handlers = ring_attention_handlers().items()
+    return any(dispatcher._custom_op_handlers.get(op) is handler for op, handler in handlers)
 
 
 def balances_context() -> bool:
-    """Whether torch's context parallelism is on, with its balancer. The flag alone says nothing."""
+    """Whether torch's context parallelism is on, with its head-tail balancer.
+
+    `enable_load_balance` alone says nothing, since it is True by default.
+    """
     if not (_SDPA in dispatcher._custom_op_handlers or ring_attention_is_on()):
         return False
-    for name in _CONTEXT_PARALLEL:
-        options = getattr(sys.modules.get(name), "_cp_options", None)
-        if hasattr(options, "enable_load_balance"):
-            return bool(options.enable_load_balance)  # type: ignore[union-attr]
-    if not any(name in sys.modules for name in _CONTEXT_PARALLEL):
+    modules = [sys.modules[name] for name in _CONTEXT_PARALLEL if name in sys.modules]
+    if not modules:
         return False  # the handler is not that of torch's context parallelism
+    for module in modules:
+        options = getattr(module, "_cp_options", None)
+        if options is not None and hasattr(options, "enable_load_balance"):
+            return bool(options.enable_load_balance)
     raise ShardingError(
         f"torch's context parallelism is on, but torch {torch.__version__} has no "
         "_cp_options.enable_load_balance to tell whether it reorders the sequence. Install one "

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._notation.form import Kernel
 from .._notation.signature import Arguments, ReadInfo, TensorInfo
 from .._planning.call import MetaResult
 from .._planning.plan import Plan
@@ -15,58 +16,68 @@ from .._runtime.local_call import LocalCall
 from . import ops
 
 
-class _Counting:
-    """`Collectives` that send nothing, and note what a body would."""
+class _CountingCollectives:
+    """`Collectives` that send nothing, and record what a body would."""
 
     def __init__(self) -> None:
-        self.reduced: list[tuple[int, int]] = []
+        self.all_reduces: list[tuple[int, int]] = []
 
-    def all_reduce(self, tensor: Tensor, op: str, m: int) -> Tensor:
-        self.reduced.append((m, tensor.numel() * tensor.element_size()))
+    def all_reduce(self, tensor: Tensor, op: str, mesh_dim: int) -> Tensor:
+        self.all_reduces.append((mesh_dim, tensor.numel() * tensor.element_size()))
         return tensor.clone()
 
-    def all_gather(self, tensor: Tensor, m: int) -> Tensor:
+    def all_gather(self, tensor: Tensor, mesh_dim: int) -> Tensor:
         raise NotImplementedError("the first rank borrows nothing")
 
 
-class _WithoutMemory(torch.overrides.TorchFunctionMode):
+class _RefuseDataPointers(torch.overrides.TorchFunctionMode):
     """A body may launch a kernel of its own, which must not get a meta tensor's null pointer."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Kernel,
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         if func is Tensor.data_ptr:
             raise NotImplementedError("it asks for a data pointer, as a kernel launch does")
         return func(*args, **(kwargs or {}))
 
 
-def _without_values(x: TensorInfo) -> Tensor:
-    if isinstance(x, ReadInfo):
-        return torch.tensor(x.values, dtype=x.dtype, device="cpu")
-    return torch.empty(x.shape, dtype=x.dtype, device="meta").requires_grad_(x.requires_grad)
+def _to_meta(info: TensorInfo) -> Tensor:
+    if isinstance(info, ReadInfo):  # the spec's functions may read its values
+        return torch.tensor(info.values, dtype=info.dtype, device="cpu")
+    tensor = torch.empty(info.shape, dtype=info.dtype, device="meta")
+    return tensor.requires_grad_(info.requires_grad)
+
+
+def _describe(value: object) -> object:
+    if isinstance(value, (list, tuple)):
+        return [_describe(item) for item in value]
+    return TensorInfo.of(value) if isinstance(value, Tensor) else value
 
 
 class MetaRun(NamedTuple):
+    """The planner's `MetaRunner` for one op."""
+
     op: Any
 
     @property
     def is_function(self) -> bool:
         return isinstance(self.op, ops.Function)
 
-    def returns(self, arguments: Arguments) -> Sequence[Any] | None:
+    def returns(self, arguments: Arguments) -> Sequence[object] | None:
         return ops.infer(self.op, arguments)
 
     def run_plan(self, plan: Plan) -> MetaResult | str:
-        call, peers = plan.call, _Counting()
-        run = LocalCall(plan, [0] * len(call.mesh), peers, empty_shard_actions={})
-
-        def described(value: Any) -> Any:
-            if isinstance(value, (list, tuple)):
-                return [described(item) for item in value]
-            return TensorInfo.of(value) if isinstance(value, Tensor) else value
-
+        call, collectives = plan.call, _CountingCollectives()
+        local_call = LocalCall(plan, [0] * len(call.mesh), collectives, empty_shard_actions={})
         try:
-            with ops.without_modes(), torch.no_grad(), _WithoutMemory():
-                metas = call.signature.map_tensors(_without_values, call.shard_arguments(run.sizes))
-                returns = described(call.signature.as_tuple(run.run(self.op, metas)))
+            with ops.without_modes(), torch.no_grad(), _RefuseDataPointers():
+                infos = call.shard_arguments(local_call.sizes)
+                result = local_call.run(self.op, call.signature.map_tensors(_to_meta, infos))
+                returns = [_describe(value) for value in call.signature.as_tuple(result)]
         except Exception as error:  # it has no fake kernel, or it reads values
             return f"{type(error).__name__}: {error}".splitlines()[0]
-        return MetaResult(returns, peers.reduced)
+        return MetaResult(returns, collectives.all_reduces)

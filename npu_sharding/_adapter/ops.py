@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from .._errors import ShardingError, SpecError
+from .._notation.form import Kernel
 from .._notation.signature import Arguments, Kind, Parameter, Signature, TensorInfo
 from . import internals
 
+if TYPE_CHECKING:
+    from .function_wrapper import TraceableFunction
+    from .registry_entry import RegistryEntry
+
 Op = internals.OpOverload
 DispatchMode = internals.TorchDispatchMode
-#: For work of our own, which a user's tracer, counter or checkpoint policy must not see.
+#: Hides this package's own work from a user's tracer, counter or checkpoint policy.
 without_modes = internals.without_modes
 
 
@@ -24,21 +29,23 @@ FUNCTION = "_npu_sharding_op"
 
 
 class Function:
-    """A Python function in the place of an op. The dispatcher and DTensor do not know it."""
+    """A `sharded` Python function, which stands in for an op. torch's dispatcher does not know it.
+
+    It holds its own registry entry and `TraceableFunction`, so that they are freed with it.
+    """
 
     tags = ()
+    traceable: TraceableFunction
 
-    def __init__(self, function: Callable[..., Any], signature: Signature) -> None:
+    def __init__(self, function: Kernel, signature: Signature) -> None:
         self.function, self.signature = function, signature
         self.namespace = signature.name.partition("::")[0]
-        # What the registry and the compiler know of it is kept here, and so is freed with it.
-        self.record: Any = None
-        self.tracing: Any = None
+        self.entry: RegistryEntry | None = None
 
     def name(self) -> str:
         return self.signature.name
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         tensors = self.signature.each_tensor(self.signature.name_arguments(args, kwargs))
         if any(tensor.is_meta for _, _, tensor in tensors):  # Triton would launch on null pointers
             raise NotImplementedError(f"{self.name()} has no fake kernel. Pass real tensors.")
@@ -46,9 +53,11 @@ class Function:
 
 
 def overloads_of(op: Any) -> list[Op]:
-    """Return the overloads of an overload, a packet or a `custom_op`, the default one first."""
-    op = getattr(op, "_opoverload", op) if isinstance(op, torch.library.CustomOpDef) else op
-    op = getattr(op, FUNCTION, op) if inspect.isroutine(op) else op
+    """Return the overloads of anything that `spec` takes as an op, the default one first."""
+    if isinstance(op, torch.library.CustomOpDef):
+        op = op._opoverload
+    elif inspect.isroutine(op):
+        op = getattr(op, FUNCTION, op)
     if isinstance(op, (Op, Function)):
         return [op]  # type: ignore[list-item]
     if isinstance(op, internals.OpOverloadPacket):
@@ -59,7 +68,7 @@ def overloads_of(op: Any) -> list[Op]:
     )
 
 
-def overload_of(op: Any) -> Op:
+def overload_of(op: object) -> Op:
     first, *others = overloads_of(op)
     if others and first._overloadname != "default":
         names = ", ".join(str(overload) for overload in (first, *others))
@@ -67,10 +76,18 @@ def overload_of(op: Any) -> Op:
     return first
 
 
-def _kind(schema_type: Any) -> Kind:
+_KINDS: dict[str, Kind] = {
+    "Tensor": "tensor",
+    "List[Tensor": "tensors",
+    "int": "int",
+    "List[int": "ints",
+}
+
+
+def _kind(schema_type: object) -> Kind:
+    """Classify a type in a schema. `Optional` and `SymInt` make no difference."""
     text = str(schema_type).replace("Optional[", "").replace("]", "").replace("SymInt", "int")
-    kinds: dict[str, Kind] = {"Tensor": "tensor", "List[Tensor": "tensors"}
-    return (kinds | {"int": "int", "List[int": "ints"}).get(text, "other")  # type: ignore[return-value]
+    return _KINDS.get(text, "other")
 
 
 def signature_of(op: Op) -> Signature:
@@ -86,25 +103,25 @@ def parse_signature(schema: str) -> Signature:
     return _signature(schema.partition("(")[0], internals.parse_schema(schema))
 
 
-def _signature(name: str, schema: Any) -> Signature:
-    parameters = {
-        a.name: Parameter(
-            a.name,
-            _kind(a.real_type),
-            required=not a.has_default_value(),
-            default=a.default_value,
-            keyword_only=a.kwarg_only,
-            mutated=bool(a.alias_info and a.alias_info.is_write),
+def _signature(name: str, schema: torch.FunctionSchema) -> Signature:
+    parameters = {}
+    for argument in schema.arguments:
+        parameters[argument.name] = Parameter(
+            argument.name,
+            _kind(argument.real_type),
+            required=not argument.has_default_value(),
+            default=argument.default_value,
+            keyword_only=argument.kwarg_only,
+            mutated=bool(argument.alias_info and argument.alias_info.is_write),
         )
-        for a in schema.arguments
-    }
-    returned = {
-        position: a.name
-        for position, r in enumerate(schema.returns)
-        for a in schema.arguments
-        if r.alias_info and a.alias_info and r.alias_info.before_set & a.alias_info.before_set
-    }
-    return Signature(name, parameters, tuple(_kind(r.type) for r in schema.returns), returned)
+    returned_inputs = {}
+    for position, result in enumerate(schema.returns):
+        for argument in schema.arguments:
+            ours, theirs = result.alias_info, argument.alias_info
+            if ours and theirs and ours.before_set & theirs.before_set:  # as in `Tensor(a!)`
+                returned_inputs[position] = argument.name
+    returns = tuple(_kind(result.type) for result in schema.returns)
+    return Signature(name, parameters, returns, returned_inputs)
 
 
 def schema_text(op: Op) -> str:
@@ -119,7 +136,7 @@ def is_composite_implicit(op: Op) -> bool:
     return has_kernel(op, "CompositeImplicitAutograd")
 
 
-def infer(op: Op, arguments: Arguments) -> Sequence[Any] | None:
+def infer(op: Op, arguments: Arguments) -> Sequence[object] | None:
     """Return the op's returns as `TensorInfo`, from its fake kernel; None if that cannot tell."""
     signature = signature_of(op)
     try:
@@ -128,7 +145,7 @@ def infer(op: Op, arguments: Arguments) -> Sequence[Any] | None:
                 lambda info: torch.empty(info.shape, dtype=info.dtype, device="meta"), arguments
             )
             result = signature.as_tuple(op(**metas))
-    except ValueError as error:  # the kernel's verdict on the arguments, before any collective
+    except ValueError as error:  # the fake kernel refuses the arguments, on every rank
         problem = str(error).removeprefix(f"{signature.name}: ")
         raise ShardingError(f"{signature.name}: {problem}") from error
     except RuntimeError:  # it has no fake kernel, or a shape depends on values

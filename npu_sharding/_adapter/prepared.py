@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
@@ -20,136 +22,92 @@ from .._planning.chunks import local_shape
 from .._planning.plan import Plan
 from .._planning.redistribution import Redistribution, effective
 from .._runtime.local_call import LocalCall, slot_number
-from . import collectives, dtensors, internals, ordering, plain
-from . import redistribution as moves
-from .hooks import plan_for
-from .order import Order
-from .order import current as current_order
+from . import collectives, dtensors, hooks, internals, plain_tensors, sequence_order
+from .collectives import MeshCollectives
+from .internals import DTensorSpec
+from .plain_tensors import FixedPlacements
+from .redistribution import DifferentiableRedistribution, redistribute
 from .registry_entry import RegistryEntry
+from .sequence_order import Order
 
-_new = DTensor.__new__  # as in `dtensors.wrap`, less the time of calling that
+_new_dtensor = DTensor.__new__  # for `dtensors.wrap`, inlined
+
+
+class _ReportingCollectives(MeshCollectives):
+    """For a body whose bytes no plan counts: each all-reduce is reported to the hooks."""
+
+    def __init__(self, mesh: DeviceMesh, op_name: str) -> None:
+        super().__init__(mesh)
+        self.op_name = op_name
+
+    def all_reduce(self, tensor: Tensor, op: str, mesh_dim: int) -> Tensor:
+        hooks.report_all_reduce(self.op_name, "(body)", tensor, self.mesh, mesh_dim)
+        return super().all_reduce(tensor, op, mesh_dim)
 
 
 class PreparedCall:
-    """`plan` is None for a call that goes to another rule, and `why_not_ours` says why."""
+    """All that follows from a call's shapes, placements and scalars. It holds no tensor.
+
+    Attributes:
+        dtensor_specs: of each argument that is a DTensor, by a name such as `x` or `x[0]`.
+        plan: None for a call that goes to another rule. `why_not_ours` then says why.
+        is_direct: whether `run_direct` can run it.
+        hits: how often the cache has served it.
+        redistributions: for each input that needs one.
+        function_inputs: how each input of a `sharded` function becomes local, once it has run.
+        stay_plain: the plain inputs that must not be made replicated DTensors, since the spec
+            reads their values, or those may differ between ranks.
+    """
 
     def __init__(
         self, entry: RegistryEntry, arguments: Arguments, order: Order | None = None
     ) -> None:
         self.entry = entry
         self.signature = signature = entry.spec.signature
-        tensors = {item_name(n, i): t for n, i, t in signature.each_tensor(arguments)}
+        tensors = {item_name(name, i): x for name, i, x in signature.each_tensor(arguments)}
         self.dtensor_specs = {
-            n: dtensors.dtensor_spec_of(t) for n, t in tensors.items() if isinstance(t, DTensor)
+            name: dtensors.dtensor_spec_of(x)
+            for name, x in tensors.items()
+            if isinstance(x, DTensor)
         }
         self.mesh = self._common_mesh()
         self.plan: Plan | None = None
+        self.why_not_ours = "left to the previous rule, since the spec does not cover this call"
         self.is_direct = False
         self.hits = 0
-        self.entries: list[
-            moves.DifferentiableRedistribution
-        ] = []  # of a function's inputs, once it has run
-        self._share: LocalCall | None = None  # stays None on a rank outside the mesh
-        self._outputs: dict[tuple[int, int | None], tuple[torch.Size, torch.dtype, Any]] = {}
-
-        #: The plain inputs that must not become Replicate: values are read, or may differ by rank.
+        self.redistributions: dict[int, Redistribution] = {}
+        self.function_inputs: list[DifferentiableRedistribution] = []
         self.stay_plain = (entry.spec.reads or "").split()
-        self.plain_error: ShardingError | None = None
-        self._home: PlacementInfos | None = (
-            None  # of the first output, when another rule gets the call
-        )
-        self.why_not_ours = "left to the previous rule, since the spec does not cover this call"
+        self._local_call: LocalCall | None = None  # stays None on a rank outside the mesh
+        # For each output of the last run: its local shape, its dtype and its spec.
+        self._last_outputs: dict[object, tuple[torch.Size, torch.dtype, DTensorSpec]] = {}
+        # For a call that goes to another rule: what to raise if that fails on a plain tensor, and
+        # the placements in which the caller must get the first output.
+        self._plain_error: ShardingError | None = None
+        self._first_output_target: PlacementInfos | None = None
+
         if entry.is_superseded and not entry.is_replicated:
             self.why_not_ours = "left to a rule that was registered after the spec"
             return
         self.require_real_ranks(arguments)
-
         infos = signature.defaults | entry.spec.infos(arguments, dtensors.values_of)
-        sizes, placements = tuple(self.mesh.shape), tuple(map(self._places, tensors))
-        fixed = self._judge_plain_tensors(tensors, infos, placements)
-        order = order or (current_order() if entry.spec.may_have_sequence else Order.SEQUENTIAL)
-        ordering.require_a_case(entry, infos, sizes, placements, order)
-        call = None if self.plain_error else entry.call(infos, sizes, placements)
+        mesh_shape, placements = tuple(self.mesh.shape), tuple(map(self._placements_of, tensors))
+        fixed = self._check_plain_tensors(tensors, infos, placements)
+        if order is None:
+            order = sequence_order.current() if entry.spec.may_have_sequence else Order.SEQUENTIAL
+        sequence_order.require_a_case(entry, infos, mesh_shape, placements, order)
+        call = None if self._plain_error else entry.call(infos, mesh_shape, placements)
         if call is None:
-            self._home = ordering.places_after_other_rule(
-                entry, infos, sizes, placements, order, self.why_not_ours
+            self._first_output_target = sequence_order.placements_after_other_rule(
+                entry, infos, mesh_shape, placements, order, self.why_not_ours
             )
             return
         if entry.is_replicated:
-            self._require_whole_if_written(call)
-        self.plan = self._plan(ordering.in_order(entry, call, order), fixed)
-        self._set_up(self.plan)
+            self._require_mutated_inputs_replicated(call)
+        self.plan = self._choose_plan(sequence_order.with_order(entry, call, order), fixed)
+        self._prepare_this_rank(self.plan)
 
-    def _judge_plain_tensors(
-        self, tensors: dict[str, Any], infos: Arguments, placements: tuple[PlacementInfos, ...]
-    ) -> dict[str, tuple[tuple[int, int], ...]]:
-        """Raise for a plain tensor in doubt. For the others, return the shards that must stay."""
-        entry, fixed = self.entry, {}
-        for name, tensor in tensors.items():
-            if name in self.dtensor_specs or dtensors.may_be_plain(tensor):
-                continue
-            verdict = plain.judge(entry.spec, name, infos, placements, tuple(self.mesh.shape))
-            if verdict.fixed:
-                fixed[name] = verdict.fixed
-                self.stay_plain.append(name)
-            if verdict.doubt is None:
-                continue
-            self.plain_error = self._plain_error(name, verdict.doubt)
-            if verdict.doubt or entry.previous.handler is None or entry.is_replicated:
-                raise self.plain_error
-            self.why_not_ours = f"left to the previous rule, since '{name}' is a plain tensor"
-            break  # some of torch_npu's handlers take plain tensors
-        return fixed
-
-    def _plan(self, call: GlobalCall, fixed: dict[str, tuple[tuple[int, int], ...]]) -> Plan:
-        try:
-            return plan_for(replace(call, fixed=sum(fixed.values(), ())) if fixed else call)
-        except ShardingError:
-            if not fixed:
-                raise
-        plan_for(call)  # raises if the plain tensors are not the cause
-        name, ((i, _), *_) = next(iter(fixed.items()))
-        other = call.expanded.inputs[i].name
-        doubt = f" Each rank holds 1 of a dim of '{other}', and '{other}' has to move."
-        raise self._plain_error(name, doubt)
-
-    def require_chunks(self, arguments: Arguments) -> None:
-        """Raise if this rank's shard of an input is not the one that its placements promise."""
-        if self._share is None or internals.is_tracing():
-            return
-        call = self._share.plan.original_call
-        tensors = self.signature.each_tensor(arguments)
-        for (name, index, tensor), info, placements in zip(
-            tensors, call.inputs, call.placements, strict=True
-        ):
-            found = list(dtensors.local_of(tensor).shape)
-            due = local_shape(info.shape, placements, call.mesh, self._share.rank)
-            is_plain = all(placement.split_factor == 1 for placement in placements)
-            if found != due and is_plain and not (0 in found and 0 in due):
-                raise ShardingError(
-                    f"{self.signature.name}: this rank's shard of '{item_name(name, index)}' is "
-                    f"{found}, but must be {due}: DTensor's shards follow torch.chunk, and not "
-                    f"tensor_split. Cut the whole of {list(info.shape)} with torch.chunk "
-                    "or distribute_tensor."
-                )
-
-    def require_real_ranks(self, arguments: Arguments) -> None:
-        for _, _, tensor in self.signature.each_tensor(arguments):
-            if internals.simulates_ranks(dtensors.local_of(tensor)):
-                raise ShardingError(
-                    f"{self.signature.name}: npu_sharding does not run under LocalTensorMode. Use "
-                    "real ranks (gloo will do), or npu_sharding.check, which needs one process."
-                )
-
-    def _require_whole_if_written(self, call: GlobalCall) -> None:
-        for slot, placements in zip(call.expanded.inputs, call.placements, strict=True):
-            is_whole = set(effective(placements, call.mesh)) == {REPLICATE}
-            if self.signature.parameters[slot.key].mutated and not is_whole:
-                raise ShardingError(
-                    f"{self.signature.name} is on the fallback list, but cannot run replicated: it "
-                    f"writes to '{slot.name}', which is not replicated. List the others by name, "
-                    f"or redistribute '{slot.name}' to Replicate."
-                )
+    # Planning
 
     def _common_mesh(self) -> DeviceMesh:
         if not self.dtensor_specs:
@@ -163,15 +121,7 @@ class PreparedCall:
                 )
         return spec.mesh
 
-    def _plain_error(self, name: str, doubt: str) -> ShardingError:
-        return ShardingError(
-            f"{self.signature.name}: '{name}' is a plain tensor among DTensors, and could be the "
-            f"whole or this rank's slice.{doubt} If it is the whole, pass "
-            f"DTensor.from_local({name}, mesh, [Replicate()] * mesh.ndim), or make the call under "
-            "implicit_replication(). If it is a slice, give from_local its Shard placement."
-        )
-
-    def _places(self, name: str) -> PlacementInfos:
+    def _placements_of(self, name: str) -> PlacementInfos:
         if name not in self.dtensor_specs:
             return (REPLICATE,) * self.mesh.ndim
         try:
@@ -179,42 +129,131 @@ class PreparedCall:
         except ShardingError as error:
             raise ShardingError(f"{self.signature.name}: '{name}' {error}") from None
 
-    def _set_up(self, plan: Plan) -> None:
-        mesh, rank = self.mesh, self.mesh.get_coordinate()
-        if rank is None:
-            return
-        peers = collectives.MeshCollectives(mesh)
-        if plan.why_unmeasured:
-            peers = moves.Announcing(mesh, self.signature.name)
-        self._share = LocalCall(plan, rank, peers)
-        moved = [i for i, steps in enumerate(plan.input_steps) if steps or i in plan.repeats]
-        self.moves = {i: plan.input_redistribution(i) for i in moved}
-        parameters = self.signature.parameters
-        self._written = [slot for slot in plan.call.expanded.inputs if parameters[slot.key].mutated]
-        self._returns = (
-            plan.final_outputs != plan.outputs
-        )  # whether outputs go back to the inputs' shards
-        stays = not (self.moves or self._written or self._returns)
-        self.is_direct = stays and self.signature.is_simple and plan.is_plain
+    def _check_plain_tensors(
+        self, tensors: dict[str, Tensor], infos: Arguments, placements: tuple[PlacementInfos, ...]
+    ) -> dict[str, FixedPlacements]:
+        """Raise for a plain tensor that may be a slice. Return what the others need to be safe."""
+        entry, fixed = self.entry, {}
+        for name, tensor in tensors.items():
+            if name in self.dtensor_specs or dtensors.may_be_plain(tensor):
+                continue
+            mesh_shape = tuple(self.mesh.shape)
+            decision = plain_tensors.decide(entry.spec, name, infos, placements, mesh_shape)
+            if decision.fixed:
+                fixed[name] = decision.fixed
+                self.stay_plain.append(name)
+            if decision.is_allowed:
+                continue
+            self._plain_error = self._plain_tensor_error(name, decision.reason)
+            if decision.reason or entry.previous.handler is None or entry.is_replicated:
+                raise self._plain_error
+            # Some of torch_npu's handlers take plain tensors, so that one gets its chance.
+            self.why_not_ours = f"left to the previous rule, since '{name}' is a plain tensor"
+            break
+        return fixed
 
-    def run_direct(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The short way for the commonest call: unwrap, run the op, and wrap."""
-        local = [a._local_tensor if isinstance(a, DTensor) else a for a in args]
+    def _plain_tensor_error(self, name: str, reason: str) -> ShardingError:
+        problem = f"could be the whole or this rank's slice. {reason}".rstrip()
+        return ShardingError(
+            f"{self.signature.name}: '{name}' is a plain tensor among DTensors, and {problem} "
+            "If it is the whole, pass "
+            f"DTensor.from_local({name}, mesh, [Replicate()] * mesh.ndim), or make the call under "
+            "implicit_replication(). If it is a slice, give from_local its Shard placement."
+        )
+
+    def _require_mutated_inputs_replicated(self, call: GlobalCall) -> None:
+        for slot, placements in zip(call.expanded.inputs, call.placements, strict=True):
+            is_replicated = set(effective(placements, call.mesh)) == {REPLICATE}
+            if self.signature.parameters[slot.key].mutated and not is_replicated:
+                raise ShardingError(
+                    f"{self.signature.name} is on the fallback list, but cannot run replicated: it "
+                    f"writes to '{slot.name}', which is not replicated. List the others by name, "
+                    f"or redistribute '{slot.name}' to Replicate."
+                )
+
+    def _choose_plan(self, call: GlobalCall, fixed: dict[str, FixedPlacements]) -> Plan:
+        if not fixed:
+            return hooks.plan_for(call)
+        with suppress(ShardingError):
+            return hooks.plan_for(replace(call, fixed=sum(fixed.values(), ())))
+        hooks.plan_for(call)  # raises if the plain tensors are not the cause
+        name = next(iter(fixed))
+        fixed_input, _ = fixed[name][0]
+        other = call.expanded.inputs[fixed_input].name
+        reason = f"Each rank holds 1 of a dim of '{other}', and '{other}' has to move."
+        raise self._plain_tensor_error(name, reason)
+
+    def _prepare_this_rank(self, plan: Plan) -> None:
+        mesh, coordinate = self.mesh, self.mesh.get_coordinate()
+        if coordinate is None:
+            return
+        if plan.why_unmeasured:
+            on_mesh: MeshCollectives = _ReportingCollectives(mesh, self.signature.name)
+        else:
+            on_mesh = MeshCollectives(mesh)
+        self._local_call = LocalCall(plan, coordinate, on_mesh)
+        for i, steps in enumerate(plan.input_steps):
+            if steps or i in plan.repeats:
+                self.redistributions[i] = plan.input_redistribution(i)
+        parameters = self.signature.parameters
+        self._mutated = [slot for slot in plan.call.expanded.inputs if parameters[slot.key].mutated]
+        self._redistributes_outputs = plan.final_outputs != plan.outputs
+        has_more_to_do = self.redistributions or self._mutated or self._redistributes_outputs
+        self.is_direct = not has_more_to_do and self.signature.is_simple and plan.only_calls_op
+
+    # Checks that need the tensors
+
+    def require_chunks(self, arguments: Arguments) -> None:
+        """Raise if this rank's shard of an input is not the one that its placements promise."""
+        if self._local_call is None or internals.is_tracing():
+            return
+        call = self._local_call.plan.original_call
+        tensors = self.signature.each_tensor(arguments)
+        for (name, index, tensor), info, placements in zip(
+            tensors, call.inputs, call.placements, strict=True
+        ):
+            actual = list(dtensors.local_of(tensor).shape)
+            expected = local_shape(info.shape, placements, call.mesh, self._local_call.coordinate)
+            is_strided = any(placement.split_factor != 1 for placement in placements)
+            are_empty = 0 in actual and 0 in expected
+            if actual != expected and not is_strided and not are_empty:
+                raise ShardingError(
+                    f"{self.signature.name}: this rank's shard of '{item_name(name, index)}' is "
+                    f"{actual}, but must be {expected}: DTensor's shards follow torch.chunk, and "
+                    f"not tensor_split. Cut the whole of {list(info.shape)} with torch.chunk "
+                    "or distribute_tensor."
+                )
+
+    def require_real_ranks(self, arguments: Arguments) -> None:
+        for _, _, tensor in self.signature.each_tensor(arguments):
+            if internals.simulates_ranks(dtensors.local_of(tensor)):
+                raise ShardingError(
+                    f"{self.signature.name}: npu_sharding does not run under LocalTensorMode. Use "
+                    "real ranks (gloo will do), or npu_sharding.check, which needs one process."
+                )
+
+    # Running
+
+    def run_direct(self, args: tuple[object, ...], kwargs: Arguments) -> object:
+        """The fast path, for the commonest call: unwrap, run the op, and wrap."""
+        local = [arg._local_tensor if isinstance(arg, DTensor) else arg for arg in args]
         result = self.entry.op._op(*local, **kwargs)
         if isinstance(result, tuple):
-            return tuple([self._wrap(i, None, t) for i, t in enumerate(result)])
+            return tuple([self._wrap(position, None, y) for position, y in enumerate(result)])
         return self._wrap(0, None, result)
 
-    def run(self, arguments: Arguments) -> Any:
+    def run(self, arguments: Arguments) -> object:
+        """Run the plan: redistribute the inputs, make this rank's call, and wrap its results."""
         assert self.plan is not None
-        share, signature = self._share, self.signature
-        wrap: Callable[..., Any]
-        if share is None:
-            outputs, wrap = self._inferred(self.plan), partial(self._wrap_nothing, self.plan)
+        signature = self.signature
+        wrap: Callable[..., DTensor | None]
+        if self._local_call is None:
+            outputs = self._output_infos(self.plan)
+            wrap = partial(self._wrap_outside_mesh, self.plan)
         else:
-            local = self.shards(arguments)
-            outputs, wrap = signature.as_tuple(share.run(self.entry.op, local)), self._wrap
-            for slot in self._written:  # the kernel saw only the shard, which counts for itself
+            result = self._local_call.run(self.entry.op, self._local_arguments(arguments))
+            outputs, wrap = signature.as_tuple(result), self._wrap
+            for slot in self._mutated:  # the local tensor has a version counter of its own
                 torch.autograd.graph.increment_version(get_item(arguments, slot.key, slot.index))
         results = list(outputs)
         for position, (kind, value) in enumerate(zip(signature.returns, outputs, strict=True)):
@@ -226,68 +265,71 @@ class PreparedCall:
                 results[position] = [wrap(position, i, item) for i, item in enumerate(value)]
         return signature.as_result(results)
 
-    def shards(self, arguments: Arguments) -> Arguments:
-        """Return the arguments with this rank's shards, moved as the plan says."""
-        assert self._share is not None
+    def _local_arguments(self, arguments: Arguments) -> Arguments:
+        """Return the arguments with this rank's shards, redistributed as the plan says."""
+        assert self._local_call is not None
         self.require_real_ranks(arguments)
         local = self.signature.map_tensors(dtensors.local_of, arguments)
-        for i, move in self.moves.items():
-            slot = self._share.plan.call.expanded.inputs[i]
-            self.observe(i, move)
+        coordinate = self._local_call.coordinate
+        for i, redistribution in self.redistributions.items():
+            slot = self._local_call.plan.call.expanded.inputs[i]
+            self.report_to_torch(i, redistribution)
             tensor = get_item(local, slot.key, slot.index)
-            moved = collectives.redistribute_local(tensor, move, self.mesh, self._share.rank)
-            set_item(local, slot.key, slot.index, moved)
+            tensor = collectives.redistribute_local(tensor, redistribution, self.mesh, coordinate)
+            set_item(local, slot.key, slot.index, tensor)
         return local
 
-    def observe(self, i: int, move: Redistribution) -> None:
-        """Tell torch's `ExplicitRedistributionContext` that an input moves."""
+    def report_to_torch(self, i: int, redistribution: Redistribution) -> None:
+        """Tell torch's `ExplicitRedistributionContext` that input `i` is redistributed."""
         assert self.plan is not None
-        if internals.observe_redistribution and move.communicates:
+        if internals.observe_redistribution and redistribution.communicates:
             slot, info = self.plan.call.expanded.inputs[i], self.plan.original_call.inputs[i]
-            target = dtensors.make_dtensor_spec(self.mesh, move.target, info.shape, info.dtype)
+            placements = redistribution.target
+            target = dtensors.make_dtensor_spec(self.mesh, placements, info.shape, info.dtype)
+            source = self.dtensor_specs.get(slot.name, target)
             message = f"Implicit redistribution of '{slot.name}' for {self.signature.name}"
-            internals.observe_redistribution(
-                self.dtensor_specs.get(slot.name, target), target, message
-            )
+            internals.observe_redistribution(source, target, message)
 
-    def run_other(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run_other_rule(self, args: tuple[object, ...], kwargs: Arguments) -> object:
         try:
             result = self.entry.run_other_rule(args, kwargs)
         except RuntimeError as error:
-            if self.plain_error:
-                raise self.plain_error from error
+            if self._plain_error:
+                raise self._plain_error from error
             raise
-        if self._home is None:
+        if self._first_output_target is None:
             return result
-        y, *others = self.signature.as_tuple(result)
-        y = moves.redistribute(y, self._home, self.signature.name, "the output")
-        return self.signature.as_result([y, *others])
+        first, *others = self.signature.as_tuple(result)
+        first = redistribute(first, self._first_output_target, self.signature.name, "the output")
+        return self.signature.as_result([first, *others])
 
-    def _wrap(self, position: int, index: int | None, tensor: Any) -> Any:
+    def _wrap(self, position: int, index: int | None, tensor: Tensor | None) -> DTensor | None:
+        """Make a DTensor of a local result."""
         if tensor is None:
             return None
-        known = self._outputs.get((position, index))
-        if known and known[0] == tensor.shape and known[1] is tensor.dtype:
-            return _new(DTensor, tensor.contiguous(), known[2], requires_grad=False)
-        share = self._share
-        assert share is not None
-        local, placements, shape = share.describe_output(position, index, tensor)
-        if self._returns:
-            move = share.plan.output_redistribution(
-                slot_number(share.plan, position, index), shape, placements
-            )
-            local, placements = (
-                collectives.redistribute_local(local, move, self.mesh, share.rank),
-                move.target,
-            )
-        spec = dtensors.make_dtensor_spec(
-            self.mesh, placements, shape, tensor.dtype, self.dtensor_specs.values()
-        )
-        if not (share.empty or self._returns):
-            self._outputs[position, index] = tensor.shape, tensor.dtype, spec
+        last = self._last_outputs.get((position, index))
+        if last and last[0] == tensor.shape and last[1] is tensor.dtype:
+            return _new_dtensor(DTensor, tensor.contiguous(), last[2], requires_grad=False)
+        local_call = self._local_call
+        assert local_call is not None
+        local, placements, shape = local_call.describe_output(position, index, tensor)
+        if self._redistributes_outputs:
+            plan, coordinate = local_call.plan, local_call.coordinate
+            back = plan.output_redistribution(slot_number(plan, position, index), shape, placements)
+            local = collectives.redistribute_local(local, back, self.mesh, coordinate)
+            placements = back.target
+        spec = self._make_spec(placements, shape, tensor.dtype)
+        if not (local_call.empty_dims or self._redistributes_outputs):
+            self._last_outputs[position, index] = tensor.shape, tensor.dtype, spec
         return dtensors.wrap(local, spec)
 
-    def _inferred(self, plan: Plan) -> Any:
+    def _make_spec(
+        self, placements: PlacementInfos, shape: Sequence[int], dtype: torch.dtype
+    ) -> DTensorSpec:
+        like = self.dtensor_specs.values()
+        return dtensors.make_dtensor_spec(self.mesh, placements, shape, dtype, like)
+
+    def _output_infos(self, plan: Plan) -> Sequence[Any]:
         if plan.call.returns is None:
             raise ShardingError(
                 f"{self.signature.name}: this rank is outside the mesh, and needs the op's fake "
@@ -295,13 +337,12 @@ class PreparedCall:
             )
         return plan.call.returns
 
-    def _wrap_nothing(
+    def _wrap_outside_mesh(
         self, plan: Plan, position: int, index: int | None, info: TensorInfo
     ) -> DTensor:
+        """As in DTensor's own ops, such a rank holds an empty tensor, or a 0 for a scalar."""
         placements = plan.final_outputs[slot_number(plan, position, index)]
         if any(placement.dim >= info.ndim for placement in placements):  # a placeholder
             placements = (REPLICATE,) * len(placements)
-        spec = dtensors.make_dtensor_spec(
-            self.mesh, placements, info.shape, info.dtype, self.dtensor_specs.values()
-        )
-        return dtensors.wrap(torch.zeros([0] * min(info.ndim, 1), dtype=info.dtype), spec)
+        local = torch.zeros((0,) if info.ndim else (), dtype=info.dtype)
+        return dtensors.wrap(local, self._make_spec(placements, info.shape, info.dtype))

@@ -1,6 +1,6 @@
-"""The one way in which a tensor is redistributed under autograd, by our own routes.
+"""The one way in which this package redistributes a tensor under autograd.
 
-Either side of it is a DTensor or a plain tensor. Its bytes are shown to the hooks.
+The input and the result may each be a DTensor or a plain tensor. Its bytes are shown to the hooks.
 """
 
 from __future__ import annotations
@@ -15,131 +15,130 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from .._notation.rules import PARTIAL, REPLICATE, PlacementInfos
-from .._planning.redistribution import Redistribution, Transfer, all_reduce_bytes
-from .._runtime.anchor import depending_on
+from .._planning.redistribution import Redistribution, Repeat
+from .._runtime.collectives import depending_on
 from .._runtime.redistribution import sum_repeats
 from . import collectives, dtensors, hooks, internals
+from .internals import DTensorSpec
 
 
-def announce(op: str, transfer: Transfer) -> None:
-    """Tell `traffic()` and `strict()` of a collective that no plan counts, before it runs."""
-    for hook in hooks.call_hooks:
-        if on_move := getattr(hook, "on_move", None):
-            on_move(op, transfer)
+def _gradient_target(source: PlacementInfos, gradient: PlacementInfos) -> PlacementInfos:
+    """Return where to put the gradient, now in `gradient`, of a tensor that was in `source`.
 
-
-class Announcing(collectives.MeshCollectives):
-    """The collectives of a body whose bytes no plan counts. Each is announced as it comes."""
-
-    def __init__(self, mesh: DeviceMesh, op: str) -> None:
-        super().__init__(mesh)
-        self.op = op
-
-    def all_reduce(self, tensor: Tensor, op: str, m: int) -> Tensor:
-        announce_all_reduce(self.op, "(body)", tensor, self.mesh, m)
-        return super().all_reduce(tensor, op, m)
-
-
-def announce_all_reduce(op: str, name: str, tensor: Tensor, mesh: DeviceMesh, m: int) -> None:
-    if hooks.call_hooks:
-        size = all_reduce_bytes(tensor.numel() * tensor.element_size(), mesh.size(m))
-        announce(op, Transfer(name, "all-reduce", m, size))
-
-
-def home_of(source: PlacementInfos, gradient: PlacementInfos) -> PlacementInfos:
-    """Return where a gradient goes for a tensor that came from `source`. A sum can wait."""
-    pairs = zip(source, gradient, strict=True)
-    return tuple(s if s.kind == "S" else g if g.kind == "P" else REPLICATE for s, g in pairs)
-
-
-def _as_labelled(placements: PlacementInfos) -> PlacementInfos:
-    """Return the places that DTensor takes these for. It does not know the head-tail order."""
-    return tuple(placement._replace(head_tail=False) for placement in placements)
+    It goes back to that tensor's shards. On other mesh dims, a pending sum stays pending.
+    """
+    target = []
+    for of_tensor, of_gradient in zip(source, gradient, strict=True):
+        if of_tensor.kind == "S":
+            target.append(of_tensor)
+        elif of_gradient.kind == "P":
+            target.append(of_gradient)
+        else:
+            target.append(REPLICATE)
+    return tuple(target)
 
 
 @dataclass(frozen=True)
 class DifferentiableRedistribution:
-    """How the tensor `name` of a call to `op` moves, and how its gradient comes back.
+    """How the tensor `name` of a call to `op` is redistributed, and how its gradient comes back.
 
     Attributes:
-        like: specs whose spelling of strided shards the new DTensors take.
-        is_announced: whether the hooks hear of the forward move. A plan tells them itself.
+        like: as for `make_dtensor_spec`.
+        is_reported: whether the hooks are told of the forward pass. A plan tells them itself.
         is_differentiable: whether the result gets a gradient.
         is_view: whether the result is a view of another tensor, which autograd cannot see.
-        is_anchored: whether to tie the gradient's collectives to the tokens' gradients. On a rank
-            with an empty shard they may depend on nothing, and the compiler would drop them, or
-            move them into the forward pass.
-        result_gradient: makes the result a plain local tensor, whose gradient lies so.
-        input_gradient: where the input's gradient must lie, as that of a plain tensor must. By
-            default it goes to the shards that the input came from.
-        read_gradient: gives the true places of a gradient from those of its placements. By
-            default the gradient is in the order in which the result was.
+        depends_on_token: whether to tie the gradient's collectives to the tokens' gradients. On a
+            rank with an empty shard they may depend on nothing else, and the compiler would drop
+            them, or move them into the forward pass.
+        result_gradient: if given, the result is a plain local tensor, whose gradient has these
+            placements.
+        input_gradient: the placements that the input's gradient must have. By default it goes to
+            the shards that the input came from.
+        read_gradient: adds the head-tail order, which DTensor does not know, to the placements of
+            the result's gradient. By default that is in the order in which the result was.
     """
 
     op: str
     name: str
     mesh: DeviceMesh
-    move: Redistribution
-    like: Sequence[Any] = ()
-    is_announced: bool = True
+    redistribution: Redistribution
+    like: Sequence[DTensorSpec] = ()
+    is_reported: bool = True
     is_differentiable: bool = True
     is_view: bool = False
-    is_anchored: bool = False
+    depends_on_token: bool = False
     result_gradient: PlacementInfos | None = None
     input_gradient: PlacementInfos | None = None
     read_gradient: Callable[[PlacementInfos], PlacementInfos] | None = None
 
-    def __call__(self, tensor: Tensor, before_backward: Callable[[], None] | None = None) -> Any:
-        return together([self], [tensor], None, before_backward)[1][0]
+    def __call__(
+        self, tensor: Tensor, before_backward: Callable[[], None] | None = None
+    ) -> DTensor:
+        """Redistribute one tensor to a DTensor."""
+        _, (result,) = redistribute_together([self], [tensor], None, before_backward)
+        assert isinstance(result, DTensor)
+        return result
+
+    @property
+    def _gradient_name(self) -> str:
+        return f"the gradient of {self.name}"
 
     def forward(self, tensor: Tensor) -> Tensor:
+        forward = self.redistribution
         local = dtensors.local_of(tensor)
-        if not self.move.changes_nothing:
-            local = self._carry(local, self.move, self.name if self.is_announced else None)
+        if not forward.changes_nothing:
+            local = self._run(local, forward, self.name if self.is_reported else None)
         if self.result_gradient is not None:
-            # A version counter of its own shows whether the code that gets it writes to it.
+            # Both have a version counter of their own, which shows if the function writes to it.
             return local.clone() if internals.is_tracing() else local.data
-        result = self._wrap(local.detach(), self.move.target, self.move.final_shape)
-        # Autograd refuses a write to a view that a Function returns.
+        result = self._wrap(local.detach(), forward.target, forward.final_shape)
+        # Autograd refuses a write to a view that a Function returns, which is what we want here.
         return result.view_as(result) if self.is_view and tensor.requires_grad else result
 
     def backward(self, grad: Tensor, input_is_dtensor: bool, token: Tensor | None) -> Tensor:
-        move, name = self.move, f"the gradient of {self.name}"
-        local, placements = self._unwrapped(grad, name)
-        if self.is_anchored and token is not None:
+        forward = self.redistribution
+        local, placements = self._local_gradient(grad)
+        if self.depends_on_token and token is not None:
             local = depending_on(local, [token])
-        if repeat := move.repeat:
-            # Where the input was replicated, each rank's copies give a term. That spares a gather.
-            summed_in = tuple(
-                PARTIAL if (home.kind, found.kind) == ("R", "S") else home
-                for home, found in zip(
-                    home_of(repeat.placements, placements), placements, strict=True
-                )
-            )
-            to_copies = Redistribution(
-                move.final_shape, placements, summed_in, move.mesh, pads=True
-            )
-            local, placements = self._carry(local, to_copies, name), summed_in
-            if self.mesh.get_coordinate() is not None:
-                local = sum_repeats(local, repeat)
-        home = self.input_gradient or home_of(move.source, placements)
-        local = self._carry(local, Redistribution(move.shape, placements, home, move.mesh), name)
-        return self._wrap(local, home, move.shape) if input_is_dtensor else local
+        if forward.repeat:
+            local, placements = self._sum_repeats(local, placements, forward.repeat)
+        target = self.input_gradient or _gradient_target(forward.source, placements)
+        back = Redistribution(forward.shape, placements, target, forward.mesh)
+        local = self._run(local, back, self._gradient_name)
+        return self._wrap(local, target, forward.shape) if input_is_dtensor else local
+
+    def _sum_repeats(
+        self, local: Tensor, placements: PlacementInfos, repeat: Repeat
+    ) -> tuple[Tensor, PlacementInfos]:
+        """Add up the gradients of each slice's copies. Return the sum, and its placements."""
+        # Where the input was replicated, each rank's copies give a term. That spares an all-gather.
+        usual = _gradient_target(repeat.placements, placements)
+        target = tuple(
+            PARTIAL if wanted.kind == "R" and found.kind == "S" else wanted
+            for wanted, found in zip(usual, placements, strict=True)
+        )
+        forward = self.redistribution
+        back = Redistribution(forward.final_shape, placements, target, forward.mesh, pads=True)
+        local = self._run(local, back, self._gradient_name)
+        if self.mesh.get_coordinate() is not None:
+            local = sum_repeats(local, repeat)
+        return local, target
 
     def differentiable_backward(self, grad: Tensor, input_is_dtensor: bool) -> Tensor:
         """The backward pass under `create_graph=True`."""
-        move = self.move
-        is_reordered = any(placement.head_tail for placement in (*move.source, *move.target))
-        if not (input_is_dtensor and isinstance(grad, DTensor)) or move.repeat or is_reordered:
+        forward = self.redistribution
+        is_reordered = any(placement.head_tail for placement in (*forward.source, *forward.target))
+        if not (input_is_dtensor and isinstance(grad, DTensor)) or forward.repeat or is_reordered:
             raise NotImplementedError(
                 f"{self.op} has no second derivative on DTensors. Drop create_graph."
             )
-        home = home_of(move.source, dtensors.placement_infos_of(dtensors.dtensor_spec_of(grad)))
-        return redistribute(grad, home, self.op, f"the gradient of {self.name}")
+        placements = dtensors.placement_infos_of(dtensors.dtensor_spec_of(grad))
+        target = _gradient_target(forward.source, placements)
+        return redistribute(grad, target, self.op, self._gradient_name)
 
-    def _unwrapped(self, grad: Tensor, name: str) -> tuple[Tensor, PlacementInfos]:
-        """Return this rank's part of the result's gradient, and its true places."""
-        move, local = self.move, collectives.wait(dtensors.local_of(grad))
+    def _local_gradient(self, grad: Tensor) -> tuple[Tensor, PlacementInfos]:
+        """Return this rank's part of the result's gradient, and its placements with their order."""
+        forward, local = self.redistribution, collectives.wait(dtensors.local_of(grad))
         if self.result_gradient is not None:
             return local, self.result_gradient
         placements = (REPLICATE,) * self.mesh.ndim
@@ -147,22 +146,23 @@ class DifferentiableRedistribution:
             placements = dtensors.placement_infos_of(dtensors.dtensor_spec_of(grad))
         if self.read_gradient:
             return local, self.read_gradient(placements)
-        if (labels := _as_labelled(move.target)) == move.target:
+        as_dtensor_sees = tuple(p._replace(head_tail=False) for p in forward.target)
+        if as_dtensor_sees == forward.target:
             return local, placements
-        # Whatever DTensor did with the gradient went by the labels. Undo that first.
-        home = home_of(labels, placements)
-        local = self._carry(
-            local, Redistribution(move.final_shape, placements, home, move.mesh), name
-        )
-        return local, home_of(move.target, placements)
+        # DTensor took the head-tail shards for ordinary ones when it redistributed the gradient.
+        # To undo that in the same way gives each rank the gradient of its own shard.
+        target = _gradient_target(as_dtensor_sees, placements)
+        back = Redistribution(forward.final_shape, placements, target, forward.mesh)
+        local = self._run(local, back, self._gradient_name)
+        return local, _gradient_target(forward.target, placements)
 
-    def _carry(self, local: Tensor, move: Redistribution, name: str | None) -> Tensor:
-        if (rank := self.mesh.get_coordinate()) is None or move.changes_nothing:
+    def _run(self, local: Tensor, redistribution: Redistribution, report_as: str | None) -> Tensor:
+        if (coordinate := self.mesh.get_coordinate()) is None or redistribution.changes_nothing:
             return local
-        if hooks.call_hooks and name:
-            for transfer in move.transfers(name, local.dtype.itemsize):
-                announce(self.op, transfer)
-        return collectives.redistribute_local(local, move, self.mesh, rank)
+        if hooks.call_hooks and report_as:
+            for transfer in redistribution.transfers(report_as, local.dtype.itemsize):
+                hooks.report_transfer(self.op, transfer)
+        return collectives.redistribute_local(local, redistribution, self.mesh, coordinate)
 
     def _wrap(self, local: Tensor, placements: PlacementInfos, shape: Sequence[int]) -> DTensor:
         spec = dtensors.make_dtensor_spec(self.mesh, placements, shape, local.dtype, self.like)
@@ -170,70 +170,84 @@ class DifferentiableRedistribution:
 
 
 def redistribute(
-    tensor: DTensor, target: PlacementInfos, op: str, name: str, is_announced: bool = True
+    tensor: DTensor, target: PlacementInfos, op: str, name: str, is_reported: bool = True
 ) -> DTensor:
-    """Return the tensor in these places. Its gradient goes back to the shards that it came from."""
+    """Return the tensor in these placements. Its gradient goes back to the shards that it had.
+
+    `op` and `name` are what the hooks are told.
+    """
     if any(map(dtensors.is_masked, tensor.placements)):
         dtensors.unmask(tensor)
     spec = dtensors.dtensor_spec_of(tensor)
     if (source := dtensors.placement_infos_of(spec)) == target:
         return tensor
-    move = Redistribution(spec.shape, source, target, tuple(spec.mesh.shape))
-    return DifferentiableRedistribution(op, name, spec.mesh, move, [spec], is_announced)(tensor)
+    forward = Redistribution(spec.shape, source, target, tuple(spec.mesh.shape))
+    return DifferentiableRedistribution(op, name, spec.mesh, forward, [spec], is_reported)(tensor)
 
 
-def together(
+def redistribute_together(
     redistributions: Sequence[DifferentiableRedistribution],
     tensors: Sequence[Tensor],
     token: Tensor | None,
     before_backward: Callable[[], None] | None = None,
-) -> tuple[Tensor, Sequence[Any]]:
-    """Redistribute tensors in one autograd node, and return a token with the results.
+) -> tuple[Tensor, Sequence[Tensor]]:
+    """Redistribute tensors in one autograd node, and return a new token with the results.
 
-    A token is an empty tensor. Whatever takes this one runs earlier in the backward pass than
-    this node, and whatever made `token` runs later.
+    A token is an empty tensor that orders the backward pass. The node that takes the new one runs
+    before this node, and the node that made `token` runs after it.
     """
-    token, *results = _Redistribute.apply(redistributions, before_backward, token, *tensors)
-    assert token is not None
-    return token, results
+    new_token, *results = _Redistribute.apply(redistributions, before_backward, token, *tensors)
+    return new_token, results
 
 
 class _Redistribute(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, redistributions: Any, before_backward: Any, token: Any, *tensors: Tensor
-    ) -> Any:
-        results = [r.forward(tensor) for r, tensor in zip(redistributions, tensors, strict=True)]
-        pairs = zip(redistributions, results, strict=True)
-        ctx.mark_non_differentiable(*(result for r, result in pairs if not r.is_differentiable))
+        ctx: Any,
+        redistributions: Sequence[DifferentiableRedistribution],
+        before_backward: Callable[[], None] | None,
+        token: Tensor | None,
+        *tensors: Tensor,
+    ) -> tuple[Tensor, ...]:
+        results, constants, ctx.infos = [], [], []
+        for redistribution, tensor in zip(redistributions, tensors, strict=True):
+            result = redistribution.forward(tensor)
+            results.append(result)
+            ctx.infos.append((isinstance(tensor, DTensor), result.shape, result.dtype))
+            if not redistribution.is_differentiable:
+                constants.append(result)
+        ctx.mark_non_differentiable(*constants)
         ctx.set_materialize_grads(False)
         ctx.redistributions, ctx.before_backward = redistributions, before_backward
-        ctx.tensors = [
-            (isinstance(tensor, DTensor), result.shape, result.dtype)
-            for tensor, result in zip(tensors, results, strict=True)
-        ]
-        ctx.device = (tensors[0] if tensors else token).device
+        first = tensors[0] if tensors else token
+        assert first is not None
+        ctx.device = first.device
         return torch.empty(0, device=ctx.device), *results
 
     @staticmethod
-    def backward(ctx: Any, token: Any, *grads: Any) -> tuple[Any, ...]:
+    def backward(
+        ctx: Any, token: Tensor | None, *grads: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
         if ctx.before_backward:
             ctx.before_backward()
-        results, needs = [], []
-        for redistribution, (is_dtensor, shape, dtype), grad, is_needed in zip(
-            ctx.redistributions, ctx.tensors, grads, ctx.needs_input_grad[3:], strict=True
+        _, _, token_needs_grad, *tensors_need_grad = ctx.needs_input_grad
+        results, dependencies = [], []
+        for redistribution, (is_dtensor, shape, dtype), grad, needs_grad in zip(
+            ctx.redistributions, ctx.infos, grads, tensors_need_grad, strict=True
         ):
             # A rank with an empty shard may lack a gradient, or need none. The others would wait
             # for it in the collectives, so it runs them all the same.
-            if is_needed and grad is None and redistribution.result_gradient is not None:
+            if needs_grad and grad is None and redistribution.result_gradient is not None:
                 grad = torch.zeros(shape, dtype=dtype, device=ctx.device)
-            if grad is not None and torch.is_grad_enabled():
-                grad = redistribution.differentiable_backward(grad, is_dtensor)
-            elif grad is not None:
-                grad = redistribution.backward(grad, is_dtensor, token)
-            if grad is not None and redistribution.is_anchored:
-                needs.append(dtensors.local_of(grad))
-            results.append(grad if is_needed else None)
-        has_token = needs and ctx.needs_input_grad[2]
-        token = depending_on(torch.empty(0, device=ctx.device), needs) if has_token else None
-        return None, None, token, *results
+            if grad is not None:
+                if torch.is_grad_enabled():
+                    grad = redistribution.differentiable_backward(grad, is_dtensor)
+                else:
+                    grad = redistribution.backward(grad, is_dtensor, token)
+                if redistribution.depends_on_token:
+                    dependencies.append(dtensors.local_of(grad))
+            results.append(grad if needs_grad else None)
+        token_grad = None
+        if dependencies and token_needs_grad:
+            token_grad = depending_on(torch.empty(0, device=ctx.device), dependencies)
+        return None, None, token_grad, *results

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from .._notation.form import Kernel
 from .._notation.rules import PlacementInfos
 from .._notation.signature import Arguments
 from .._notation.spec import Spec
@@ -15,10 +16,12 @@ from .._planning.chunks import MeshShape
 from . import hooks, internals, ops
 from .meta_run import MetaRun
 
-#: True while a handler other than ours runs, and must be given the strategy that came with it.
+#: True while a handler other than ours runs. If it asks DTensor for the op's strategy, it must get
+#: the one that came with it, and not ours.
 in_other_handler: ContextVar[bool] = ContextVar("in_other_handler", default=False)
 
-_TABLES = (
+#: In the order of the fields of `Registration` after `handler`.
+_PROPAGATOR_TABLES = (
     internals.strategies,
     internals.schema_infos,
     internals.single_dim_strategies,
@@ -27,28 +30,33 @@ _TABLES = (
 
 
 class Registration(NamedTuple):
-    """An op's entries in DTensor's tables."""
+    """What DTensor's tables hold for one op."""
 
-    handler: Any = None
-    strategy: Any = None
-    schema_info: Any = None
-    single_dim_strategy: Any = None
-    single_dim_info: Any = None
+    handler: Callable[..., object] | None = None
+    strategy: Callable[..., object] | None = None
+    schema_info: object = None
+    single_dim_strategy: object = None
+    single_dim_info: object = None
 
     @classmethod
     def read(cls, op: ops.Op) -> Registration:
-        return cls(*(table.get(op) for table in (internals.handler_tables()[0], *_TABLES)))
+        handler = internals.handler_tables()[0].get(op)
+        return cls(handler, *(table.get(op) for table in _PROPAGATOR_TABLES))
 
     @property
     def is_a_rule(self) -> bool:
         return bool(self.handler or self.strategy or self.single_dim_strategy)
 
     def write(self, op: ops.Op) -> None:
-        handlers = internals.handler_tables()
-        changes = [*zip(_TABLES, self[1:], strict=True), *((t, self.handler) for t in handlers)]
-        if op in (lent := internals.lent_handlers()):  # ring attention stays until it is turned off
-            lent[op] = self.handler
-            changes = [(table, self.handler) for table in handlers if table is not handlers[0]]
+        handler_tables = internals.handler_tables()
+        changes: list[tuple[dict[ops.Op, Any], object]]
+        if op in (replaced := internals.lent_handlers()):
+            # Ring attention keeps the op until it is turned off, and then puts this handler back.
+            replaced[op] = self.handler
+            changes = [(t, self.handler) for t in handler_tables if t is not handler_tables[0]]
+        else:
+            changes = list(zip(_PROPAGATOR_TABLES, self[1:], strict=True))
+            changes += [(table, self.handler) for table in handler_tables]
         for table, value in changes:
             if value is None:
                 table.pop(op, None)
@@ -57,22 +65,35 @@ class Registration(NamedTuple):
 
 
 def has_rule(op: ops.Op) -> bool:
+    """Whether DTensor has any sharding rule for the op, ours included."""
     return Registration.read(op).is_a_rule or op in internals.rules
 
 
 @dataclass(eq=False)
 class RegistryEntry:
+    """An op or a `sharded` function, with its spec.
+
+    Attributes:
+        reference: the op's formula in plain PyTorch. It takes the op's arguments.
+        schema: as `library.declare` got it; empty for an op that the user defined.
+        previous: what DTensor's tables held before `installed`.
+        installed: what we last put in them.
+        is_installed: whether that is in them now, unless a later rule has replaced it.
+        was_traced: whether a compiled graph may hold one of its plans.
+        digest: the cached result of `digest.of_spec`, and `digest_has_imports` its argument.
+    """
+
     op: ops.Op
     spec: Spec
-    reference: Callable[..., Any] | None = None  # the op's formula; it takes the op's arguments
-    schema: str = ""  # as `library.declare` got it; empty for an op that the user defined
+    reference: Kernel | None = None
+    schema: str = ""
     previous: Registration = field(default_factory=Registration)
-    traced: bool = False  # whether a compiled graph may hold one of its plans
-    digest: str = ""
-    digest_has_imports: bool = False  # whether it covers the modules that functions import later
-    ours: Registration | None = None  # what we last put in DTensor's tables
+    installed: Registration | None = None
     is_installed: bool = False
-    _dispatcher: tuple[Registration, Any] | None = None
+    was_traced: bool = False
+    digest: str = ""
+    digest_has_imports: bool = False
+    _other_dispatcher: tuple[Registration, object] | None = None
 
     @property
     def had_rule(self) -> bool:
@@ -80,12 +101,16 @@ class RegistryEntry:
 
     @property
     def is_replicated(self) -> bool:
+        """Whether the op is on the fallback list, and so runs fully replicated."""
         return any(matches(self.spec.signature.name) for matches in hooks.fallbacks)
 
     def call(
         self, arguments: Arguments, mesh: MeshShape, placements: tuple[PlacementInfos, ...]
     ) -> GlobalCall | None:
-        """Bind a call whose tensors are `TensorInfo`. Return None if the previous rule gets it."""
+        """Bind a call whose tensors are `TensorInfo`. Return None if the previous rule gets it.
+
+        A call that neither the spec nor a previous rule covers runs replicated.
+        """
         spec = self.spec
         form = spec.form_for(arguments)
         if form is None and self.had_rule and not self.is_replicated:
@@ -96,36 +121,36 @@ class RegistryEntry:
                 form = replace(case, split="", linear=(), body=None, where=None)
             else:
                 form = spec.replicated_form(arguments, form.kernel if form else None)
-        return GlobalCall(
-            form, spec.bind(form, arguments), arguments, mesh, placements, MetaRun(self.op)
-        )
+        binding = spec.bind(form, arguments)
+        return GlobalCall(form, binding, arguments, mesh, placements, MetaRun(self.op))
 
-    def beneath(self) -> Registration:
+    def registration_without_ours(self) -> Registration:
         """Return what DTensor's tables would hold without us, later registrations included."""
         now = Registration.read(self.op)
-        if self.op in (lent := internals.lent_handlers()):
-            now = (self.ours or self.previous)._replace(handler=lent[self.op])
-        if self.ours is None:
+        if self.op in (replaced := internals.lent_handlers()):
+            now = (self.installed or self.previous)._replace(handler=replaced[self.op])
+        if self.installed is None:
             return now
-        triples = zip(self.previous, self.ours, now, strict=True)
-        return Registration(*(old if found is ours else found for old, ours, found in triples))
+        fields = zip(self.previous, self.installed, now, strict=True)
+        return Registration._make(old if found is ours else found for old, ours, found in fields)
 
     @property
     def is_superseded(self) -> bool:
         """Whether a rule was registered for the op after the spec, and so goes first."""
-        if self.ours is None or not self.is_installed:
+        if self.installed is None or not self.is_installed:
             return False
         handler = internals.dispatcher._custom_op_handlers.get(self.op)
         return (
-            internals.strategies.get(self.op) is not self.ours.strategy
+            internals.strategies.get(self.op) is not self.installed.strategy
             or self.op in internals.single_dim_strategies
-            or (handler is not None and handler is not self.ours.handler)
+            or (handler is not None and handler is not self.installed.handler)
         )
 
-    def run_other_rule(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run_other_rule(self, args: tuple[object, ...], kwargs: Arguments) -> object:
         """Run the rule that came after the spec, or else the one before it."""
-        other = Registration.read(self.op)._replace(handler=None)
-        if not self.is_superseded:
+        if self.is_superseded:
+            other = Registration.read(self.op)._replace(handler=None)
+        else:
             other = self.previous
         if other.handler:
             token = in_other_handler.set(True)
@@ -133,8 +158,8 @@ class RegistryEntry:
                 return other.handler(self.op, args, kwargs)
             finally:
                 in_other_handler.reset(token)
-        # A new dispatcher starts with an empty cache, so the rule is kept beside its own.
-        kept = self._dispatcher
-        if kept is None or kept[0] != other:
-            self._dispatcher = kept = other, internals.dispatcher_for(self.op, *other[1:])
-        return internals.dispatch(kept[1], self.op, args, kwargs)
+        # A new dispatcher starts with an empty cache, so it is kept while the rule stays the same.
+        cached = self._other_dispatcher
+        if cached is None or cached[0] != other:
+            self._other_dispatcher = cached = other, internals.dispatcher_for(self.op, *other[1:])
+        return internals.dispatch(cached[1], self.op, args, kwargs)

@@ -1,12 +1,10 @@
-"""What derivatives need where DTensor's own ops are at fault: a sum, and a safe transpose.
+"""A sum and a transpose for derivatives, where DTensor's own ops are at fault.
 
 DTensor's own add fails on uneven strided shards, and in older versions of torch it adds a
 constant to every term of a partial tensor.
 """
 
 from __future__ import annotations
-
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,17 +15,19 @@ from .._notation.spec import Spec
 from . import ops, registry
 
 
-def _total(terms: list[Tensor], constant: float, gather: bool = False) -> Tensor:
+def _add(terms: list[Tensor], constant: float, gather: bool = False) -> Tensor:
+    """`gather` only picks the case of the spec that replicates the result."""
     total = sum(terms[1:], terms[0])
+    # A custom op must not return its input, so a single term gets the constant even if that is 0.
     return total + constant if constant or len(terms) == 1 else total
 
 
-_op = torch.library.custom_op("npu_sharding::add", _total, mutates_args=())
-_op.register_fake(_total)
+_add_op = torch.library.custom_op("npu_sharding::add", _add, mutates_args=())
+_add_op.register_fake(_add)
 _PATTERN = "terms: *b -> total: *b"
 _spec = Spec(
-    ops.signature_of(ops.overload_of(_op)),
-    Form("", kernel=_total),
+    ops.signature_of(ops.overload_of(_add_op)),
+    Form("", kernel=_add),
     samples=lambda: [(list(torch.randn(2, 4, 5)), 0.0), ([torch.randn(6)], 1.0)],
     cases=(
         Form(_PATTERN, when={"gather": False, "constant": 0}, split="b", linear="terms"),
@@ -35,25 +35,30 @@ _spec = Spec(
         Form(_PATTERN),
     ),
 )
-registry.register([(ops.overload_of(_op), _spec)])
+registry.register([(ops.overload_of(_add_op), _spec)])
 
 
-def add(terms: list[Tensor], constant: float = 0.0) -> Any:
-    """Add tensors of one shape, and a constant."""
+def add(terms: list[Tensor], constant: float = 0.0) -> Tensor:
+    """Add tensors of one shape, and a constant. Use it in a derivative in place of `+`.
+
+    It is right for DTensors in every placement, which DTensor's own add is not.
+    """
     for term in terms:
         if isinstance(term, DTensor):
-            return _op(terms, constant)
-    return _total(terms, constant)
+            return _add_op(terms, constant)
+    return _add(terms, constant)
 
 
-def transposable(tensor: Any) -> Any:
-    """Gather a tensor that DTensor's transpose or split would get wrong.
+def transposable(tensor: Tensor) -> Tensor:
+    """Return the tensor, replicated if DTensor's transpose or split would get it wrong.
 
-    The first may mistake a strided shard for a plain one, and the second takes no Partial(avg).
+    Its transpose may mistake a strided shard for an ordinary one, and its split takes no
+    `Partial("avg")`.
     """
     if not isinstance(tensor, DTensor):
         return tensor
-    turned: Any = tensor.mT
-    before, after = ([*map(type, t.placements)] for t in (tensor, turned))
-    is_sum = all(getattr(p, "reduce_op", "sum") == "sum" for p in tensor.placements)
-    return tensor if before == after and is_sum else _op([tensor], 0.0, True)
+    transposed = tensor.mT
+    assert isinstance(transposed, DTensor)
+    keeps_its_kinds = [*map(type, tensor.placements)] == [*map(type, transposed.placements)]
+    has_only_sums = all(getattr(p, "reduce_op", "sum") == "sum" for p in tensor.placements)
+    return tensor if keeps_its_kinds and has_only_sums else _add_op([tensor], 0.0, True)

@@ -1,90 +1,98 @@
-"""The op's strategy in DTensor's propagator, for tools that ask it and as a net under the handler.
+"""The op's strategy in DTensor's propagator.
 
-It offers only plans that stock dispatch runs correctly.
+Calls go through our handler, and do not use it. It is for tools that ask the propagator, and for
+when another library has removed the handler. So it offers only plans that DTensor's own dispatch
+runs correctly.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from torch.distributed.device_mesh import DeviceMesh
 
 from .._notation.signature import Arguments, TensorInfo
 from .._planning.plan import Plan
-from .._planning.search import changes, choose, options_for
+from .._planning.search import choose, options_for, with_other_rule
 from .._runtime.local_call import slot_number
 from . import dtensors, internals
+from .internals import DTensorSpec, OpSchema
 from .registry_entry import Registration, RegistryEntry
 
 
-def schema_info(entry: RegistryEntry) -> Any:
+def schema_info(entry: RegistryEntry) -> object:
     """Make every argument part of the propagator's cache key."""
     parameters = entry.spec.signature.parameters.values()
     keywords = [p.name for p in parameters if p.keyword_only]
     return internals.RuntimeSchemaInfo(0, keywords, any(p.kind == "tensors" for p in parameters))
 
 
-def strategy(entry: RegistryEntry, schema: Any) -> Any:
+def strategy(entry: RegistryEntry, schema: OpSchema) -> object:
+    """Return an `OpStrategy` of the best plan, and of those that differ on one mesh dim."""
     signature = entry.spec.signature
-    given = signature.name_arguments(schema.args_schema, schema.kwargs_schema)
-    given = {
-        k: internals.children(v) if isinstance(v, internals.TupleStrategy) else v
-        for k, v in given.items()
-    }
-    specs = signature.map_tensors(_spec, given)
-    listed = [spec for _, _, spec in signature.each_tensor(specs)]
-    mesh = listed[0].mesh
+    strategies = signature.name_arguments(schema.args_schema, schema.kwargs_schema)
+    for name, value in strategies.items():
+        if isinstance(value, internals.TupleStrategy):
+            strategies[name] = internals.children(value)
+    specs = signature.map_tensors(_dtensor_spec_of, strategies)
+    input_specs = [spec for _, _, spec in signature.each_tensor(specs)]
+    mesh = input_specs[0].mesh
     infos = signature.map_tensors(lambda s: TensorInfo(tuple(s.shape), s.tensor_meta.dtype), specs)
-    call = entry.call(
-        signature.defaults | infos,
-        tuple(mesh.shape),
-        tuple(map(dtensors.placement_infos_of, listed)),
-    )
+    placements = tuple(map(dtensors.placement_infos_of, input_specs))
+    call = entry.call(signature.defaults | infos, tuple(mesh.shape), placements)
     if call is None:
-        return earlier(entry.previous, schema)
-    best, options = choose(call, _runs_under_stock_dispatch), options_for(call)
-    near = [
-        Plan(call, rules) for m in range(mesh.ndim) for rules in changes(best.rules, m, options)
-    ]
-    plans = [best, *(p for p in near if p.why_invalid() is None and _runs_under_stock_dispatch(p))]
-    return internals.OpStrategy([_offer(plan, mesh, given) for plan in plans])
+        return previous_strategy(entry.previous, schema)
+
+    best, options = choose(call, _runs_under_dtensors_dispatch), options_for(call)
+    plans = [best]
+    for mesh_dim in range(mesh.ndim):
+        for rules in with_other_rule(best.rules, mesh_dim, options):
+            plan = Plan(call, rules)
+            if plan.why_invalid() is None and _runs_under_dtensors_dispatch(plan):
+                plans.append(plan)
+    return internals.OpStrategy([_op_spec(plan, mesh, strategies) for plan in plans])
 
 
-def earlier(previous: Registration, schema: Any) -> Any:
+def previous_strategy(previous: Registration, schema: OpSchema) -> object:
     if previous.strategy is None:
         raise NotImplementedError(f"no strategy of {schema.op} covers this call")
     return previous.strategy(schema)
 
 
-def _spec(value: Any) -> Any:
+def _dtensor_spec_of(value: object) -> object:
     return value.strategies[0].output_spec if isinstance(value, internals.OpStrategy) else value
 
 
-def _runs_under_stock_dispatch(plan: Plan) -> bool:
+def _runs_under_dtensors_dispatch(plan: Plan) -> bool:
+    """DTensor calls the op itself on each shard, empty or not, with the caller's scalars. It
+    redistributes no keyword-only tensor."""
     call = plan.call
-    keywords = [call.signature.parameters[slot.key].keyword_only for slot in call.expanded.inputs]
-    resized = {factor for slot in call.expanded.sizes for dim in slot.dims for factor in dim}
-    return not (
-        plan.runs_body
-        or (call.form.kernel and plan.splits)
-        or any(dim in resized or 0 in plan.shard_sizes(dim) for dim in plan.splits)
-        or any(keyword and steps for keyword, steps in zip(keywords, plan.input_steps, strict=True))
+    if plan.runs_body or (call.form.kernel and plan.splits):
+        return False
+    in_size_arguments = {f for slot in call.expanded.sizes for dim in slot.dims for f in dim}
+    if any(dim in in_size_arguments or 0 in plan.shard_sizes(dim) for dim in plan.splits):
+        return False
+    return not any(
+        steps and call.signature.parameters[slot.key].keyword_only
+        for slot, steps in zip(call.expanded.inputs, plan.input_steps, strict=True)
     )
 
 
-def _offer(plan: Plan, mesh: Any, given: Arguments) -> Any:
+def _op_spec(plan: Plan, mesh: DeviceMesh, strategies: Arguments) -> object:
+    """Express a plan as DTensor's `OpSpec`."""
     call = plan.call
     inputs, costs = [], []
-    tensors = call.signature.each_tensor(given)
+    tensors = call.signature.each_tensor(strategies)
     for (name, _, source), info, placements in zip(tensors, call.inputs, plan.inputs, strict=True):
         if not call.signature.parameters[name].keyword_only:
             inputs.append(dtensors.make_dtensor_spec(mesh, placements, info.shape, info.dtype))
             costs.append(internals.redistribute_costs(source, inputs[-1]))
-    outputs: list[Any] = []
+    outputs: list[DTensorSpec | None] = []
     for position, value in enumerate(call.returns or ()):
-        for index, info in enumerate(value) if isinstance(value, list) else [(None, value)]:
+        items = enumerate(value) if isinstance(value, list) else [(None, value)]
+        for index, info in items:
             spec = None
             if isinstance(info, TensorInfo):
                 placements = plan.outputs[slot_number(plan, position, index)]
                 spec = dtensors.make_dtensor_spec(mesh, placements, info.shape, info.dtype)
             outputs.append(spec)
-    single = call.signature.returns == ("tensor",)
-    return internals.OpSpec(outputs[0] if single else tuple(outputs), tuple(inputs), costs)
+    has_one_output = call.signature.returns == ("tensor",)
+    return internals.OpSpec(outputs[0] if has_one_output else tuple(outputs), tuple(inputs), costs)

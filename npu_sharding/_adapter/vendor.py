@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
-from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from .._errors import SpecError
+from .._notation.form import Kernel
 from .._notation.signature import Arguments
 from . import internals, ops
 
+#: The dispatch key of autograd for NPU tensors.
 AUTOGRAD = "AutogradPrivateUse1"
 
 
 def load() -> bool:
-    """Import torch_npu where it is installed: to define one of its ops ahead of it aborts."""
+    """Import torch_npu if it is installed, and return whether it is.
+
+    That must come first: if one of its ops is already defined, importing it aborts the process.
+    """
     if importlib.util.find_spec("torch_npu") is None:
         return False
     try:
@@ -30,62 +33,64 @@ def load() -> bool:
     return True
 
 
-def newer_arguments(op: ops.Op, schema: str) -> dict[str, Any]:
+def newer_arguments(op: ops.Op, schema: str) -> dict[str, object]:
     """Return the optional scalars that the op has and `schema` lacks, with their defaults.
 
-    An older op may lack arguments at the end. Any other difference raises `SpecError`.
+    An older op may lack optional arguments. Any other difference raises `SpecError`.
     """
-    theirs, ours = ops.signature_of(op), ops.parse_signature(schema)
-    newer = [p for p in theirs.parameters.values() if p.name not in ours.parameters]
-    lacking = [
-        p for p in ours.parameters.values() if p.required and p.name not in theirs.parameters
-    ]
+    installed, declared = ops.signature_of(op), ops.parse_signature(schema)
+    newer = [p for p in installed.parameters.values() if p.name not in declared.parameters]
+    lacking = [p for p in declared.parameters.values() if p.name not in installed.parameters]
     if (
-        lacking
-        or theirs.returns != ours.returns
+        installed.returns != declared.returns
+        or any(p.required for p in lacking)
         or any(p.required or p.kind.startswith("tensor") for p in newer)
     ):
         raise SpecError(f"Its schema is {ops.schema_text(op)}.")
     return {p.name: p.default for p in newer}
 
 
-def autograd_kernel_of(op: ops.Op) -> Callable[..., Any] | None:
+def autograd_kernel_of(op: ops.Op) -> Kernel | None:
     """Return the op's autograd kernel for NPU tensors. It takes a key set first."""
     if internals.get_kernel and ops.has_kernel(op, AUTOGRAD):
         return internals.get_kernel(op, AUTOGRAD).call_boxed
     return None
 
 
-def theirs_if_real(
-    op: ops.Op, theirs: Callable[..., Any], ours: Callable[..., Any]
-) -> Callable[..., Any]:
-    """Return an autograd kernel that settles at its first call whose derivative serves."""
-    is_real = None
+def prefer_vendor_derivative(op: ops.Op, vendor_kernel: Kernel, our_kernel: Kernel) -> Kernel:
+    """Return an autograd kernel that uses torch_npu's derivative if it has one, and else ours.
 
-    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        nonlocal is_real
-        if is_real is None:
-            is_real = _differentiates(op, theirs, ops.signature_of(op).name_arguments(args, kwargs))
-        return theirs(keys, *args, **kwargs) if is_real else ours(*args, **kwargs)
+    An op without a derivative has an autograd kernel too, so only a first call can tell.
+    """
+    vendor_has_one = None
+
+    def kernel(keys: torch.DispatchKeySet, *args: object, **kwargs: object) -> object:
+        nonlocal vendor_has_one
+        if vendor_has_one is None:
+            arguments = ops.signature_of(op).name_arguments(args, kwargs)
+            vendor_has_one = _has_derivative(op, vendor_kernel, arguments)
+        if vendor_has_one:
+            return vendor_kernel(keys, *args, **kwargs)
+        return our_kernel(*args, **kwargs)
 
     return kernel
 
 
-def _differentiates(op: ops.Op, formula: Callable[..., Any], arguments: Arguments) -> bool:
-    """Tell a real formula from the kernel that raises 'not implemented', on meta tensors."""
+def _has_derivative(op: ops.Op, autograd_kernel: Kernel, arguments: Arguments) -> bool:
+    """Call the kernel on meta tensors, and see whether its node is the 'not implemented' one."""
     signature = ops.signature_of(op)
 
-    def meta(x: torch.Tensor) -> torch.Tensor:
-        return torch.empty(
-            x.shape, dtype=x.dtype, device="meta", requires_grad=x.is_floating_point()
-        )
+    def to_meta(x: torch.Tensor) -> torch.Tensor:
+        needs_grad = x.is_floating_point()
+        return torch.empty(x.shape, dtype=x.dtype, device="meta", requires_grad=needs_grad)
 
     try:
         with ops.without_modes(), torch.inference_mode(False), torch.enable_grad():
-            metas = signature.map_tensors(meta, signature.defaults | arguments)
-            by_name = {k: metas.pop(k) for k, p in signature.parameters.items() if p.keyword_only}
-            positional = [metas[name] for name in signature.parameters if name in metas]
-            result = formula(torch.DispatchKeySet(torch.DispatchKey.Meta), *positional, **by_name)
+            metas = signature.map_tensors(to_meta, signature.defaults | arguments)
+            parameters = signature.parameters.values()
+            args = [metas[p.name] for p in parameters if not p.keyword_only]
+            kwargs = {p.name: metas[p.name] for p in parameters if p.keyword_only}
+            result = autograd_kernel(torch.DispatchKeySet(torch.DispatchKey.Meta), *args, **kwargs)
     except Exception:
         return False
     first = signature.as_tuple(result)[0]

@@ -15,32 +15,34 @@ from . import dtensors, internals
 
 
 class VersionLinks:
-    """The tensors of one call. `pass_on` must run before the call's backward pass."""
+    """The tensors of one call. `propagate` must run before the call's backward pass."""
 
     def __init__(self) -> None:
+        # Each has a tensor of the caller's, and its version at the time of the call.
         self._links: list[tuple[Tensor, int, Tensor]] = []
-        self._constants: list[tuple[Tensor, int, str]] = []
+        self._read_only: list[tuple[Tensor, int, str]] = []
 
-    def link(self, callers: Tensor, saved: Tensor) -> None:
+    def link(self, original: Tensor, saved: Tensor) -> None:
         """Count a write to the caller's tensor as one to the tensor that autograd may save."""
-        if _has_counter(callers) and _has_counter(saved):
-            self._links.append((_counter_of(callers), callers._version, _counter_of(saved)))
+        if _has_counter(original) and _has_counter(saved):
+            self._links.append((_counter_of(original), original._version, _counter_of(saved)))
 
     def forbid_writes(self, tensor: Tensor, message: str) -> None:
+        """Make `propagate` raise this message if the tensor has been written to."""
         if _has_counter(tensor):
-            self._constants.append((_counter_of(tensor), tensor._version, message))
+            self._read_only.append((_counter_of(tensor), tensor._version, message))
 
-    def pass_on(self) -> None:
-        for tensor, version, message in self._constants:
+    def propagate(self) -> None:
+        for tensor, version, message in self._read_only:
             if tensor._version != version:
                 raise ShardingError(message)
-        for callers, version, saved in self._links:
-            if callers._version != version:
+        for original, version, saved in self._links:
+            if original._version != version:
                 torch.autograd.graph.increment_version(saved)
 
 
 def _has_counter(tensor: Tensor) -> bool:
-    """The compiler follows writes by itself."""
+    """An inference tensor has none, and the compiler follows writes by itself."""
     return not (internals.is_tracing() or tensor.is_inference())
 
 
@@ -55,7 +57,7 @@ def _counter_of(tensor: Tensor) -> Tensor:
     return counter
 
 
-def with_counter(tensor: Tensor) -> Tensor:
+def with_version_counter(tensor: Tensor) -> Tensor:
     """Return the tensor, or an alias of it that counts writes if it is an inference tensor."""
     if not tensor.is_inference():
         return tensor

@@ -8,147 +8,169 @@ the forward's stays whole.
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from .._errors import SpecError
-from .cases import amended
-from .checked import check_form
-from .form import Body, Form
+from .cases import Amendment, amended
+from .checked import CheckedForm, check_form
+from .form import Form, When
 from .parser import parse
 from .pattern import Operand, Pattern
 from .signature import WHOLE, Signature, parameters_of
 from .spec import Spec, plain_inputs
 
-_DERIVED_FROM = ("pattern", "split", "body", "sizes", "layouts", "plain", "sequence")
-_GRADIENT = re.compile(r".*grad.*|[dg](_?(out\w*|[a-z]?\d*))")
+#: The options that bear on the backward op. The others are about the forward kernel alone.
+_INHERITED_OPTIONS = ("pattern", "split", "body", "sizes", "layouts", "plain", "sequence")
+#: Names such as `grad`, `dy`, `dout` and `g1`.
+_GRADIENT_NAME = re.compile(r".*grad.*|[dg](_?(out\w*|[a-z]?\d*))")
 
 
 def gradients_in(backward: Signature, inputs: list[str], outputs: list[str]) -> dict[str, str]:
-    """Return the backward op's tensors that are gradients, each with the name of its output."""
-    unnamed = [name for name in backward.tensors if name not in (*inputs, *outputs)]
-    named = {
-        name: output
-        for name in unnamed
-        for output in outputs
-        if re.fullmatch(rf"(d|g|grad)_?{re.escape(output)}|{re.escape(output)}_grad", name)
-    }
-    rest = [name for name in unnamed if name not in named]
-    unclear = [name for name in rest if len(unnamed) > 1 and not _GRADIENT.fullmatch(name)]
-    if unclear or not 0 < len(unnamed) <= len(outputs):
+    """Return the backward op's tensors that are gradients, each with the name of its output.
+
+    A name such as `dy` or `grad_y` says which output. The others are matched by their order.
+    """
+    candidates = [name for name in backward.tensors if name not in (*inputs, *outputs)]
+    by_name = {}
+    for name in candidates:
+        for output in outputs:
+            if re.fullmatch(rf"(d|g|grad)_?{re.escape(output)}|{re.escape(output)}_grad", name):
+                by_name[name] = output
+    by_order = [name for name in candidates if name not in by_name]
+
+    unclear = []
+    if len(candidates) > 1:
+        unclear = [name for name in by_order if not _GRADIENT_NAME.fullmatch(name)]
+    if unclear or not 0 < len(candidates) <= len(outputs):
+        example = f", such as '{unclear[0]}'" if unclear else ""
         raise SpecError(
-            f"{backward.name}: backward= cannot tell which of its tensors are gradients"
-            + "".join(f", such as '{name}'" for name in unclear[:1])
-            + f". Name a gradient like 'grad_{outputs[0] if outputs else 'y'}' and the others as "
+            f"{backward.name}: backward= cannot tell which of its tensors are gradients{example}. "
+            f"Name a gradient like 'grad_{outputs[0] if outputs else 'y'}' and the others as "
             "the forward's pattern does, or give this op a spec of its own."
         )
-    free = [output for output in outputs if output not in named.values()]
-    return named | dict(zip(rest, free, strict=False))
+    unmatched_outputs = [output for output in outputs if output not in by_name.values()]
+    return by_name | dict(zip(by_order, unmatched_outputs, strict=False))
 
 
 def backward_spec(forward: Spec, backward: Signature) -> Spec:
+    """Return a spec for the backward op, with one case for each case of the forward op."""
     if forward.function is not None:
         raise SpecError(
             f"{forward.signature.name}: backward= needs a string pattern. Give the backward op a "
             "spec of its own."
         )
-    # Other options are about the forward kernel, and say nothing of the backward one.
-    amendments = [
-        (when, changes)
-        for when, options in forward.amendments
-        if (changes := {name: options[name] for name in _DERIVED_FROM if name in options})
-    ]
-    cases = tuple(
-        _derive(forward.signature, written, backward)
-        for form in forward.forms
-        for written in amended(forward.signature, form, amendments)
-    )
-    # The forward op has passed `requires`. What it leaves uncovered must stay so.
-    takes = _can_ask(backward, forward.unless) and all(_can_ask(backward, c.when) for c in cases)
-    if not takes:
+    amendments: list[Amendment] = []
+    for when, options in forward.amendments:
+        inherited = {name: options[name] for name in _INHERITED_OPTIONS if name in options}
+        if inherited:
+            amendments.append((when, inherited))
+    cases = []
+    for form in forward.forms:
+        for case in amended(forward.signature, form, amendments):
+            cases.append(_backward_form(forward.signature, case, backward))
+
+    # The calls that the forward spec leaves uncovered must stay uncovered.
+    conditions = [forward.unless, *(case.when for case in cases)]
+    if not all(_has_arguments_for(backward, condition) for condition in conditions):
         raise SpecError(
             f"{backward.name} lacks an argument by which when= or unless= tells the calls apart, "
             "so backward= cannot derive its rules. Give it a spec of its own."
         )
-    requires = forward.requires if _can_ask(backward, forward.requires) else None
-    return Spec(backward, Form(""), cases=cases, requires=requires, unless=forward.unless)
+    # `requires` may be dropped, since the forward call has passed it.
+    requires = forward.requires if _has_arguments_for(backward, forward.requires) else None
+    return Spec(backward, Form(""), cases=tuple(cases), requires=requires, unless=forward.unless)
 
 
-def _can_ask(signature: Signature, asker: Callable[..., Any] | Any) -> bool:
-    if not callable(asker):
-        return set(asker or ()) <= set(signature.parameters)
+def _has_arguments_for(signature: Signature, condition: When | None) -> bool:
+    """Whether the op takes every argument that a condition reads."""
+    if not callable(condition):
+        return set(condition or ()) <= set(signature.parameters)
     return all(
-        p.name in (*signature.parameters, WHOLE) or p.kind is p.VAR_KEYWORD
-        for p in parameters_of(asker).values()
+        parameter.name in (*signature.parameters, WHOLE) or parameter.kind is parameter.VAR_KEYWORD
+        for parameter in parameters_of(condition).values()
     )
 
 
-def _derive(signature: Signature, form: Form, backward: Signature) -> Form:
-    forward, written = check_form(signature, form), parse(form.pattern)
-    inputs = {x.name: x for x in written.inputs if x.name in signature.tensors}
-    outputs = {
-        y.name: y for y in written.outputs if any(y.name == o.name for _, o in forward.outputs)
-    }
-    sources = [inputs[name] for name in signature.tensors]
-    has_items = any(x.index is not None for x in (*written.inputs, *written.outputs))
-    if has_items or len(backward.returns) > len(sources):
+def _backward_form(signature: Signature, form: Form, backward: Signature) -> Form:
+    forward, pattern = check_form(signature, form), parse(form.pattern)
+    tensor_outputs = {output.name for _, output in forward.outputs}
+    inputs = {x.name: x for x in pattern.inputs if x.name in signature.tensors}
+    outputs = {y.name: y for y in pattern.outputs if y.name in tensor_outputs}
+    ordered_inputs = [inputs[name] for name in signature.tensors]
+    names_list_items = any(x.index is not None for x in (*pattern.inputs, *pattern.outputs))
+    if names_list_items or len(backward.returns) > len(ordered_inputs):
         raise SpecError(
             f"{backward.name}: backward= cannot tell which input each result is the gradient of. "
             "Give this op a spec of its own."
         )
+    differentiated = ordered_inputs[: len(backward.returns)]
     gradients = gradients_in(backward, list(inputs), list(outputs))
-    given = {
-        name: inputs.get(name) or outputs[gradients.get(name, name)] for name in backward.tensors
-    }
-    given = {name: inputs.get(x.source, x) for name, x in given.items()}
 
-    # A gradient that every shard gets whole would be counted once for each. A saved output that
-    # was Partial comes back reduced, and no longer is what this shard gave.
-    unsafe = {
-        dim
-        for name in backward.tensors
-        if name not in inputs
-        for dim, word in outputs[gradients.get(name, name)].reductions
-        if (word != "sum" if name in gradients else word != "same")
-    }
-    unsafe |= {"?"} if any(outputs[name].source for name in gradients.values()) else set()
-    split = [
-        n
-        for n in forward.split
-        if n not in forward.body_split and not unsafe & {"?", *n.split("+")}
-    ]
-    if forward.item_dims and not all(x.each for x in sources[: len(backward.returns)]):
-        split = []  # items that lie in different ways give a shared input no one Partial gradient
+    backward_inputs = []
+    for name in backward.tensors:
+        model = inputs.get(name) or outputs[gradients.get(name, name)]
+        model = inputs.get(model.source, model)  # alias(x) and grad(x) have the dims of x
+        backward_inputs.append(Operand(name, None, model.optional, model.axes, each=model.each))
+
+    split = _dims_that_stay_split(forward, backward, inputs, outputs, gradients)
+    if forward.item_dims and not all(x.each for x in differentiated):
+        # The items can be sharded differently, so a shared input has no one Partial gradient.
+        split = []
     where = form.where
-    if not _can_ask(backward, where):  # the kernel's limit cannot be told there
+    if not _has_arguments_for(backward, where):
+        # The kernel's limit cannot be checked for the backward op, so no shard is safe.
         split, where = [], None
-    body = (
-        form.body
-        and form.body.backward
-        and replace(form.body, run=form.body.backward, all_reduces={})
-    )
-    dims = [
-        dim for name in (*split, *(forward.body_split if body else ())) for dim in name.split("+")
-    ]
+    body, all_split = None, list(split)
+    if form.body and form.body.backward:
+        body = replace(form.body, run=form.body.backward, all_reduces={})
+        all_split += forward.body_split
+    split_dims = [dim for name in all_split for dim in name.split("+")]
 
-    returns = []
-    for x in sources[: len(backward.returns)]:
-        if x.name in backward.tensors:
-            returns.append(Operand(f"grad({x.name})", role="grad", source=x.name, each=x.each))
-        else:
-            lacks = tuple(dict.fromkeys(name for name in dims if name not in x.dim_names))
-            returns.append(replace(x, name=f"grad_{x.name}", sums=lacks, sames=()))
-    taken = [Operand(name, None, x.optional, x.axes, each=x.each) for name, x in given.items()]
+    backward_outputs = [_gradient_of(x, backward, split_dims) for x in differentiated]
+    dim_names = {name for x in backward_inputs for name in x.dim_names}
     return Form(
-        str(Pattern(tuple(taken), tuple(returns))),
+        str(Pattern(tuple(backward_inputs), tuple(backward_outputs))),
         split=" ".join(split),
         linear="" if forward.item_dims else " ".join(gradients),
         sizes={name: dims for name, dims in form.sizes.items() if name in backward.parameters},
         where=where,
-        body=body if isinstance(body, Body) else None,
+        body=body,
         when=form.when,
         layouts=form.layouts,
-        sequence=" ".join(d for d in form.sequence.split() if any(d in x.dim_names for x in taken)),
-        plain={name: f for name, f in plain_inputs(form).items() if name in backward.tensors},
+        sequence=" ".join(dim for dim in form.sequence.split() if dim in dim_names),
+        plain={name: axes for name, axes in plain_inputs(form).items() if name in backward.tensors},
     )
+
+
+def _dims_that_stay_split(
+    forward: CheckedForm,
+    backward: Signature,
+    inputs: dict[str, Operand],
+    outputs: dict[str, Operand],
+    gradients: dict[str, str],
+) -> list[str]:
+    """Return the entries of the forward's `split=` that are right for the backward op too."""
+    if any(outputs[name].source for name in gradients.values()):
+        return []
+    unsafe = set()
+    for name in backward.tensors:
+        if name in inputs:
+            continue
+        # The gradient of a `same` output reaches every shard whole, and would be counted once for
+        # each. A saved Partial output comes back reduced, and is no longer this shard's term.
+        safe_reduction = "sum" if name in gradients else "same"
+        output = outputs[gradients.get(name, name)]
+        unsafe |= {dim for dim, reduction in output.reductions if reduction != safe_reduction}
+    return [
+        name
+        for name in forward.split
+        if name not in forward.body_split and unsafe.isdisjoint(name.split("+"))
+    ]
+
+
+def _gradient_of(x: Operand, backward: Signature, split_dims: list[str]) -> Operand:
+    """Describe the result that is the gradient of `x`. It is a sum over the dims that `x` lacks."""
+    if x.name in backward.tensors:
+        return Operand(f"grad({x.name})", role="grad", source=x.name, each=x.each)
+    lacking = tuple(dict.fromkeys(dim for dim in split_dims if dim not in x.dim_names))
+    return replace(x, name=f"grad_{x.name}", sums=lacking, sames=())

@@ -8,32 +8,36 @@ from __future__ import annotations
 
 import inspect
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from .._errors import SpecError, point_at, suggest
-from .form import Form, is_set
+from .form import Form, When, is_set
 from .parser import parse, parse_shape
 from .pattern import Axis, Operand, Pattern
 from .signature import Arguments, Signature, call_by_name, parameters_of
 
 #: Options that replace a case's own in the calls for which a `when` holds.
-Amendment = tuple[Any, Mapping[str, Any]]
+Amendment = tuple[When | None, Mapping[str, Any]]
 
 
 class Case(NamedTuple):
-    """`written` has all its options, and in `when` all its conditions. `form` is the same with
-    the dims of `layout` written out."""
+    """One complete case of a spec.
+
+    Attributes:
+        written: the form with all its options, and all its conditions in `when`.
+        layout: the name of one of its layouts; empty if it has none.
+        form: the same form, with the dims between `<` and `>` written out for that layout.
+    """
 
     written: Form
     layout: str
     form: Form
 
     def fits(self, signature: Signature, arguments: Arguments) -> bool:
-        return layout_for(self.written, arguments) == self.layout and holds(
-            self.written.when, signature, arguments
-        )
+        has_layout = layout_for(self.written, arguments) == self.layout
+        return has_layout and holds(self.written.when, signature, arguments)
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,9 +45,9 @@ class AllOf:
     """Several conditions as one function, which asks for every argument that any of them does."""
 
     signature: Signature
-    conditions: tuple[Any, ...]
+    conditions: tuple[When, ...]
 
-    def __call__(self, /, **arguments: Any) -> bool:
+    def __call__(self, /, **arguments: object) -> bool:
         return all(holds(condition, self.signature, arguments) for condition in self.conditions)
 
     @property
@@ -63,11 +67,17 @@ class AllOf:
         return inspect.Signature([*asked.values(), *rest])
 
 
-def all_of(signature: Signature, *conditions: Any) -> Any:
-    given: list[Any] = []
-    for condition in filter(None, conditions):
-        given += condition.conditions if isinstance(condition, AllOf) else [condition]
-    return AllOf(signature, tuple(given)) if len(given) > 1 else next(iter(given), None)
+def all_of(signature: Signature, *conditions: When | None) -> When | None:
+    """Join the conditions that are given. A single one is returned as it is."""
+    flat: list[When] = []
+    for condition in conditions:
+        if isinstance(condition, AllOf):
+            flat += condition.conditions
+        elif condition:
+            flat.append(condition)
+    if len(flat) > 1:
+        return AllOf(signature, tuple(flat))
+    return flat[0] if flat else None
 
 
 def completed(signature: Signature, form: Form, shared: Form) -> Form:
@@ -83,9 +93,12 @@ def amended(signature: Signature, form: Form, amendments: Sequence[Amendment]) -
     forms = []
     choices = [[True, False] if when else [True] for when, _ in amendments]
     for applies in itertools.product(*choices):
-        chosen = list(itertools.compress(amendments, applies))
-        options = {name: value for _, changes in chosen for name, value in changes.items()}
-        options["when"] = all_of(signature, form.when, *(when for when, _ in chosen))
+        options: Arguments = {}
+        conditions = [form.when]
+        for when, changes in itertools.compress(amendments, applies):
+            options.update(changes)
+            conditions.append(when)
+        options["when"] = all_of(signature, *conditions)
         forms.append(replace(form, **options))
     return forms
 
@@ -93,34 +106,37 @@ def amended(signature: Signature, form: Form, amendments: Sequence[Amendment]) -
 def resolve(
     signature: Signature, forms: Sequence[Form], amendments: Sequence[Amendment]
 ) -> tuple[Case, ...]:
-    """Return the cases of forms that are `completed`."""
-    return tuple(
-        Case(written, layout, arranged(written, layout))
-        for form in forms
-        for written in amended(signature, form, amendments)
-        for layout in next(iter((written.layouts or {}).values()), [""])
-    )
+    """Return the cases of forms that are `completed`, in the order in which they are tried."""
+    cases = []
+    for form in forms:
+        for written in amended(signature, form, amendments):
+            layouts = list(next(iter(written.layouts.values()))) if written.layouts else [""]
+            cases += [Case(written, layout, arranged(written, layout)) for layout in layouts]
+    return tuple(cases)
 
 
-def holds(when: Any, signature: Signature, arguments: Arguments) -> bool:
+def holds(when: When | None, signature: Signature, arguments: Arguments) -> bool:
+    """Whether a call meets a `when=`.
+
+    In a dict, True or False says whether a tensor is given, and a tuple lists allowed values.
+    """
     if callable(when):
         return bool(call_by_name(when, arguments))
     for name, wanted in (when or {}).items():
         value = arguments.get(name)
         if name in signature.tensors:
-            fits = (
-                len(value) > 0 if isinstance(value, (list, tuple)) else value is not None
-            ) == bool(wanted)
+            is_given = len(value) > 0 if isinstance(value, (list, tuple)) else value is not None
+            fits = is_given == bool(wanted)
         else:
-            value = list(value) if isinstance(value, tuple) else value
-            fits = value in (wanted if isinstance(wanted, tuple) else (wanted,))
+            allowed = wanted if isinstance(wanted, tuple) else (wanted,)
+            fits = (list(value) if isinstance(value, tuple) else value) in allowed
         if not fits:
             return False
     return True
 
 
 def layout_for(form: Form, arguments: Arguments) -> str | None:
-    """Return the name of the call's layout, in any case of letters; None if the table lacks it."""
+    """Return the name of the call's layout, in upper or lower case; None if it is unknown."""
     for argument, table in (form.layouts or {}).items():
         given = str(arguments[argument]).upper()
         return next((name for name in table if name.upper() == given), None)
@@ -128,22 +144,27 @@ def layout_for(form: Form, arguments: Arguments) -> str | None:
 
 
 def check_case(signature: Signature, form: Form) -> None:
-    """Check a form as it was declared, before any other's conditions join its own."""
+    """Check the `when=` and `layouts=` of a form as it was declared."""
     if form.when is not None and not (callable(form.when) or isinstance(form.when, Mapping)):
         raise SpecError("when= takes a dict such as {'reduction': 'mean'}, or a function.")
     tables = form.layouts or {}
     is_one = isinstance(tables, Mapping) and len(tables) == 1
     if tables and not (is_one and all(t and isinstance(t, Mapping) for t in tables.values())):
         raise SpecError("layouts= takes one table, as in {'layout': {'BSH': 'B S (N D)'}}.")
-    for option, names in (("when", () if callable(form.when) else form.when), ("layouts", tables)):
-        for name in names or ():
-            if name not in signature.parameters:
-                hint = suggest(str(name), signature.parameters)
-                raise SpecError(f"{option}= names '{name}', which the op does not take. {hint}")
+    if form.when and not callable(form.when):
+        _require_parameters(signature, "when", form.when)
+    _require_parameters(signature, "layouts", tables)
     for table in tables.values():
         first, *others = (_letters(text) for text in table.values())
         if len(set(first)) < len(first) or any(sorted(first) != sorted(o) for o in others):
             raise SpecError(f"each entry of layouts= must name {' '.join(first)}, once each.")
+
+
+def _require_parameters(signature: Signature, option: str, names: Iterable[str]) -> None:
+    for name in names:
+        if name not in signature.parameters:
+            hint = suggest(str(name), signature.parameters)
+            raise SpecError(f"{option}= names '{name}', which the op does not take. {hint}")
 
 
 def _letters(text: str) -> list[str]:
@@ -168,12 +189,14 @@ def arranged(form: Form, layout: str = "") -> Form:
         if len(inside) != len(letters) or any(a.kind != "dim" or a.broadcast for a in inside):
             problem = f"'<...>' needs one plain or packed dim for each of {' '.join(letters)}."
             raise point_at(form.pattern, operand.span, problem, "Write them in that order.")
-        factors = {letter: axis.factors for letter, axis in zip(letters, inside, strict=True)}
-        axes = [Axis("dim", sum((factors[str(f)] for f in axis.factors), ())) for axis in order]
+        factors_of = {letter: axis.factors for letter, axis in zip(letters, inside, strict=True)}
+        axes = []
+        for axis in order:
+            factors = [factor for letter in axis.factors for factor in factors_of[str(letter)]]
+            axes.append(Axis("dim", tuple(factors)))
         start = operand.axes.index(inside[0])
-        return replace(
-            operand, axes=(*operand.axes[:start], *axes, *operand.axes[start + len(inside) :])
-        )
+        before, after = operand.axes[:start], operand.axes[start + len(inside) :]
+        return replace(operand, axes=(*before, *axes, *after))
 
     pattern = parse(form.pattern)
     text = str(Pattern(tuple(map(arrange, pattern.inputs)), tuple(map(arrange, pattern.outputs))))

@@ -1,4 +1,4 @@
-"""Hold a form's text against its op's signature. The result is a `CheckedForm`, ready to bind."""
+"""Check a form's text against its op's signature. The result is a `CheckedForm`, ready to bind."""
 
 from __future__ import annotations
 
@@ -24,21 +24,34 @@ class LinearGroup(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class CheckedForm:
+    """A form that is parsed, and known to fit its op.
+
+    Attributes:
+        inputs: by label, such as `x` or `x[0]`.
+        outputs: those that are tensors, each with its position among the op's returns.
+        sizes: the arguments that `sizes=` names, described like tensors of those shapes.
+        split: the dims that may be sharded, those of the body included.
+        all_reduces: each dim that the body declares an all-reduce over, with that tensor's shape.
+        runs: the names that stand for a run of dims.
+        item_dims: the dims whose size may differ between the items of lists marked `each`.
+    """
+
     signature: Signature
-    inputs: dict[str, Operand]  # by label
-    outputs: tuple[tuple[int, Operand], ...]  # the tensors, each with its place among the returns
+    inputs: dict[str, Operand]
+    outputs: tuple[tuple[int, Operand], ...]
     sizes: dict[str, Operand]
-    split: tuple[str, ...]  # with the body's
+    split: tuple[str, ...]
     body_split: tuple[str, ...]
     linear: tuple[LinearGroup, ...]
     all_reduces: tuple[tuple[str, tuple[Axis, ...]], ...]
     runs: frozenset[str]
-    item_dims: frozenset[str]  # those that each item of a list has for itself
+    item_dims: frozenset[str]
 
     @cached_property
-    def placing(self) -> tuple[str, ...]:
-        """The arguments that say where an axis lies."""
-        return tuple({axis.at: 0 for x in self.inputs.values() for axis in x.axes if axis.at})
+    def dim_arguments(self) -> tuple[str, ...]:
+        """The arguments that say where an axis lies, as `dim` does in `h@dim`."""
+        names = [axis.at for operand in self.inputs.values() for axis in operand.axes if axis.at]
+        return tuple(dict.fromkeys(names))
 
     @property
     def pattern(self) -> Pattern:
@@ -46,14 +59,14 @@ class CheckedForm:
 
 
 def check_form(signature: Signature, form: Form) -> CheckedForm:
+    """Raise `SpecError` for a mistake in the form. One with layouts is checked in its first."""
     form = arranged(form)
     body = form.body
-    reduces = [
-        (name, shape)
-        for name, shapes in _entries("all_reduces", body.all_reduces if body else {})
-        for shape in _strings("all_reduces", shapes)
-    ]
-    sizes = [(name, _string("sizes", shape)) for name, shape in _entries("sizes", form.sizes)]
+    all_reduces = []
+    for dim, shapes in _items("all_reduces", body.all_reduces if body else {}):
+        all_reduces += [(dim, shape) for shape in _strings("all_reduces", shapes)]
+    sizes = [(name, _string("sizes", shape)) for name, shape in _items("sizes", form.sizes)]
+    # Only strings and tuples are passed on, so that the result can be cached.
     return _check_form(
         signature,
         _string("the pattern", form.pattern),
@@ -61,7 +74,7 @@ def check_form(signature: Signature, form: Form) -> CheckedForm:
         " ".join(_strings("split", body.split if body else "")),
         _strings("linear", form.linear),
         tuple(sizes),
-        tuple(reduces),
+        tuple(all_reduces),
     )
 
 
@@ -76,7 +89,7 @@ def _strings(what: str, value: object) -> tuple[str, ...]:
     return tuple(_string(what, item) for item in values if item not in (None, ""))
 
 
-def _entries(what: str, value: object) -> list[tuple[str, object]]:
+def _items(what: str, value: object) -> list[tuple[str, object]]:
     if not isinstance(value, Mapping):
         raise SpecError(f"{what} takes a dict such as {{'name': 'b d'}}.")
     return [(_string(what, name), entry) for name, entry in value.items()]
@@ -87,55 +100,69 @@ def _check_form(
     signature: Signature,
     text: str,
     split_text: str,
-    body_text: str,
-    linear: tuple[str, ...],
+    body_split_text: str,
+    linear_texts: tuple[str, ...],
     size_texts: tuple[tuple[str, str], ...],
-    reduces: tuple[tuple[str, str], ...],
+    all_reduce_texts: tuple[tuple[str, str], ...],
 ) -> CheckedForm:
     pattern = parse(text)
-    inputs = _fit_inputs(signature, text, pattern)
-    outputs = _fit_outputs(signature, text, pattern, inputs)
-    sizes = {name: _fit_size(signature, name, shape) for name, shape in size_texts}
-    written = [(text, operand) for operand in (*pattern.inputs, *pattern.outputs)]
-    written += [(shape, sizes[name]) for name, shape in size_texts]
-    runs = _find_runs(written)
+    inputs = _check_inputs(signature, text, pattern)
+    outputs = _check_outputs(signature, text, pattern, inputs)
+    sizes = {name: _size_operand(signature, name, shape) for name, shape in size_texts}
+    # Each operand comes with the text that an error about it points into.
+    operands = [(text, operand) for operand in (*pattern.inputs, *pattern.outputs)]
+    operands += [(shape, sizes[name]) for name, shape in size_texts]
+    runs = _find_runs(operands)
 
-    given = (*pattern.inputs, *sizes.values())
-    bound = [name for operand in given for name in operand.dim_names]
-    split, body_split = _split_dims(split_text, bound), _split_dims(body_text, bound)
+    input_dims = [name for x in (*pattern.inputs, *sizes.values()) for name in x.dim_names]
+    split = _parse_split(split_text, input_dims)
+    body_split = _parse_split(body_split_text, input_dims)
     if both := set(split) & set(body_split):
         raise SpecError(f"'{min(both)}' is in split= and in the body's split. Keep it in one.")
     split += body_split
-    dims = [dim for name in split for dim in name.split("+")]
-    known = [name for _, operand in written for name in operand.dim_names]
-    for source, operand in written:
-        _check_dims(source, operand, dims, known)
+    split_dims = [dim for name in split for dim in name.split("+")]
+    all_dims = [name for _, operand in operands for name in operand.dim_names]
+    for source, operand in operands:
+        _check_dims(source, operand, split_dims, all_dims)
         _check_axes(source, operand, signature)
     for position, output in outputs:
         if position not in signature.returned_inputs and output.role == "tensor":
-            _check_says_how(text, output, "output", split)
+            _require_reductions(text, output, "output", split)
     for operand in inputs.values():
         if signature.parameters[operand.name].mutated:
-            _check_says_how(text, operand, "the mutated input", split)
+            _require_reductions(text, operand, "the mutated input", split)
 
-    all_reduces = tuple((name, parse_shape(shape)) for name, shape in reduces)
-    for name, axes in all_reduces:
-        if name not in body_split:
-            raise SpecError(f"the body does not split '{name}'. {suggest(name, body_split)}")
-        for dim in (dim for axis in axes for dim in axis.names if dim not in bound):
-            raise SpecError(f"all_reduces names an unknown dim '{dim}'. {suggest(dim, bound)}")
-    items = _item_dims(text, pattern, [*sizes.values()], bool(linear or body_split))
-    if items:
-        outputs = tuple((n, _beside_items(text, y, inputs, bool(dims))) for n, y in outputs)
-    if items and not items.issuperset(dims):
-        raise SpecError(f"beside 'each', only the items' own dims split. {suggest('', items)}")
-    groups = tuple(_group(group, pattern, outputs) for group in linear)
+    all_reduces = tuple((dim, parse_shape(shape)) for dim, shape in all_reduce_texts)
+    for dim, axes in all_reduces:
+        _check_all_reduce(dim, axes, body_split, input_dims)
+    item_dims = _item_dims(text, pattern, [*sizes.values()], bool(linear_texts or body_split))
+    if item_dims:
+        outputs = tuple(
+            (position, _inherit_each(text, output, inputs, bool(split_dims)))
+            for position, output in outputs
+        )
+        if not item_dims.issuperset(split_dims):
+            hint = suggest("", item_dims)
+            raise SpecError(f"beside 'each', only the items' own dims split. {hint}")
+    linear = tuple(_linear_group(group, pattern, outputs) for group in linear_texts)
     return CheckedForm(
-        signature, inputs, outputs, sizes, split, body_split, groups, all_reduces, runs, items
+        signature, inputs, outputs, sizes, split, body_split, linear, all_reduces, runs, item_dims
     )
 
 
-def _fit_inputs(signature: Signature, text: str, pattern: Pattern) -> dict[str, Operand]:
+def _check_all_reduce(
+    dim: str, axes: Sequence[Axis], body_split: Sequence[str], input_dims: Sequence[str]
+) -> None:
+    if dim not in body_split:
+        raise SpecError(f"the body does not split '{dim}'. {suggest(dim, body_split)}")
+    for axis in axes:
+        for name in axis.names:
+            if name not in input_dims:
+                hint = suggest(name, input_dims)
+                raise SpecError(f"all_reduces names an unknown dim '{name}'. {hint}")
+
+
+def _check_inputs(signature: Signature, text: str, pattern: Pattern) -> dict[str, Operand]:
     inputs: dict[str, Operand] = {}
     for operand in pattern.inputs:
         name, parameter = operand.name, signature.parameters.get(operand.name)
@@ -160,7 +187,7 @@ def _fit_inputs(signature: Signature, text: str, pattern: Pattern) -> dict[str, 
     return inputs
 
 
-def _fit_outputs(
+def _check_outputs(
     signature: Signature, text: str, pattern: Pattern, inputs: dict[str, Operand]
 ) -> tuple[tuple[int, Operand], ...]:
     returns: list[list[Operand]] = []  # the items of one list are one return
@@ -208,11 +235,11 @@ def _check_output(text: str, output: Operand, kind: str, inputs: dict[str, Opera
     raise point_at(text, output.span, problem, fix)
 
 
-def _fit_size(signature: Signature, name: str, text: str) -> Operand:
+def _size_operand(signature: Signature, name: str, text: str) -> Operand:
     integers = [p.name for p in signature.parameters.values() if p.kind in ("int", "ints")]
     if name not in integers:
-        raise SpecError(f"sizes= names '{name}', which is no int or int[] argument. "
-                        f"{suggest(name, integers)}")  # fmt: skip
+        hint = suggest(name, integers)
+        raise SpecError(f"sizes= names '{name}', which is no int or int[] argument. {hint}")
     axes = parse_shape(text)
     if signature.parameters[name].kind == "int" and [axis.kind for axis in axes] != ["dim"]:
         problem = f"'{name}' is one int, so it holds one dim."
@@ -220,10 +247,12 @@ def _fit_size(signature: Signature, name: str, text: str) -> Operand:
     return Operand(name, optional=True, axes=axes, span=(0, len(text)))
 
 
-def _find_runs(written: Sequence[tuple[str, Operand]]) -> frozenset[str]:
+def _find_runs(operands: Sequence[tuple[str, Operand]]) -> frozenset[str]:
     kinds: dict[str, str] = {}
-    for text, operand in written:
-        for axis in (axis for axis in operand.axes if axis.kind != "ones"):
+    for text, operand in operands:
+        for axis in operand.axes:
+            if axis.kind == "ones":  # ones(n) goes with a dim `n` and with a run `*n`
+                continue
             for name in axis.names:
                 if kinds.setdefault(name, axis.kind) != axis.kind:
                     problem = f"'{name}' is a run of dims in one place, and one dim in another."
@@ -231,15 +260,17 @@ def _find_runs(written: Sequence[tuple[str, Operand]]) -> frozenset[str]:
     return frozenset(name for name, kind in kinds.items() if kind == "run")
 
 
-def _split_dims(text: str, bound: list[str]) -> tuple[str, ...]:
-    names, after = parse_names(text)
-    if after is not None:
+def _parse_split(text: str, input_dims: list[str]) -> tuple[str, ...]:
+    """Return the entries of `split=`. Each is a dim, or dims that split together, as `s+t`."""
+    entries, after_arrow = parse_names(text)
+    if after_arrow is not None:
         raise SpecError("split= takes the names of dims, as in 'b n', and no '->'.")
-    for together, span in names.items():
-        for name in (name for name in together.split("+") if name not in bound):
-            problem = f"'{name}' cannot be split: no input has such a dim."
-            raise point_at(text, span, problem, suggest(name, bound))
-    return tuple(names)
+    for entry, span in entries.items():
+        for name in entry.split("+"):
+            if name not in input_dims:
+                problem = f"'{name}' cannot be split: no input has such a dim."
+                raise point_at(text, span, problem, suggest(name, input_dims))
+    return tuple(entries)
 
 
 def _check_dims(text: str, operand: Operand, split: Sequence[str], known: list[str]) -> None:
@@ -275,23 +306,26 @@ def _check_axes(text: str, operand: Operand, signature: Signature) -> None:
             raise point_at(text, axis.span, problem, suggest(axis.at, integers))
 
 
-def _item_dims(text: str, pattern: Pattern, sizes: list[Operand], has_more: bool) -> frozenset[str]:
+def _item_dims(
+    text: str, pattern: Pattern, sizes: list[Operand], has_linear_or_body: bool
+) -> frozenset[str]:
     """Return the dims that only the lists marked 'each' have."""
     operands = [*pattern.inputs, *pattern.outputs, *sizes]
     marked = [operand for operand in operands if operand.each]
-    if marked and (has_more or any(operand.index is not None for operand in operands)):
+    if marked and (has_linear_or_body or any(x.index is not None for x in operands)):
         problem = "'each' does not go with linear=, a body, or the item of a list."
         raise point_at(text, marked[0].span, problem, "Drop one of them.")
-    own = {name for operand in marked for name in operand.dim_names}
-    own -= {name for operand in operands if not operand.each for name in operand.dim_names}
-    for output in (output for output in pattern.outputs if not output.each):
-        if any(name in own and word != "same" for name, word in output.reductions):
+    item_dims = {name for operand in marked for name in operand.dim_names}
+    item_dims -= {name for operand in operands if not operand.each for name in operand.dim_names}
+    for output in pattern.outputs:
+        reduced = {dim for dim, reduction in output.reductions if reduction != "same"}
+        if not output.each and reduced & item_dims:
             problem = "items that lie in different ways give no one Partial result."
             raise point_at(text, output.span, problem, "Return a list, with a result for each.")
-    return frozenset(own)
+    return frozenset(item_dims)
 
 
-def _beside_items(text: str, output: Operand, inputs: dict[str, Operand], splits: bool) -> Operand:
+def _inherit_each(text: str, output: Operand, inputs: dict[str, Operand], splits: bool) -> Operand:
     """The gradient or the alias of a list marked 'each' is such a list too."""
     source = inputs.get(output.source)
     if source and source.each:
@@ -303,38 +337,47 @@ def _beside_items(text: str, output: Operand, inputs: dict[str, Operand], splits
     return output
 
 
-def _check_says_how(text: str, operand: Operand, what: str, split: Sequence[str]) -> None:
-    held = replace(
-        operand, axes=tuple(axis for axis in operand.axes if not axis.broadcast)
-    ).dim_names
-    for name, *others in (together.split("+") for together in split):
-        if name not in dict(operand.reductions) and {name, *others}.isdisjoint(held):
+def _require_reductions(text: str, operand: Operand, what: str, split: Sequence[str]) -> None:
+    """A tensor that the op writes must have each split dim, or name it after '|'."""
+    full_axes = tuple(axis for axis in operand.axes if not axis.broadcast)
+    own_dims = replace(operand, axes=full_axes).dim_names
+    for entry in split:
+        dims = entry.split("+")
+        name = dims[0]
+        if name in dict(operand.reductions) or not set(dims).isdisjoint(own_dims):
+            continue
+        if what == "output":
+            fix = (
+                f"Write '{operand} | sum {name}' if each shard gives a term of it, "
+                f"or '{operand} | same {name}' if each gives all of it."
+            )
+        else:
             fix = f"Write '{operand} | same {name}' if each shard gives all of it."
-            if what == "output":
-                fix = (
-                    f"Write '{operand} | sum {name}' if each shard gives a term of it, "
-                    f"or '{operand} | same {name}' if each gives all of it."
-                )
-            problem = f"{what} '{operand.label}' lacks the split dim '{name}'."
-            raise point_at(text, operand.span, problem, fix)
+        problem = f"{what} '{operand.label}' lacks the split dim '{name}'."
+        raise point_at(text, operand.span, problem, fix)
 
 
-def _group(text: str, pattern: Pattern, outputs: Sequence[tuple[int, Operand]]) -> LinearGroup:
+def _linear_group(
+    text: str, pattern: Pattern, outputs: Sequence[tuple[int, Operand]]
+) -> LinearGroup:
+    """Parse one entry of `linear=`. Without '->', all of the outputs are partial."""
+
     def labels(names: dict[str, Span], operands: Sequence[Operand], what: str) -> tuple[str, ...]:
         found = []
         for name, span in names.items():
-            matches = [
-                operand.label for operand in operands if name in (operand.name, operand.label)
-            ]
+            matches = [x.label for x in operands if name in (x.name, x.label)]
             if not matches:
                 hint = suggest(name, (operand.label for operand in operands))
                 raise point_at(text, span, f"linear= names '{name}', which is no {what}.", hint)
             found += matches
         return tuple(found)
 
-    before, after = parse_names(text)
-    if not before:
+    input_names, output_names = parse_names(text)
+    if not input_names:
         raise point_at(text, (0, 1), "a linear group has no input.", "Write 'x' or 'x -> y'.")
-    tensors = [output for _, output in outputs if output.role != "unused"]
-    partial = tuple(o.label for o in tensors) if after is None else labels(after, tensors, "output")
-    return LinearGroup(labels(before, pattern.inputs, "input"), partial)
+    used_outputs = [output for _, output in outputs if output.role != "unused"]
+    if output_names is None:
+        partial = tuple(output.label for output in used_outputs)
+    else:
+        partial = labels(output_names, used_outputs, "output")
+    return LinearGroup(labels(input_names, pattern.inputs, "input"), partial)

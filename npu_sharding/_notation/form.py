@@ -6,12 +6,23 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
+#: A function of a call's arguments, which it gets by name. Its result is read as true or false.
+Condition = Callable[..., object]
+#: A condition, or for some arguments the values that they must have.
+When = Mapping[str, object] | Condition
+#: A function that takes an op's arguments, and returns what the op does.
+Kernel = Callable[..., Any]
+
 
 class _Unset:
-    """Marks the default of an option. It equals the empty value, but a case inherits over it."""
+    """Marks an option that was left out, so that a case takes it from its spec.
+
+    Each default below equals the empty value of its type. An empty value that the user passes is
+    no `_Unset`, and so overrides the spec's.
+    """
 
 
-class _UnsetText(_Unset, str):
+class _UnsetStr(_Unset, str):
     pass
 
 
@@ -23,10 +34,10 @@ class _UnsetDict(_Unset, dict[str, str]):
     pass
 
 
-_NO_TEXT, _NO_ITEMS = _UnsetText(), _UnsetTuple()
+_UNSET_STR, _UNSET_TUPLE = _UnsetStr(), _UnsetTuple()
 
 
-def is_set(option: Any) -> bool:
+def is_set(option: object) -> bool:
     return option is not None and not isinstance(option, _Unset)
 
 
@@ -35,24 +46,25 @@ class Body:
     """Per-rank code that takes the kernel's place when one of the dims in `split` is sharded.
 
     Attributes:
-        run: gets a `Part`, and the local arguments that it names.
+        run: the function. It gets a `Part`, and then the local arguments that it names.
+        split: the dims that may be sharded through this body.
         all_reduces: for each dim, the shape of each fp32 tensor that it all-reduces over that
             dim. Without it, the bytes are measured by running the body on meta tensors.
         backward: the body of the op that `backward=` names.
-        strided: whether it takes strided shards, which `Part.runs` describes.
+        strided: whether it takes strided shards, which `Part.ranges` describes.
         empty: whether it takes empty shards.
-        where: a condition for each rank, on the global arguments. It gets a function that gives
-            that rank's `Part.runs` first.
+        where: a condition that must hold for each rank. It gets that rank's `Part.ranges`, as a
+            function, and then the global arguments that it names.
     """
 
-    run: Callable[..., Any]
+    run: Kernel
     _: KW_ONLY
     split: str
     all_reduces: Mapping[str, str | Sequence[str]] = field(default_factory=dict)
-    backward: Callable[..., Any] | None = None
+    backward: Kernel | None = None
     strided: bool = False
     empty: bool = False
-    where: Callable[..., Any] | None = None
+    where: Condition | None = None
 
 
 @dataclass(frozen=True)
@@ -64,14 +76,14 @@ class Form:
 
     pattern: str
     _: KW_ONLY
-    split: str = _NO_TEXT
-    linear: str | Sequence[str] = _NO_ITEMS
+    split: str = _UNSET_STR
+    linear: str | Sequence[str] = _UNSET_TUPLE
     sizes: Mapping[str, str] = field(default_factory=_UnsetDict)
-    where: Callable[..., Any] | None = None
+    where: Condition | None = None
     body: Body | None = None
-    kernel: Callable[..., Any] | None = None
-    when: Mapping[str, Any] | Callable[..., Any] | None = None
+    kernel: Kernel | None = None
+    when: When | None = None
     layouts: Mapping[str, Mapping[str, str]] | None = None
-    plain: str | Mapping[str, Callable[..., Sequence[int]]] = _NO_TEXT
-    sequence: str = _NO_TEXT
-    empty: Callable[..., Any] | None = None
+    plain: str | Mapping[str, Callable[..., Sequence[int]]] = _UNSET_STR
+    sequence: str = _UNSET_STR
+    empty: Kernel | None = None

@@ -1,46 +1,55 @@
-"""The shapes and dtypes of an op's outputs, from its pattern: a fake kernel that nobody writes."""
+"""The shapes and dtypes of an op's outputs, from its pattern. They make its fake kernel."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import torch
 
 from .._errors import SpecError
-from .binding import ShapeBinding, Slot, size_of
+from .binding import ShapeBinding, size_of
+from .expansion import Slot
 from .signature import Arguments, call_by_name, get_item
 
-
-def dtype_of(binding: ShapeBinding, slot: Slot, arguments: Arguments, said: Any) -> Any:
-    """`said` is as in `library.declare`'s `dtypes`."""
-    first, source = (binding.expanded.inputs[i] for i in (0, slot.source or 0))
-    if said is None:
-        return get_item(arguments, source.key, source.index).dtype
-    if said is torch.float32:
-        return torch.promote_types(said, get_item(arguments, first.key, first.index).dtype)
-    if isinstance(said, str):
-        return getattr(arguments[said], "dtype", arguments[said])
-    return call_by_name(said, arguments) if callable(said) else said
+#: What `library.declare` takes for the dtype of an output.
+DtypeRule = torch.dtype | str | Callable[..., torch.dtype]
 
 
-def blank_outputs(
-    binding: ShapeBinding, arguments: Arguments, dtypes: Mapping[int, Any]
-) -> list[Any]:
+def dtype_of(
+    binding: ShapeBinding, output: Slot, arguments: Arguments, rule: DtypeRule | None
+) -> torch.dtype | None:
+    """Return an output's dtype; None if it follows an optional argument that is absent."""
+
+    def dtype_of_input(i: int) -> torch.dtype:
+        slot = binding.expanded.inputs[i]
+        return get_item(arguments, slot.key, slot.index).dtype
+
+    if rule is None:
+        return dtype_of_input(output.source or 0)
+    if rule is torch.float32:
+        return torch.promote_types(torch.float32, dtype_of_input(0))
+    if isinstance(rule, str):
+        return getattr(arguments[rule], "dtype", arguments[rule])
+    return call_by_name(rule, arguments) if callable(rule) else rule
+
+
+def empty_outputs(
+    binding: ShapeBinding, arguments: Arguments, dtypes: Mapping[int, DtypeRule]
+) -> list[torch.Tensor | None]:
+    """Return an uninitialised tensor for each output. `dtypes` is keyed by output position."""
     expanded, outputs = binding.expanded, []
-    tensors = [get_item(arguments, slot.key, slot.index) for slot in expanded.inputs]
+    inputs = [get_item(arguments, slot.key, slot.index) for slot in expanded.inputs]
     for slot in expanded.outputs:
-        shape: Any = [size_of(dim, binding.sizes) for dim in slot.dims]
+        shape: list[int | None] | None = [size_of(dim, binding.sizes) for dim in slot.dims]
         if slot.source is not None:
-            shape = tensors[slot.source].shape
+            shape = list(inputs[slot.source].shape)
         elif slot.operand.role == "unused":
             shape = [0]
         elif slot.operand.source:  # the gradient of an input that is absent
             shape = None
-        elif slot.open or any(size is None for size in shape):
+        elif slot.has_more_dims or any(size is None for size in shape or ()):
             raise SpecError(f"the pattern does not tell the shape of '{slot.name}'. Attach a fake.")
         dtype = dtype_of(binding, slot, arguments, dtypes.get(slot.key))
-        outputs.append(
-            None if shape is None or dtype is None else tensors[0].new_empty(shape, dtype=dtype)
-        )
+        is_absent = shape is None or dtype is None
+        outputs.append(None if is_absent else inputs[0].new_empty(shape, dtype=dtype))
     return outputs

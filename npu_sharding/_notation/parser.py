@@ -21,6 +21,8 @@ class _Token(NamedTuple):
 
 
 class _Parser:
+    """A recursive-descent parser. Each method named after a part of the grammar consumes one."""
+
     def __init__(self, text: str) -> None:
         if not isinstance(text, str):
             raise SpecError(f"expected a string such as {_EXAMPLE}, got {type(text).__name__}.")
@@ -38,21 +40,25 @@ class _Parser:
     def next(self) -> str:
         return self.tokens[self.at].text
 
-    def since(self, first: int) -> Span:
+    def span_from(self, first: int) -> Span:
+        """Return the span from token `first` to the last token that was consumed."""
         return self.tokens[first].span[0], self.tokens[self.at - 1].span[1]
 
     def take(self, text: str) -> bool:
-        found = self.next == text
-        self.at += found
-        return found
+        """Consume the next token if it is `text`, and return whether it was."""
+        if self.next != text:
+            return False
+        self.at += 1
+        return True
 
     def fail(self, wanted: str, fix: str) -> SpecError:
         found = f"'{self.next[:40]}'" if self.next else "the end"
         problem = f"expected {wanted}, found {found}."
-        ascii_twin = unicodedata.normalize("NFKC", self.next)
-        if ascii_twin != self.next and ascii_twin.isascii():
+        # A Chinese input method types a full-width comma or colon, which looks like the ASCII one.
+        normalized = unicodedata.normalize("NFKC", self.next)
+        if normalized != self.next and normalized.isascii():
             name = unicodedata.name(self.next[0], "").lower()
-            fix = f"That is a {name}. Type the ASCII '{ascii_twin}' in its place."
+            fix = f"That is a {name}. Type the ASCII '{normalized}' in its place."
         return point_at(self.text, self.tokens[self.at].span, problem, fix)
 
     def expect(self, text: str, fix: str) -> None:
@@ -92,12 +98,12 @@ class _Parser:
             self.take("*")
             name = self.name("a dim's name", "Write 'ones(n)'.")
             self.expect(")", "'ones' takes one name: write 'ones(n)'.")
-            return Axis("ones", (name,), False, self.since(first))
+            return Axis("ones", (name,), False, self.span_from(first))
         broadcast = self.take("#")
         if self.take("*"):
             broadcast = self.take("#") or broadcast
             name = ANY if self.take(ANY) else self.name("the run's name", "Write '*b' or '*?'.")
-            return Axis("run", (name,), broadcast, self.since(first))
+            return Axis("run", (name,), broadcast, self.span_from(first))
         packed = self.take("(")
         factors = [self.factor()]
         while packed and (self.at_name() or self.at_number() or self.next == ANY):
@@ -105,23 +111,26 @@ class _Parser:
         if packed:
             self.expect(")", "A packed dim holds names and numbers between spaces: '(n 2 d)'.")
         at = self.name("an argument's name", "Write 'h@dim'.") if self.take("@") else ""
-        return Axis("dim", tuple(factors), broadcast, self.since(first), at)
+        return Axis("dim", tuple(factors), broadcast, self.span_from(first), at)
 
     def axes(self) -> tuple[Axis, ...]:
         axes: list[Axis] = []
-        arranged = False
+        in_brackets = False  # between '<' and '>', which a shape may have once
         while self.next not in (",", "->", "|", ""):
-            if not any(axis.arranged for axis in axes) and not arranged and self.take("<"):
-                arranged = True
+            had_brackets = any(axis.arranged for axis in axes)
+            if not had_brackets and self.take("<"):
+                in_brackets = True
             elif self.next in (":", "grad("):
                 raise self.fail("a dim", "Put a comma between two tensors.")
-            axes.append(replace(self.axis(), arranged=True) if arranged else self.axis())
-            arranged = arranged and not self.take(">")
-        if arranged:
+            axes.append(replace(self.axis(), arranged=in_brackets))
+            if in_brackets and self.take(">"):
+                in_brackets = False
+        if in_brackets:
             raise self.fail("'>'", "Close the dims that layouts= arranges: '<b s n d>'.")
         return tuple(axes)
 
     def reference(self) -> tuple[str, int | None]:
+        """Parse `x` or `x[0]`."""
         name = self.name("a tensor's name", f"A pattern reads like {_EXAMPLE}.")
         if not self.take("["):
             return name, None
@@ -130,11 +139,13 @@ class _Parser:
         return name, index
 
     def source(self) -> str:
+        """Parse what follows `grad(` or `alias(`."""
         name = item_name(*self.reference())
         self.expect(")", "Name one input between the brackets, as in 'grad(x)'.")
         return name
 
     def head(self) -> Operand:
+        """Parse an operand up to its '|'."""
         if self.take("grad("):
             source = self.source()
             return Operand(f"grad({source})", role="grad", source=source)
@@ -153,27 +164,37 @@ class _Parser:
 
     def operand(self) -> Operand:
         first = self.at
+        # 'each' is also a legal name for a tensor. It is the keyword only if a name follows.
         after = self.tokens[min(self.at + 1, len(self.tokens) - 1)].text
         each = (after.isidentifier() or after == "grad(") and self.take("each")
         operand = self.head()
-        said: dict[str, list[str]] = {"sum": [], "same": [], "max": [], "min": []}
+        dims = self.reductions()
+        return replace(
+            operand,
+            sums=tuple(dims["sum"]),
+            sames=tuple(dims["same"]),
+            maxes=tuple(dims["max"]),
+            mins=tuple(dims["min"]),
+            span=self.span_from(first),
+            each=each,
+        )
+
+    def reductions(self) -> dict[str, list[str]]:
+        """Parse `| sum b | same n`, and return the dims that follow each word."""
+        dims: dict[str, list[str]] = {"sum": [], "same": [], "max": [], "min": []}
         fix = "Write '| sum b', '| max b', '| min b' or '| same b'."
-        more = self.take("|")
-        while more:
-            if self.next not in said:
+        has_more = self.take("|")
+        while has_more:
+            if self.next not in dims:
                 raise self.fail("'sum', 'max', 'min' or 'same'", fix)
-            names = said[self.name("", "")]
+            names = dims[self.name("", "")]
             while True:  # 'max' and 'min' are legal names of dims, so those need their own '|'
                 self.take("*")
                 names.append(self.name("a split dim", fix))
                 if self.next in ("sum", "same") or not (self.at_name() or self.next == "*"):
                     break
-            more = self.take("|") or self.next in ("sum", "same")
-        sums, sames, maxes, mins = map(tuple, said.values())
-        span = self.since(first)
-        return replace(
-            operand, sums=sums, sames=sames, maxes=maxes, mins=mins, span=span, each=each
-        )
+            has_more = self.take("|") or self.next in ("sum", "same")
+        return dims
 
     def operands(self, end: str) -> tuple[Operand, ...]:
         found = []
@@ -189,6 +210,7 @@ class _Parser:
 
 
 def parse(text: str) -> Pattern:
+    """Raise `SpecError`, with the place and the fix, for text that is no pattern."""
     parser = _Parser(text)
     inputs = parser.operands("->")
     parser.expect("->", f"Put commas between tensors, and '->' before the outputs: {_EXAMPLE}.")
@@ -219,7 +241,7 @@ def parse_names(text: str) -> tuple[dict[str, Span], dict[str, Span] | None]:
             name = f"grad({parser.source()})" if is_grad else item_name(*parser.reference())
             while parser.take("+"):
                 name += "+" + parser.name("a dim", "Write 's+t' for two dims that split together.")
-            found[name] = parser.since(first)
+            found[name] = parser.span_from(first)
             parser.take(",")
         return found
 

@@ -12,7 +12,7 @@ ANY = "?"  # a dim or a run that is like no other
 
 @dataclass(frozen=True)
 class Axis:
-    """One word of a shape. A `dim` has one factor, or several if it is packed."""
+    """One word of a shape: `d`, `(n d)`, `*b` or `ones(n)`. A packed dim has several factors."""
 
     kind: Literal["dim", "run", "ones"]
     factors: tuple[str | int, ...]
@@ -26,17 +26,29 @@ class Axis:
         return tuple(f for f in self.factors if isinstance(f, str) and f != ANY)
 
     def __str__(self) -> str:
-        inner = " ".join(map(str, self.factors))
+        text = " ".join(map(str, self.factors))
         if self.kind == "ones":
-            return f"ones({inner})"
-        prefix = "*" * (self.kind == "run") + "#" * self.broadcast
-        text = prefix + (f"({inner})" if len(self.factors) > 1 else inner)
+            return f"ones({text})"
+        if len(self.factors) > 1:
+            text = f"({text})"
+        if self.broadcast:
+            text = f"#{text}"
+        if self.kind == "run":
+            text = f"*{text}"
         return f"{text}@{self.at}" if self.at else text
 
 
 @dataclass(frozen=True)
 class Operand:
-    """An input or an output. `role` and `source` hold `grad(source)` or `alias(source)`."""
+    """An input or an output, as the pattern describes it.
+
+    Attributes:
+        index: the 0 of `x[0]`.
+        role: "tensor" for `x: b d`; "bare" for a name alone, which is no tensor; "grad" and "alias"
+            for `grad(source)` and `alias(source)`; "unused" for `x: -`.
+        sums: the dims after `| sum`. `sames`, `maxes` and `mins` are likewise.
+        span: where it stands in the pattern's text.
+    """
 
     name: str
     index: int | None = None
@@ -53,7 +65,7 @@ class Operand:
 
     @property
     def reductions(self) -> list[tuple[str, str]]:
-        """What stands after '|': each dim that the tensor lacks, with its word."""
+        """What stands after '|': each dim that the tensor lacks, with its word, such as "sum"."""
         words = {"sum": self.sums, "max": self.maxes, "min": self.mins, "same": self.sames}
         return [(name, word) for word, names in words.items() for name in names]
 
@@ -67,19 +79,25 @@ class Operand:
         return [name for axis in self.axes if axis.kind != "ones" for name in axis.names]
 
     def __str__(self) -> str:
-        groups = [
-            (inside, " ".join(map(str, axes)))
-            for inside, axes in groupby(self.axes, lambda axis: axis.arranged)
-        ]
-        shape = " ".join(f"<{words}>" if inside else words for inside, words in groups)
-        if self.source or self.role == "unused":
-            shape = f"{self.role}({self.source})" if self.source else "-"
-        text = "each " * self.each + self.label
+        text = f"each {self.label}" if self.each else self.label
         if self.role != "bare" and not self.name.startswith("grad("):
-            text = f"{text}{'?' * self.optional}: {shape}".rstrip()
-        for word, reductions in groupby(self.reductions, lambda how: how[1]):
-            text += f" | {word} {' '.join(name for name, _ in reductions)}"
+            if self.optional:
+                text += "?"
+            text = f"{text}: {self._shape_text()}".rstrip()
+        for word, pairs in groupby(self.reductions, lambda pair: pair[1]):
+            text += f" | {word} {' '.join(name for name, _ in pairs)}"
         return text
+
+    def _shape_text(self) -> str:
+        if self.source:
+            return f"{self.role}({self.source})"
+        if self.role == "unused":
+            return "-"
+        groups = []
+        for arranged, axes in groupby(self.axes, lambda axis: axis.arranged):
+            words = " ".join(map(str, axes))
+            groups.append(f"<{words}>" if arranged else words)
+        return " ".join(groups)
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,28 @@
-"""The rules of a bound call: each gives a place to every tensor, on one mesh dim."""
+"""The rules of a bound call. A rule gives each tensor a placement, on one mesh dim."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from .binding import ExpandedPattern, Factors, ShapeBinding, Slot, size_of
+from .binding import ShapeBinding, size_of
 from .checked import LinearGroup
+from .expansion import ExpandedPattern, Factors, Slot
 
 
 class PlacementInfo(NamedTuple):
-    """A placement, free of DTensor's classes.
+    """A placement as plain data, free of DTensor's classes.
 
-    `blocks` is a strided shard's split factor. With `head_tail`, rank i of W holds chunks i and
-    2W-1-i of 2W. torch's context parallelism balances causal attention so, and still labels that
-    `Shard`.
+    Attributes:
+        kind: `Replicate`, `Shard` or `Partial`.
+        dim: the tensor dim of a shard; -1 for the other kinds.
+        split_factor: above 1 for a `_StridedShard`. The dim is then that many blocks, and a rank
+            holds its chunk of each.
+        reduce_op: that of a `Partial`; empty for the other kinds.
+        head_tail: whether rank i of W holds chunks i and 2W-1-i of 2W. torch's context
+            parallelism balances causal attention so, and still labels the result `Shard`.
     """
 
     kind: Literal["R", "S", "P"]
@@ -27,7 +33,7 @@ class PlacementInfo(NamedTuple):
 
     @property
     def is_contiguous(self) -> bool:
-        """Whether a rank's shard is one stretch of the dim."""
+        """Whether a rank's shard is one range of the dim."""
         return self.split_factor == 1 and not self.head_tail
 
     def __str__(self) -> str:
@@ -45,10 +51,18 @@ PlacementInfos = tuple[PlacementInfo, ...]
 
 @dataclass(frozen=True, eq=False)
 class Rule:
+    """On one mesh dim, inputs in these placements give outputs in those.
+
+    Attributes:
+        splits: each named dim that it splits, with the split factor.
+        body: whether the ranks run the spec's body in place of the op.
+        head_tail: whether its shards are in head-tail order.
+    """
+
     name: str
     inputs: PlacementInfos
     outputs: PlacementInfos
-    splits: tuple[tuple[str, int], ...] = ()  # the dims that it splits, each in so many blocks
+    splits: tuple[tuple[str, int], ...] = ()
     body: bool = False
     head_tail: bool = False
 
@@ -58,6 +72,7 @@ class Rule:
 
     @property
     def dim(self) -> str | None:
+        """The first of the dims that it splits."""
         return self.splits[0][0] if self.splits else None
 
     @property
@@ -69,105 +84,108 @@ class Rule:
         return any(placement.kind == "P" for placement in self.inputs)
 
     def strided(self, split_factor: int) -> Rule:
-        def change(placements: PlacementInfos) -> PlacementInfos:
-            return tuple(
-                p._replace(split_factor=p.split_factor * split_factor) if p.kind == "S" else p
-                for p in placements
-            )
-
-        name = f"{self.name} in {split_factor} blocks"
+        """Return this rule for strided shards."""
+        rule = self._map("S", lambda p: p._replace(split_factor=p.split_factor * split_factor))
         splits = tuple((dim, split_factor) for dim in self.dims)
-        return Rule(name, change(self.inputs), change(self.outputs), splits, self.body)
+        return replace(rule, name=f"{self.name} in {split_factor} blocks", splits=splits)
 
     def balanced(self) -> Rule:
         """Return this rule for shards in head-tail order."""
-
-        def change(placements: PlacementInfos) -> PlacementInfos:
-            return tuple(p._replace(head_tail=True) if p.kind == "S" else p for p in placements)
-
-        name = f"{self.name} head-tail"
-        return Rule(name, change(self.inputs), change(self.outputs), self.splits, self.body, True)
+        rule = self._map("S", lambda placement: placement._replace(head_tail=True))
+        return replace(rule, name=f"{self.name} head-tail", head_tail=True)
 
     def averaged(self) -> Rule:
-        def change(placements: PlacementInfos) -> PlacementInfos:
-            return tuple(p._replace(reduce_op="avg") if p.kind == "P" else p for p in placements)
+        """Return this linear rule for `Partial("avg")`."""
+        rule = self._map("P", lambda placement: placement._replace(reduce_op="avg"))
+        return Rule(f"{self.name} (avg)", rule.inputs, rule.outputs)
 
-        return Rule(f"{self.name} (avg)", change(self.inputs), change(self.outputs))
+    def _map(self, kind: str, change: Callable[[PlacementInfo], PlacementInfo]) -> Rule:
+        """Apply `change` to each placement of one kind."""
+        inputs = tuple(change(p) if p.kind == kind else p for p in self.inputs)
+        outputs = tuple(change(p) if p.kind == kind else p for p in self.outputs)
+        return Rule(self.name, inputs, outputs, self.splits, self.body)
 
 
 def rules_of(binding: ShapeBinding) -> tuple[Rule, ...]:
     """Return the rules of a call. The first is always all-replicate."""
-    split_factor_dims = tuple(
-        [
-            (n, int(binding.sizes[n]))
-            for n in binding.expanded.split_factor_dims
-            if n in binding.sizes
-        ]
-    )
-    return _rules(binding.expanded, binding.factors, tuple(binding.sizes), split_factor_dims)
+    # Only these sizes are part of the cache's key, so that calls of other shapes can hit it.
+    dims = [dim for dim in binding.expanded.split_factor_dims if dim in binding.sizes]
+    factor_sizes = tuple([(dim, int(binding.sizes[dim])) for dim in dims])
+    return _rules(binding.expanded, binding.factors, tuple(binding.sizes), factor_sizes)
 
 
 @lru_cache(maxsize=512)
 def _rules(
     expanded: ExpandedPattern,
     factors: tuple[tuple[Factors, ...], ...],
-    bound: tuple[str, ...],
-    split_factor_dims: tuple[tuple[str, int], ...],
+    bound_dims: tuple[str, ...],
+    factor_sizes: tuple[tuple[str, int], ...],
 ) -> tuple[Rule, ...]:
-    whole = (REPLICATE,) * len(expanded.inputs), (REPLICATE,) * len(expanded.outputs)
-    rules, sizes = [Rule("replicate", *whole)], dict(split_factor_dims)
-    for name in expanded.checked.split:
-        for dims in zip(*map(expanded.dims_of, name.split("+")), strict=False):
-            if all(dim in bound and sizes.get(dim) != 1 for dim in dims):
-                rules.append(_split_rule(expanded, factors, sizes, name, dims))
-    linear = [_linear_rule(expanded, group) for group in expanded.checked.linear]
-    return (*rules, *(rule for rule in linear if rule.is_linear))
+    inputs, outputs = (REPLICATE,) * len(expanded.inputs), (REPLICATE,) * len(expanded.outputs)
+    rules = [Rule("replicate", inputs, outputs)]
+    sizes = dict(factor_sizes)
+    for entry in expanded.checked.split:
+        # A run gives one rule for each of its dims. `s+t` gives one that splits both.
+        dims_by_name = [expanded.dims_of(name) for name in entry.split("+")]
+        for dims in zip(*dims_by_name, strict=False):
+            if all(dim in bound_dims and sizes.get(dim) != 1 for dim in dims):
+                rules.append(_split_rule(expanded, factors, sizes, entry, dims))
+    for group in expanded.checked.linear:
+        rule = _linear_rule(expanded, group)
+        if rule.is_linear:  # else all of the group's inputs are absent from this call
+            rules.append(rule)
+    return tuple(rules)
 
 
 def _split_rule(
     expanded: ExpandedPattern,
     factors: Sequence[Sequence[Factors]],
     sizes: dict[str, int],
-    name: str,
+    entry: str,
     dims: tuple[str, ...],
 ) -> Rule:
-    def placement(shape: Sequence[Factors]) -> PlacementInfo:
-        """Behind other factors, a shard has a piece in each of their blocks: it is strided."""
-        for d, packed in enumerate(shape):
-            for dim in (dim for dim in dims if dim in packed):
-                return PlacementInfo("S", d, size_of(packed[: packed.index(dim)], sizes) or 1)
+    """Return the rule that splits `dims`, for which `entry` stands in `split=`."""
+
+    def placement_of(shape: Sequence[Factors]) -> PlacementInfo:
+        for axis, axis_factors in enumerate(shape):
+            for dim in dims:
+                if dim in axis_factors:
+                    # In `(n g)`, a shard of `g` has a chunk in each of the `n` blocks.
+                    outer = axis_factors[: axis_factors.index(dim)]
+                    return PlacementInfo("S", axis, size_of(outer, sizes) or 1)
         return REPLICATE
 
-    def output_place(slot: Slot) -> PlacementInfo:
+    def output_placement(slot: Slot) -> PlacementInfo:
+        placement = placement_of(slot.dims) if slot.source is None else inputs[slot.source]
+        if placement != REPLICATE:
+            return placement
         operand = slot.operand
-        found = placement(slot.dims) if slot.source is None else inputs[slot.source]
-        word = dict(operand.reductions).get(
-            name.split("+")[0], "sum" if operand.role == "grad" else "same"
-        )
-        is_others = operand.each and not dims[0].partition("[")[0].endswith(f"#{slot.index}")
-        return (
-            found
-            if found != REPLICATE or word == "same" or is_others
-            else PlacementInfo("P", reduce_op=word)
-        )
+        if operand.each and not dims[0].partition("[")[0].endswith(f"#{slot.index}"):
+            return REPLICATE  # the split dim belongs to another item of the lists
+        default = "sum" if operand.role == "grad" else "same"
+        reduction = dict(operand.reductions).get(entry.split("+")[0], default)
+        return REPLICATE if reduction == "same" else PlacementInfo("P", reduce_op=reduction)
 
-    inputs = tuple(map(placement, factors))
-    outputs = tuple(map(output_place, expanded.outputs))
-    body, splits = name in expanded.checked.body_split, tuple((dim, 1) for dim in dims)
-    return Rule(f"split {'+'.join(dims)}" + " (body)" * body, inputs, outputs, splits, body)
+    inputs = tuple(map(placement_of, factors))
+    outputs = tuple(map(output_placement, expanded.outputs))
+    runs_body = entry in expanded.checked.body_split
+    name = f"split {'+'.join(dims)}"
+    if runs_body:
+        name += " (body)"
+    return Rule(name, inputs, outputs, tuple((dim, 1) for dim in dims), runs_body)
 
 
 def _linear_rule(expanded: ExpandedPattern, group: LinearGroup) -> Rule:
-    def output_place(slot: Slot) -> PlacementInfo:
+    def output_placement(slot: Slot) -> PlacementInfo:
         if slot.operand.role == "alias":
             return REPLICATE if slot.source is None else inputs[slot.source]
         return PARTIAL if slot.operand.label in group.outputs else REPLICATE
 
-    members = [slot.operand.label in group.inputs for slot in expanded.inputs]
-    inputs = tuple(PARTIAL if member else REPLICATE for member in members)
-    names = [s.operand.label for s, member in zip(expanded.inputs, members, strict=True) if member]
-    name = f"linear {' '.join(dict.fromkeys(names))}"
-    return Rule(name, inputs, tuple(map(output_place, expanded.outputs)))
+    labels = [slot.operand.label for slot in expanded.inputs]
+    inputs = tuple(PARTIAL if label in group.inputs else REPLICATE for label in labels)
+    present = dict.fromkeys(label for label in labels if label in group.inputs)
+    outputs = tuple(map(output_placement, expanded.outputs))
+    return Rule(f"linear {' '.join(present)}", inputs, outputs)
 
 
 def format_table(rows: Sequence[Sequence[object]]) -> str:

@@ -9,22 +9,30 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar, overload
 
 import torch
 
 from .._errors import ShardingError, suggest
 
 Kind = Literal["tensor", "tensors", "int", "ints", "other"]
+#: A call's arguments, by name.
 Arguments = dict[str, Any]
 T = TypeVar("T")
-#: By this name local code may ask for the global call, with `TensorInfo` for its tensors.
+#: A kernel, a body or a `where=` with a parameter of this name gets the arguments of the global
+#: call in it, with a `TensorInfo` for each tensor.
 WHOLE = "whole"
 
 
 @dataclass(slots=True)
 class TensorInfo:
-    """What a pattern function or a condition may know of a tensor: never its values."""
+    """What a pattern function or a condition may know of a tensor: never its values.
+
+    Attributes:
+        shape: the tensor's sizes.
+        dtype: the tensor's dtype.
+        requires_grad: whether the tensor requires a gradient.
+    """
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -32,19 +40,30 @@ class TensorInfo:
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> TensorInfo:
+        """Describe a tensor. For a DTensor, the shape is the global one."""
         return cls(tuple(tensor.shape), tensor.dtype, tensor.requires_grad)
 
     @property
     def ndim(self) -> int:
+        """The number of dims."""
         return len(self.shape)
 
     def dim(self) -> int:
+        """Return the number of dims."""
         return len(self.shape)
 
-    def size(self, dim: int | None = None) -> Any:
+    @overload
+    def size(self, dim: None = None) -> tuple[int, ...]: ...
+
+    @overload
+    def size(self, dim: int) -> int: ...
+
+    def size(self, dim: int | None = None) -> tuple[int, ...] | int:
+        """Return the size of one dim, or without `dim` the shape."""
         return self.shape if dim is None else self.shape[dim]
 
     def numel(self) -> int:
+        """Return the number of elements."""
         return math.prod(self.shape)
 
 
@@ -63,13 +82,15 @@ class Parameter:
     name: str
     kind: Kind
     required: bool = True
-    default: Any = None
+    default: object = None
     keyword_only: bool = False
     mutated: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class Signature:
+    """An op's or a function's parameters, and the kind of each of its returns."""
+
     name: str
     parameters: dict[str, Parameter]
     returns: tuple[Kind, ...]
@@ -87,14 +108,14 @@ class Signature:
     def is_simple(self) -> bool:
         """Whether it takes single tensors by position, and returns new, single tensors."""
         tensors = [self.parameters[name] for name in self.tensors]
-        takes = all(p.kind == "tensor" and not p.keyword_only for p in tensors)
-        return takes and set(self.returns) == {"tensor"} and not self.returned_inputs
+        has_simple_inputs = all(p.kind == "tensor" and not p.keyword_only for p in tensors)
+        return has_simple_inputs and set(self.returns) == {"tensor"} and not self.returned_inputs
 
-    def name_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+    def name_arguments(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Arguments:
         """Name the arguments of a call that the dispatcher has already accepted."""
         return dict(zip(self.parameters, args, strict=False), **kwargs)
 
-    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+    def bind(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Arguments:
         """Name the arguments of a call as a user typed it, and fill in the defaults."""
         positional = [p.name for p in self.parameters.values() if not p.keyword_only]
         if len(args) > len(positional):
@@ -109,10 +130,13 @@ class Signature:
         for name, parameter in self.parameters.items():
             if name not in named:
                 raise ShardingError(f"{self.name}: the argument '{name}' is missing. Pass it.")
-            wanted = {"tensor": (torch.Tensor, TensorInfo), "tensors": (list, tuple)}
-            if not isinstance(named[name], (*wanted.get(parameter.kind, (object,)), type(None))):
-                what = "a tensor" if parameter.kind == "tensor" else "a list of tensors"
-                raise ShardingError(f"{self.name}: '{name}' must be {what}.")
+            value = named[name]
+            if value is None:
+                continue
+            if parameter.kind == "tensor" and not isinstance(value, (torch.Tensor, TensorInfo)):
+                raise ShardingError(f"{self.name}: '{name}' must be a tensor.")
+            if parameter.kind == "tensors" and not isinstance(value, (list, tuple)):
+                raise ShardingError(f"{self.name}: '{name}' must be a list of tensors.")
         return {name: named[name] for name in self.parameters}
 
     def each_tensor(self, arguments: Arguments) -> Iterator[tuple[str, int | None, Any]]:
@@ -124,7 +148,8 @@ class Signature:
             elif value is not None:
                 yield name, None, value
 
-    def map_tensors(self, function: Callable[[Any], Any], arguments: Arguments) -> Arguments:
+    def map_tensors(self, function: Callable[..., object], arguments: Arguments) -> Arguments:
+        """Return a copy of the arguments with `function(tensor)` for each tensor."""
         mapped = dict(arguments)
         for name, index, value in self.each_tensor(arguments):
             set_item(mapped, name, index, function(value))
@@ -135,45 +160,53 @@ class Signature:
         return (result,) if len(self.returns) == 1 else tuple(result or ())
 
     def as_result(self, outputs: Sequence[Any]) -> Any:
+        """Undo `as_tuple`."""
         return outputs[0] if len(self.returns) == 1 else tuple(outputs) or None
 
 
 def get_item(arguments: Any, key: Any, index: int | None) -> Any:
+    """Return an argument by name or a result by position; with `index`, an item of that list."""
     return arguments[key] if index is None else arguments[key][index]
 
 
 def set_item(arguments: Any, key: Any, index: int | None, value: Any) -> None:
-    """Set an argument, or an item of one. The caller's list is copied, never changed."""
+    """Set what `get_item` returns. A list of tensors is copied, since it may be the caller's."""
     if index is not None:
         value = [*arguments[key][:index], value, *arguments[key][index + 1 :]]
     arguments[key] = value
 
 
-#: Keyed by `id`, and emptied as the functions die, so that no closure is kept alive.
-_parameters: dict[int, tuple[Mapping[str, inspect.Parameter], tuple[str, ...] | None]] = {}
+class _Inspected(NamedTuple):
+    parameters: Mapping[str, inspect.Parameter]
+    names: tuple[str, ...] | None  # None if the function has `**`
 
 
-def _read(function: Callable[..., Any]) -> Any:
-    if (known := _parameters.get(id(function))) is None:
+#: `inspect.signature` is slow, so it is cached. The key is the function's `id`, and an item is
+#: removed when its function dies, so that no closure is kept alive.
+_inspected: dict[int, _Inspected] = {}
+
+
+def _inspect(function: Callable[..., object]) -> _Inspected:
+    if (found := _inspected.get(id(function))) is None:
         parameters = inspect.signature(function).parameters
         takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-        known = parameters, None if takes_all else tuple(parameters)
-        with suppress(TypeError):  # it has no weak references, and is read anew each time
-            weakref.finalize(function, _parameters.pop, id(function), None).atexit = False
-            _parameters[id(function)] = known
-    return known
+        found = _Inspected(parameters, None if takes_all else tuple(parameters))
+        with suppress(TypeError):  # a callable without weak references is not cached
+            weakref.finalize(function, _inspected.pop, id(function), None).atexit = False
+            _inspected[id(function)] = found
+    return found
 
 
-def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
-    return _read(function)[0]
+def parameters_of(function: Callable[..., object]) -> Mapping[str, inspect.Parameter]:
+    return _inspect(function).parameters
 
 
-def names_of(function: Callable[..., Any]) -> tuple[str, ...] | None:
+def names_of(function: Callable[..., object]) -> tuple[str, ...] | None:
     """Return the names of a function's parameters; None if it has `**`."""
-    return _read(function)[1]
+    return _inspect(function).names
 
 
-def call_by_name(function: Callable[..., T], arguments: Arguments, *first: Any) -> T:
+def call_by_name(function: Callable[..., T], arguments: Arguments, *first: object) -> T:
     """Call `function` with just the arguments that it names, or with all if it has `**`."""
     wanted = names_of(function)
     if wanted is None:
@@ -182,15 +215,20 @@ def call_by_name(function: Callable[..., T], arguments: Arguments, *first: Any) 
 
 
 def by_name(signature: Signature, function: Callable[..., T]) -> Callable[..., T]:
-    """Adapt a user's formula to the op's calls. Its parameters may have names of their own."""
-    wanted = names_of(function)
-    is_named = wanted is None or set(wanted) <= set(signature.parameters)
+    """Wrap a user's formula so that it can be called as the op is.
 
-    def run(*args: Any, **kwargs: Any) -> T:
+    If its parameters are named as the op's, it gets those that it names. If they have other
+    names, it gets all of the op's arguments in order.
+    """
+    wanted = names_of(function)
+    has_the_ops_names = wanted is None or set(wanted) <= set(signature.parameters)
+
+    def call(*args: object, **kwargs: object) -> T:
         arguments = signature.bind(args, kwargs)
-        if is_named:
+        if has_the_ops_names:
             return call_by_name(function, arguments)
         keywords = {k: v for k, v in arguments.items() if signature.parameters[k].keyword_only}
-        return function(*(v for k, v in arguments.items() if k not in keywords), **keywords)
+        positional = [value for name, value in arguments.items() if name not in keywords]
+        return function(*positional, **keywords)
 
-    return run
+    return call

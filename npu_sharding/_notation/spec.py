@@ -1,19 +1,22 @@
-"""A `Spec`: one op's signature, and the way from a call's arguments to its form."""
+"""A `Spec`: everything that was declared for one op, and which of its forms covers a call."""
 
 from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
+
+import torch
 
 from .._errors import ShardingError, SpecError, suggest
-from .binding import Ambiguous, ShapeBinding, bind, expand_axes
+from .binding import ShapeBinding, bind
 from .cases import Amendment, Case, amended, check_case, completed, resolve
 from .checked import CheckedForm, check_form
-from .form import Body, Form, is_set
+from .expansion import Ambiguous, expand_axes
+from .form import Body, Condition, Form, Kernel, is_set
 from .pattern import ANY, Operand, item_name
 from .signature import (
     WHOLE,
@@ -26,15 +29,25 @@ from .signature import (
     parameters_of,
 )
 
-Condition = Callable[..., Any]
+T = TypeVar("T")
+#: Each sample is a tuple of positional arguments, or a dict of arguments by name.
+Samples = Callable[[], Iterable[Any]]
 
 
 @dataclass(frozen=True, eq=False)
 class Spec:
+    """What `npu_sharding.spec` was given.
+
+    Attributes:
+        options: the only case; or the options that `cases`, or the forms of `function`, share.
+        function: the pattern function, which returns the form for a call.
+        amendments: those of `Operator.amend`.
+    """
+
     signature: Signature
-    options: Form  # the only case; or what `cases`, or the forms of `function`, have in common
+    options: Form
     function: Callable[..., str | Form | None] | None = None
-    samples: Callable[[], Iterable[Any]] | None = None
+    samples: Samples | None = None
     cases: tuple[Form, ...] = ()
     requires: Condition | None = None
     unless: Condition | None = None
@@ -43,11 +56,12 @@ class Spec:
 
     @cached_property
     def forms(self) -> tuple[Form, ...]:
-        """The forms as declared, each with the shared options: none for a pattern function."""
+        """The forms as declared, each with the shared options. A pattern function has none."""
         if self.function:
             return ()
-        own = (completed(self.signature, form, self.options) for form in self.cases)
-        return tuple(own) or (self.options,)
+        if not self.cases:
+            return (self.options,)
+        return tuple(completed(self.signature, form, self.options) for form in self.cases)
 
     @property
     def form(self) -> Form:
@@ -67,69 +81,78 @@ class Spec:
         return self.has_sequence or self.function is not None
 
     @cached_property
-    def asked_for(self) -> frozenset[str]:
+    def arguments_read(self) -> frozenset[str]:
         """The arguments whose values can decide a plan, or reach a rank through `whole`."""
         everything = frozenset(self.signature.parameters)
         if self.function:  # nothing is known of the forms that it returns
             return everything
         names: set[str] = set()
-        deciding = [self.requires, self.unless]
+        conditions = [self.requires, self.unless]
+        kernels: list[Kernel | None] = []
         for form in self._declared():
-            deciding += [form.where, *plain_inputs(form).values()]
-            running = [form.kernel, form.empty]
+            conditions += [form.where, *plain_inputs(form).values()]
+            kernels += [form.kernel, form.empty]
             if form.body:
-                deciding.append(form.body.where)
-                running.append(form.body.run)
+                conditions.append(form.body.where)
+                kernels.append(form.body.run)
             if callable(form.when):
-                deciding.append(form.when)
+                conditions.append(form.when)
             else:
                 names.update(form.when or ())
-            for local in filter(None, running):
-                names.update({WHOLE} & set(parameters_of(local)))
-        for function in filter(None, deciding):
-            wanted = names_of(function)
+        if any(kernel and WHOLE in parameters_of(kernel) for kernel in kernels):
+            return everything
+        for condition in filter(None, conditions):
+            wanted = names_of(condition)
             names.update(everything if wanted is None else wanted)
         return everything if WHOLE in names else frozenset(names)
 
     def _declared(self) -> list[Form]:
-        """Each piece of the spec on its own, as a form."""
+        """Return the shared options, each case and each amendment, as separate forms."""
         amendments = (Form("", **{**options, "when": when}) for when, options in self.amendments)
         return [self.options, *self.cases, *amendments]
 
     def infos(
-        self, arguments: Arguments, values_of: Callable[[Any], Any] = lambda x: x.tolist()
+        self,
+        arguments: Arguments,
+        values_of: Callable[[torch.Tensor], Iterable[int] | None] = lambda x: x.tolist(),
     ) -> Arguments:
-        """Describe a call's tensors. Of those that the spec reads, the values count too."""
+        """Replace each tensor by a `TensorInfo`, and those in `reads=` by a `ReadInfo`."""
         infos = self.signature.map_tensors(TensorInfo.of, arguments)
         for name in (self.reads or "").split():
-            if (x := arguments.get(name)) is not None and (values := values_of(x)) is not None:
-                infos[name] = ReadInfo(tuple(x.shape), x.dtype, values=tuple(values))
+            tensor = arguments.get(name)
+            if tensor is not None and (values := values_of(tensor)) is not None:
+                infos[name] = ReadInfo(tuple(tensor.shape), tensor.dtype, values=tuple(values))
         return infos
 
     def validate(self) -> None:
         """Raise `SpecError` for every mistake that shows without a call."""
         try:
-            own = {
-                "the pattern function": self.function,
-                "requires=": self.requires,
-                "unless=": self.unless,
-            }
-            if self.samples is not None and not callable(self.samples):
-                raise SpecError("samples= takes a function that returns the sample calls.")
-            for name in set((self.reads or "").split()) - set(self.signature.tensors):
-                hint = suggest(name, self.signature.tensors)
-                raise SpecError(f"reads= names '{name}', which is no tensor input. {hint}")
-            for form in self._declared():
-                check_case(self.signature, form)
-                _check_callables(self.signature, form, own)
-            for form in self.forms:
-                for written in amended(self.signature, form, self.amendments):
-                    _check_sequence(checked := check_form(self.signature, written), written)
-                    _check_binds(checked, not (written.when or self.unless))
+            self._validate()
         except (SpecError, Ambiguous) as error:
             raise SpecError(f"{self.signature.name}: {error}") from None
 
-    def _ask(self, function: Callable[..., Any], arguments: Arguments) -> Any:
+    def _validate(self) -> None:
+        signature = self.signature
+        if self.samples is not None and not callable(self.samples):
+            raise SpecError("samples= takes a function that returns the sample calls.")
+        _require_tensor_inputs(signature, "reads", (self.reads or "").split())
+        functions = {
+            "the pattern function": self.function,
+            "requires=": self.requires,
+            "unless=": self.unless,
+        }
+        for form in self._declared():
+            check_case(signature, form)
+            _check_functions(signature, form, functions)
+            _require_tensor_inputs(signature, "plain", plain_inputs(form))
+        for form in self.forms:
+            for case in amended(signature, form, self.amendments):
+                checked = check_form(signature, case)
+                _check_sequence(checked, case)
+                _check_binds(checked, covers_all_calls=not (case.when or self.unless))
+
+    def _call(self, function: Callable[..., T], arguments: Arguments) -> T:
+        """Call one of the spec's functions. Its `ValueError` becomes a `ShardingError`."""
         try:
             return call_by_name(function, arguments)
         except ValueError as error:
@@ -138,22 +161,25 @@ class Spec:
 
     def form_for(self, arguments: Arguments) -> Form | None:
         """Return the form of a call whose tensors are `TensorInfo`; None if it is not covered."""
-        if self.unless and self._ask(self.unless, arguments):
+        if self.unless and self._call(self.unless, arguments):
             return None
         return self.case_for(arguments)
 
     def case_for(self, arguments: Arguments) -> Form | None:
-        """As `form_for`, whatever `unless=` says."""
-        if self.requires and self._ask(self.requires, arguments) is False:
+        """As `form_for`, but without asking `unless=`."""
+        if self.requires and self._call(self.requires, arguments) is False:
             raise ShardingError(f"{self.signature.name}: the spec's requires= refuses this call.")
         cases = self.resolved
         if self.function is not None:
-            returned = self._returned(self._ask(self.function, arguments))
-            cases = resolve(self.signature, returned, self.amendments)
-        return next((case.form for case in cases if case.fits(self.signature, arguments)), None)
+            forms = self._complete_returned_form(self._call(self.function, arguments))
+            cases = resolve(self.signature, forms, self.amendments)
+        for case in cases:
+            if case.fits(self.signature, arguments):
+                return case.form
+        return None
 
-    def _returned(self, form: Any) -> list[Form]:
-        """Complete what the pattern function returned."""
+    def _complete_returned_form(self, form: object) -> list[Form]:
+        """Give what the pattern function returned the spec's options. None gives no form."""
         if form is None:
             return []
         if isinstance(form, str):
@@ -163,16 +189,16 @@ class Spec:
                 f"{self.signature.name}: the pattern function returned {type(form).__name__}. "
                 "Return a string, a Form, or None for a call that the spec does not cover."
             )
-        # A Form that splits nothing may stand for the calls that must not be split.
+        # It never inherits `split` or `body`, since it may stand for calls that must not be split.
         if (self.options.split or self.options.body) and not (is_set(form.split) or form.body):
             message = "the Form that its function returns has no split=, so nothing is split."
             warnings.warn(f"{self.signature.name}: {message} Give it its own.", stacklevel=2)
-        whole = completed(self.signature, form, self.options)
-        return [replace(whole, split=form.split, body=form.body)]
+        with_options = completed(self.signature, form, self.options)
+        return [replace(with_options, split=form.split, body=form.body)]
 
     @cached_property
     def _checked(self) -> dict[int, CheckedForm | None]:
-        """By the `id` of each resolved form, which the spec keeps alive."""
+        """A cache of `check_form`, keyed by the `id` of each form in `resolved`."""
         return dict.fromkeys(id(case.form) for case in self.resolved)
 
     def bind(self, form: Form, arguments: Arguments) -> ShapeBinding:
@@ -185,40 +211,57 @@ class Spec:
             kind = SpecError if isinstance(error, SpecError) else ShardingError
             raise kind(f"{self.signature.name}: {error}") from None
 
-    def replicated_form(self, arguments: Arguments, kernel: Callable[..., Any] | None) -> Form:
-        """Return the form that is right for any op: no dim is split."""
-        tensors = enumerate(self.signature.each_tensor(arguments))
-        inputs = [f"{item_name(name, index)}: *i{n}" for n, (name, index, _) in tensors]
-        returns = enumerate(self.signature.returns)
-        outputs = [f"out{n}?: *o{n}" for n, kind in returns if kind in ("tensor", "tensors")]
+    def replicated_form(self, arguments: Arguments, kernel: Kernel | None) -> Form:
+        """Return the form that is right for any op: each tensor has its own dims, none split."""
+        inputs = []
+        for number, (name, index, _) in enumerate(self.signature.each_tensor(arguments)):
+            inputs.append(f"{item_name(name, index)}: *i{number}")
+        outputs = []
+        for number, kind in enumerate(self.signature.returns):
+            if kind in ("tensor", "tensors"):
+                outputs.append(f"out{number}?: *o{number}")
         return Form(f"{', '.join(inputs)} -> {', '.join(outputs)}", kernel=kernel)
 
 
-def _check_callables(signature: Signature, form: Form, own: dict[str, Any]) -> None:
+def _check_functions(signature: Signature, form: Form, of_spec: Mapping[str, object]) -> None:
+    """Check that each function asks only for arguments that it can be given."""
     if form.body is not None and not isinstance(form.body, Body):
         raise SpecError("body= takes a Body(function, split=...).")
-    callables = own | {"where=": form.where, "kernel=": form.kernel, "empty=": form.empty}
-    callables["when="] = form.when if callable(form.when) else None
-    callables["the body"] = form.body.run if form.body else None
-    for what, given in callables.items():
-        if given is None:
+    functions = {
+        **of_spec,
+        "where=": form.where,
+        "kernel=": form.kernel,
+        "empty=": form.empty,
+        "when=": form.when if callable(form.when) else None,
+        "the body": form.body.run if form.body else None,
+    }
+    for what, function in functions.items():
+        if function is None:
             continue
-        if not callable(given):
-            raise SpecError(f"{what} must be a function, not {type(given).__name__}.")
-        for p in list(parameters_of(given).values())[what == "the body" :]:
-            needed = p.default is p.empty and p.kind is not p.VAR_KEYWORD
-            is_whole = p.name == WHOLE and what in ("kernel=", "where=", "empty=", "the body")
-            if needed and p.name not in signature.parameters and not is_whole:
+        if not callable(function):
+            raise SpecError(f"{what} must be a function, not {type(function).__name__}.")
+        parameters = list(parameters_of(function).values())
+        if what == "the body":
+            parameters = parameters[1:]  # the first is the `Part`
+        available = set(signature.parameters)
+        if what in ("kernel=", "where=", "empty=", "the body"):
+            available.add(WHOLE)
+        for p in parameters:
+            is_required = p.default is p.empty and p.kind is not p.VAR_KEYWORD
+            if is_required and p.name not in available:
                 hint = suggest(p.name, signature.parameters)
                 raise SpecError(f"{what} asks for '{p.name}', which the op does not take. {hint}")
-    for name in plain_inputs(form):
+
+
+def _require_tensor_inputs(signature: Signature, option: str, names: Iterable[str]) -> None:
+    for name in names:
         if name not in signature.tensors:
             hint = suggest(name, signature.tensors)
-            raise SpecError(f"plain= names '{name}', which is no tensor input. {hint}")
+            raise SpecError(f"{option}= names '{name}', which is no tensor input. {hint}")
 
 
-def plain_inputs(form: Form) -> Mapping[str, Callable[..., Any]]:
-    """For each input that may be plain, what names the axes along which it never varies."""
+def plain_inputs(form: Form) -> Mapping[str, Callable[..., Sequence[int]]]:
+    """For each input in `plain=`, a function that returns the axes along which it is constant."""
     if isinstance(form.plain, str):
         return dict.fromkeys(form.plain.replace(",", " ").split(), lambda: ())
     if not isinstance(form.plain, Mapping) or not all(map(callable, form.plain.values())):
@@ -237,24 +280,31 @@ def _check_sequence(checked: CheckedForm, form: Form) -> None:
         raise SpecError(f"sequence= starts with '{names[0]}', which is no input's dim. {hint}")
 
 
-def _check_binds(checked: CheckedForm, is_complete: bool) -> None:
-    """Bind a made-up call, to find what no call could settle.
+def _check_binds(checked: CheckedForm, covers_all_calls: bool) -> None:
+    """Bind a made-up call, to find the runs and factors that no call could give a size.
 
-    Only a case that covers some calls may leave a tensor out.
+    Only a case that covers some of the calls may leave a tensor out.
     """
-    signature = checked.signature
-    for name in signature.tensors if is_complete else ():
-        if not any(operand.name == name for operand in checked.inputs.values()):
-            raise SpecError(f"the pattern leaves out the tensor '{name}'. Add '{name}: ...' to it.")
-    arguments = example_arguments(checked, lambda dim: 1, lambda shape: TensorInfo(shape, None))  # type: ignore[arg-type]
+    if covers_all_calls:
+        described = {operand.name for operand in checked.inputs.values()}
+        for name in checked.signature.tensors:
+            if name not in described:
+                raise SpecError(
+                    f"the pattern leaves out the tensor '{name}'. Add '{name}: ...' to it."
+                )
+    arguments = example_arguments(
+        checked, size=lambda dim: 1, tensor=lambda shape: TensorInfo(shape, torch.float32)
+    )
     bind(checked, arguments)
 
 
 def example_arguments(
-    checked: CheckedForm, size: Callable[[str], int], tensor: Callable[[tuple[int, ...]], Any]
+    checked: CheckedForm, size: Callable[[str], int], tensor: Callable[[tuple[int, ...]], object]
 ) -> Arguments:
-    """Make up the tensors and sizes of a call in which every run has two dims."""
+    """Make up the tensors and sizes of a call in which each run has two dims, each list two items.
 
+    `size` gives the size of a named dim, and `tensor` makes a tensor of a shape.
+    """
     runs = dict.fromkeys([*checked.runs, ANY], 2)
 
     def shape(operand: Operand) -> tuple[int, ...]:
@@ -263,19 +313,24 @@ def example_arguments(
 
     parameters = checked.signature.parameters
     arguments = dict(checked.signature.defaults)
-    lists: dict[str, dict[int, Any]] = {}
+    lists: dict[str, dict[int, object]] = {}
     for operand in checked.inputs.values():
-        for n, axis in ((n, axis) for n, axis in enumerate(operand.axes) if axis.at):
-            arguments[axis.at] = len(expand_axes(operand.axes[:n], checked, runs)[0])
+        for position, axis in enumerate(operand.axes):
+            if axis.at:
+                dims_before, _ = expand_axes(operand.axes[:position], checked, runs)
+                arguments[axis.at] = len(dims_before)
         if parameters[operand.name].kind == "tensor":
             arguments[operand.name] = tensor(shape(operand))
             continue
         items = lists.setdefault(operand.name, {})
-        if operand.index is not None and operand.index > 4096:
+        if operand.index is None:
+            for index in (0, 1):
+                if index not in items:
+                    items[index] = tensor(shape(operand))
+        elif operand.index > 4096:
             raise SpecError(f"'{operand.label}' is past any list. Count its items from 0.")
-        for index in (0, 1) if operand.index is None else (operand.index,):
-            if operand.index is not None or index not in items:
-                items[index] = tensor(shape(operand))
+        else:
+            items[operand.index] = tensor(shape(operand))
     for name, items in lists.items():
         arguments[name] = [items.get(index) for index in range(max(items) + 1)]
     for name, operand in checked.sizes.items():

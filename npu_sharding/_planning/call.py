@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from .._notation.binding import ExpandedPattern, ShapeBinding, Slot, size_of
+from .._notation.binding import ShapeBinding, size_of
+from .._notation.expansion import ExpandedPattern, Slot
 from .._notation.form import Form
 from .._notation.rules import PlacementInfos
 from .._notation.signature import (
@@ -21,37 +22,48 @@ from .._notation.signature import (
 )
 from .chunks import MeshShape
 
+if TYPE_CHECKING:
+    from .plan import Plan
+
 
 class MetaResult(NamedTuple):
     """What the first rank's part of a plan gave on meta tensors."""
 
     returns: Sequence[Any]  # with a `TensorInfo` for each tensor
-    reduced: Sequence[tuple[int, int]]  # the mesh dim and the bytes of each all-reduce
+    all_reduces: Sequence[tuple[int, int]]  # the mesh dim and the bytes of each
 
 
 class MetaRunner(Protocol):
-    """Runs the op without values, for the planner."""
+    """Runs the op on meta tensors, for the planner."""
 
     @property
     def is_function(self) -> bool:
-        """Whether it is a Python function, through which autograd runs."""
+        """Whether the op is a Python function under `sharded`, through which autograd runs."""
 
-    def returns(self, arguments: Arguments) -> Sequence[Any] | None:
-        """None if the op has no fake kernel that can tell."""
+    def returns(self, arguments: Arguments) -> Sequence[object] | None:
+        """Describe what the whole call returns; None if no fake kernel can tell."""
 
-    def run_plan(self, plan: Any) -> MetaResult | str:
-        """A string says why the plan does not run on meta tensors."""
+    def run_plan(self, plan: Plan) -> MetaResult | str:
+        """Run the first rank's part of a plan. A string says why that fails on meta tensors."""
 
 
 @dataclass(frozen=True, eq=False)
 class GlobalCall:
+    """A call on DTensors, as plain data.
+
+    Attributes:
+        arguments: with a `TensorInfo` of global shape for each tensor.
+        mesh: the number of ranks along each mesh dim.
+        placements: for each input, its placement on each mesh dim.
+        fixed: the placements that a plan must not change, each as (input, mesh dim).
+    """
+
     form: Form
     binding: ShapeBinding
-    arguments: Arguments  # with a `TensorInfo` for each tensor
+    arguments: Arguments
     mesh: MeshShape
-    placements: tuple[PlacementInfos, ...]  # of each input
+    placements: tuple[PlacementInfos, ...]
     meta_runner: MetaRunner
-    #: The inputs whose place on a mesh dim must not change, each as (input, mesh dim).
     fixed: tuple[tuple[int, int], ...] = ()
 
     @property
@@ -68,7 +80,7 @@ class GlobalCall:
 
     @cached_property
     def returns(self) -> Sequence[Any] | None:
-        """Lazy, since most plans need no fake kernel."""
+        """What the fake kernel returns. It is lazy, since most plans do not need it."""
         return self.meta_runner.returns(self.arguments)
 
     @cached_property
@@ -82,45 +94,45 @@ class GlobalCall:
             return [TensorInfo(shape, self.inputs[slot.source or 0].dtype)]
         value = self.returns[slot.key]
         items = value if isinstance(value, (list, tuple)) else [value]
-        items = items if slot.index is None else items[slot.index : slot.index + 1]
+        if slot.index is not None:
+            items = items[slot.index : slot.index + 1]
+        # One with too few dims is a placeholder for an output that the kernel leaves out.
         return [item for item in items if item is not None and item.ndim >= len(slot.dims)]
 
     def shape(self, slot: Slot, sizes: dict[str, int]) -> list[Any]:
-        """Return the shape of an output or of a size argument. None is left to the kernel."""
+        """Return the shape of an output or of a size argument when the dims have these sizes.
+
+        A size that only the kernel knows is None.
+        """
         if slot.source is not None:
             return self.input_shape(slot.source, sizes)
         return [size_of(dim, sizes) for dim in slot.dims]
 
     def input_shape(self, i: int, sizes: dict[str, int]) -> list[Any]:
+        """Return the shape of input `i` when the dims have these sizes."""
         dims = zip(self.binding.factors[i], self.inputs[i].shape, strict=True)
-        return [size_of(dim, sizes) if dim else whole for dim, whole in dims]
+        return [size_of(dim, sizes) if dim else broadcast_size for dim, broadcast_size in dims]
 
     def size_arguments(self, sizes: dict[str, int]) -> Arguments:
-        """Return the local value of each size argument that a shard changes."""
-        shapes = {
-            slot.key: self.shape(slot, sizes)
-            for slot in self.expanded.sizes
-            if any(
-                sizes.get(f) is not self.binding.sizes.get(f)
-                for dim in slot.dims
-                for f in dim
-                if isinstance(f, str)
-            )
-        }
-        parameters = self.signature.parameters
-        return {k: s[0] if parameters[k].kind == "int" else s for k, s in shapes.items()}
+        """Return the value of each argument in `sizes=` that these local sizes change."""
+        changed: Arguments = {}
+        for slot in self.expanded.sizes:
+            names = [factor for dim in slot.dims for factor in dim if isinstance(factor, str)]
+            # Sizes are compared by identity, since `!=` would add a guard on a symbolic one.
+            if any(sizes.get(name) is not self.binding.sizes.get(name) for name in names):
+                shape = self.shape(slot, sizes)
+                is_int = self.signature.parameters[slot.key].kind == "int"
+                changed[slot.key] = shape[0] if is_int else shape
+        return changed
 
-    def whole_for(self, function: Callable[..., Any]) -> Arguments:
+    def whole_for(self, function: Callable[..., object]) -> Arguments:
+        """Return the argument `whole`, if the function asks for it."""
         return {WHOLE: self.arguments} if WHOLE in parameters_of(function) else {}
 
     def shard_arguments(self, sizes: dict[str, int]) -> Arguments:
         """Describe the call that a kernel sees when the dims have these sizes."""
         arguments = {**self.arguments, **self.size_arguments(sizes)}
         for i, (slot, info) in enumerate(zip(self.expanded.inputs, self.inputs, strict=True)):
-            set_item(
-                arguments,
-                slot.key,
-                slot.index,
-                replace(info, shape=tuple(self.input_shape(i, sizes))),
-            )
+            shard = replace(info, shape=tuple(self.input_shape(i, sizes)))
+            set_item(arguments, slot.key, slot.index, shard)
         return arguments

@@ -1,4 +1,6 @@
-"""Which part of a tensor a rank holds. Mesh dims cut it from left to right, as `torch.chunk` does.
+"""Which part of a tensor a rank holds. Mesh dims split it from left to right, by `torch.chunk`.
+
+A strided shard first chunks the dim into `split_factor` blocks, and takes its chunk of each.
 
 Nothing here loops over ranks, and nothing branches on a size unless a shard is strided, so a
 symbolic size adds no guard.
@@ -13,121 +15,130 @@ import torch
 
 from .._notation.rules import PlacementInfo
 
+#: The number of ranks along each mesh dim.
 MeshShape = tuple[int, ...]
+#: Indices in a row: the first one, and how many.
+Range = tuple[int, int]
 
 
-def ceil_div(size: int, parts: int) -> int:
-    return (size + parts - 1) // parts
+def ceil_div(size: int, divisor: int) -> int:
+    return (size + divisor - 1) // divisor
 
 
-def chunk(size: int, parts: int, rank: int) -> tuple[int, int]:
+def chunk(size: int, ranks: int, rank: int) -> Range:
     """Return where a rank's chunk starts, and its length."""
-    step = ceil_div(size, parts)
+    step = ceil_div(size, ranks)
     if isinstance(rank, int) and rank == 0:
         return 0, step
-    least = min if isinstance(size, int) else torch.sym_min
-    start = least(size, rank * step)
-    return start, least(size, (rank + 1) * step) - start
+    minimum = min if isinstance(size, int) else torch.sym_min
+    start = minimum(size, rank * step)
+    return start, minimum(size, (rank + 1) * step) - start
 
 
 def block_sizes(size: int, split_factor: int) -> tuple[int, int, int]:
-    """Cut a strided dim into blocks. Return their length, how many are full, and the rest."""
+    """Return the length of a strided dim's blocks, how many are full, and the length left over."""
     length = ceil_div(size, split_factor)
-    full = size // length if length else 0
-    return length, full, size - full * length
+    full_blocks = size // length if length else 0
+    return length, full_blocks, size - full_blocks * length
 
 
-def shard_size(size: int, split_factor: int, parts: int, rank: int) -> int:
+def shard_size(size: int, split_factor: int, ranks: int, rank: int) -> int:
     if split_factor == 1:
-        return chunk(size, parts, rank)[1]
-    length, full, rest = block_sizes(size, split_factor)
-    return full * chunk(length, parts, rank)[1] + chunk(rest, parts, rank)[1]
+        return chunk(size, ranks, rank)[1]
+    length, full_blocks, rest = block_sizes(size, split_factor)
+    return full_blocks * chunk(length, ranks, rank)[1] + chunk(rest, ranks, rank)[1]
 
 
 def local_shape(
     shape: Sequence[int],
     placements: Sequence[PlacementInfo],
     mesh: MeshShape,
-    rank: Sequence[int] | None = None,
+    coordinate: Sequence[int] | None = None,
 ) -> list[int]:
     """Return the shape that a rank holds. The default is the first rank, which holds the most."""
     local = list(shape)
-    for m, placement in enumerate(placements):
+    for mesh_dim, placement in enumerate(placements):
         if placement.kind == "S":
-            local[placement.dim] = shard_size(
-                local[placement.dim], placement.split_factor, mesh[m], rank[m] if rank else 0
-            )
+            dim, rank = placement.dim, coordinate[mesh_dim] if coordinate else 0
+            local[dim] = shard_size(local[dim], placement.split_factor, mesh[mesh_dim], rank)
     return local
 
 
 def distinct_sizes(size: int, splits: Sequence[tuple[int, int]]) -> list[int]:
-    """Return every length that a shard can have after `cuts`, which are (blocks, parts)."""
+    """Return every length that a shard can have. Each split is (split factor, ranks)."""
     sizes = [size]
-    for split_factor, parts in splits:
+    for split_factor, ranks in splits:
         sizes = [
-            shard_size(n, split_factor, parts, r)
-            for n in sizes
-            for r in _edges(n, split_factor, parts)
+            shard_size(outer, split_factor, ranks, rank)
+            for outer in sizes
+            for rank in _ranks_where_size_changes(outer, split_factor, ranks)
         ]
-        if isinstance(size, int):
+        if isinstance(size, int):  # a symbolic size does not hash
             sizes = list(dict.fromkeys(sizes))
     return sizes
 
 
 def nonempty_shards(size: int, splits: Sequence[tuple[int, int]]) -> int:
-    """Return how many shards are not empty after `cuts`, without a visit to every rank."""
-    groups = [(size, 1)]
-    for split_factor, parts in splits:
-        groups = [
-            (shard_size(n, split_factor, parts, first), count * (end - first))
-            for n, count in groups
-            for first, end in pairwise([*sorted(_edges(n, split_factor, parts)), parts])
-        ]
-    return sum(count for n, count in groups if n > 0)
+    """Return how many shards are not empty. Each split is (split factor, ranks)."""
+    groups = [(size, 1)]  # each is a length, and the number of shards that have it
+    for split_factor, ranks in splits:
+        inner_groups = []
+        for outer, count in groups:
+            starts = sorted(_ranks_where_size_changes(outer, split_factor, ranks))
+            for first, end in pairwise([*starts, ranks]):
+                length = shard_size(outer, split_factor, ranks, first)
+                inner_groups.append((length, count * (end - first)))
+        groups = inner_groups
+    return sum(count for length, count in groups if length > 0)
 
 
-def _edges(size: int, split_factor: int, parts: int) -> list[int]:
-    """Return the ranks at which the length of a shard can change."""
+def _ranks_where_size_changes(size: int, split_factor: int, ranks: int) -> list[int]:
+    """Return rank 0, and each rank whose shard may be shorter than that of the rank before it."""
     if not isinstance(size, int) and split_factor == 1:
-        return list(range(parts))
+        return list(range(ranks))
     length, _, rest = block_sizes(size, split_factor)
-    short = [n // ceil_div(n, parts) for n in (length, rest) if n]
-    return [0, *(rank + after for rank in short for after in (0, 1) if rank + after < parts)]
+    found = [0]
+    for block in (length, rest):
+        if block:
+            first_short = block // ceil_div(block, ranks)
+            found += [rank for rank in (first_short, first_short + 1) if rank < ranks]
+    return found
 
 
-def ranges_of(size: int, splits: Sequence[tuple[PlacementInfo, int, int]]) -> list[tuple[int, int]]:
-    """Return the start and length of each stretch of a dim that a rank holds, in its own order.
+def ranges_of(size: int, splits: Sequence[tuple[PlacementInfo, int, int]]) -> list[Range]:
+    """Return the global ranges of a dim that a rank holds, in the order of its local tensor.
 
-    The cuts are (place, parts, rank).
+    Each split is (placement, ranks, rank), and applies to what the earlier ones have left.
     """
-    runs = [(0, size)]
-    for placement, parts, rank in splits:
-        size = sum(length for _, length in runs)
-        if placement.is_contiguous and len(runs) == 1:
-            start, length = chunk(size, parts, rank)
-            runs = [(runs[0][0] + start, length)]
+    ranges = [(0, size)]
+    for placement, ranks, rank in splits:
+        size = sum(length for _, length in ranges)
+        if placement.is_contiguous and len(ranges) == 1:
+            start, length = chunk(size, ranks, rank)
+            ranges = [(ranges[0][0] + start, length)]
         else:
-            runs = [
-                run
-                for own in own_ranges(size, placement, parts, rank)
-                for run in _within(runs, *own)
-            ]
-    return runs
+            inner = _ranges_of_one_split(size, placement, ranks, rank)
+            ranges = [found for start, length in inner for found in _narrow(ranges, start, length)]
+    return ranges
 
 
-def own_ranges(size: int, placement: PlacementInfo, parts: int, rank: int) -> list[tuple[int, int]]:
+def _ranges_of_one_split(size: int, placement: PlacementInfo, ranks: int, rank: int) -> list[Range]:
     if placement.head_tail:
-        return [
-            (n * (size // parts // 2), size // parts // 2) for n in (rank, 2 * parts - 1 - rank)
-        ]
-    length, full, rest = block_sizes(size, placement.split_factor)
-    chunks = [chunk(n, parts, rank) for n in [length] * full + [rest]]
-    return [(block * length + start, n) for block, (start, n) in enumerate(chunks) if n]
+        length = size // ranks // 2
+        return [(rank * length, length), ((2 * ranks - 1 - rank) * length, length)]
+    block_length, full_blocks, rest = block_sizes(size, placement.split_factor)
+    ranges = []
+    for number, block in enumerate([block_length] * full_blocks + [rest]):
+        start, length = chunk(block, ranks, rank)
+        if length:
+            ranges.append((number * block_length + start, length))
+    return ranges
 
 
-def _within(runs: Sequence[tuple[int, int]], first: int, count: int) -> Iterator[tuple[int, int]]:
-    """Yield where `count` items from the `first` lie, when the runs stand in a row."""
-    for start, length in runs:
-        if (n := min(first + count, length) - max(first, 0)) > 0:
-            yield start + max(first, 0), n
+def _narrow(ranges: Sequence[Range], first: int, count: int) -> Iterator[Range]:
+    """Yield the global ranges of `count` items from item `first` of the concatenated `ranges`."""
+    for start, length in ranges:
+        overlap = min(first + count, length) - max(first, 0)
+        if overlap > 0:
+            yield start + max(first, 0), overlap
         first -= length

@@ -13,8 +13,9 @@ from .._notation.binding import guard_or_false
 from .._notation.rules import PARTIAL, REPLICATE, PlacementInfo, PlacementInfos
 from .chunks import MeshShape, local_shape
 
+#: The reductions that commute with a linear op, and with each other.
 LINEAR_OPS = ("sum", "avg")
-#: In the order of preference: what shrinks a tensor comes before what grows it.
+#: The kinds of step, in the order of preference: what shrinks a tensor before what grows it.
 _KINDS = (
     "slice",
     "reduce-scatter",
@@ -24,15 +25,18 @@ _KINDS = (
     "all-gather",
     "make-partial",
 )
-_LOCAL = ("slice", "pad", "make-partial")
-_Cut = tuple[int, PlacementInfo]  # a mesh dim, and how it cuts what the cuts before it have left
+_LOCAL_KINDS = ("slice", "pad", "make-partial")
+#: For one tensor dim, each mesh dim that shards it with its placement, from the outermost shard
+#: to the innermost. Each splits what those before it have left.
+_ShardOrder = list[tuple[int, PlacementInfo]]
 
 
 class Step(NamedTuple):
-    """One change on one mesh dim.
+    """One change on one mesh dim. It adds or removes only the innermost shard of a tensor dim.
 
-    `old` and `new` are that mesh dim's places within all other cuts of the tensor, since only a
-    dim's innermost cut comes or goes.
+    Attributes:
+        before: the tensor's placements before the step; `after` likewise.
+        old: this mesh dim's placement within the shards of all other mesh dims; `new` likewise.
     """
 
     kind: str
@@ -44,11 +48,18 @@ class Step(NamedTuple):
 
     @property
     def communicates(self) -> bool:
-        return self.kind not in _LOCAL
+        return self.kind not in _LOCAL_KINDS
 
 
 class Transfer(NamedTuple):
-    """One collective."""
+    """One collective of a plan.
+
+    Attributes:
+        tensor: the name of what is sent, or "(body)" for a body's all-reduce.
+        collective: "all-gather", "all-reduce", "all-to-all" or "reduce-scatter".
+        mesh_dim: the mesh dim whose ranks take part.
+        bytes: what the busiest rank sends.
+    """
 
     tensor: str
     collective: str
@@ -57,8 +68,7 @@ class Transfer(NamedTuple):
 
 
 class Repeat(NamedTuple):
-    """Each slice of `width` along `axis` stands `times` times in a row. The tensor lies in
-    `places` while its slices are repeated."""
+    """`repeat_interleave` of the slices of `width` along `axis`, on a tensor in `placements`."""
 
     axis: int
     width: int
@@ -70,9 +80,9 @@ class Repeat(NamedTuple):
 
 
 class Redistribution:
-    """The way of a tensor of global `shape` from `source` to `target`.
+    """How a tensor of global `shape` gets from the placements `source` to `target`.
 
-    It is one route. With a `repeat` it is two, and the slices are repeated between them.
+    With a `repeat`, the steps `before_repeat` come first, then the repeat, then `steps`.
     """
 
     def __init__(
@@ -102,19 +112,26 @@ class Redistribution:
         return any(step.communicates for step in (*self.before_repeat, *self.steps))
 
     def transfers(self, name: str, itemsize: int) -> list[Transfer]:
-        return [
-            Transfer(name, step.kind, step.mesh_dim, step_bytes(step, shape, itemsize, self.mesh))
-            for shape, steps in ((self.shape, self.before_repeat), (self.final_shape, self.steps))
-            for step in steps
-            if step.communicates
-        ]
+        transfers = []
+        for shape, steps in ((self.shape, self.before_repeat), (self.final_shape, self.steps)):
+            for step in steps:
+                if step.communicates:
+                    sent = step_bytes(step, shape, itemsize, self.mesh)
+                    transfers.append(Transfer(name, step.kind, step.mesh_dim, sent))
+        return transfers
 
 
 def effective(placements: PlacementInfos, mesh: MeshShape) -> PlacementInfos:
-    """On a mesh dim of one rank, every placement holds the whole."""
+    """Put `Replicate` on each mesh dim of one rank, where every placement means the same."""
     if 1 not in mesh:
         return placements
     return tuple(REPLICATE if size == 1 else p for p, size in zip(placements, mesh, strict=True))
+
+
+def conflicting_reduce_ops(placements: PlacementInfos, mesh: MeshShape) -> list[str]:
+    """Return a tensor's pending reductions if its value depends on their order; else none."""
+    reduce_ops = {p.reduce_op for p in effective(placements, mesh) if p.reduce_op}
+    return sorted(reduce_ops) if len(reduce_ops) > 1 and not reduce_ops <= set(LINEAR_OPS) else []
 
 
 def redistribution_steps(
@@ -124,58 +141,64 @@ def redistribution_steps(
     shape: Sequence[int] = (),
     pads: bool = False,
 ) -> tuple[Step, ...]:
-    """With the tensor's `shape`, a strided shard may be found to be a cut within later ones.
+    """Return the steps from `source` to `target`.
 
-    With `pads`, a shard becomes a term of a sum by zeros around it.
+    Args:
+        shape: the tensor's. With it, a strided shard may be recognised as one that lies within the
+            shards of later mesh dims, which can save steps.
+        pads: whether a shard becomes `Partial` by padding with zeros, and not by an all-gather.
     """
     if source == target:
         return ()
     source, target = effective(source, mesh), effective(target, mesh)
-    return _route(
-        source, target, mesh, _even_dims(source, mesh, shape), _even_dims(target, mesh, shape), pads
-    )
+    even_in_source = _even_strided_dims(source, mesh, shape)
+    even_in_target = _even_strided_dims(target, mesh, shape)
+    return _route(source, target, mesh, even_in_source, even_in_target, pads)
 
 
-def _even_dims(placements: PlacementInfos, mesh: MeshShape, shape: Sequence[int]) -> frozenset[int]:
-    """Return the dims with a strided shard whose size divides among all ranks that cut them."""
+def _even_strided_dims(
+    placements: PlacementInfos, mesh: MeshShape, shape: Sequence[int]
+) -> frozenset[int]:
+    """Return the dims with a strided shard whose size divides among all ranks that split them."""
     found = set()
-    for dim in {placement.dim for placement in placements if placement.split_factor > 1 and shape}:
-        ranks = math.prod(
-            n for n, placement in zip(mesh, placements, strict=True) if placement.dim == dim
-        )
+    for dim in {p.dim for p in placements if p.split_factor > 1 and shape}:
+        ranks = math.prod(size for size, p in zip(mesh, placements, strict=True) if p.dim == dim)
         if guard_or_false(shape[dim] % ranks == 0):
             found.add(dim)
     return frozenset(found)
 
 
-def _cuts(dim: int, placements: PlacementInfos, mesh: MeshShape, is_even: bool) -> list[_Cut]:
-    """Return the cuts of a dim, outermost first.
+def _shard_order(
+    dim: int, placements: PlacementInfos, mesh: MeshShape, is_even: bool
+) -> _ShardOrder:
+    """Return the order in which the mesh dims shard `dim`.
 
-    Mesh dims cut from left to right. But where all shards are equal, a split factor can say that
-    a cut lies within later ones: it is then the number of their ranks. FSDP2 shards a
+    It is from left to right. But where all shards are equal, a split factor can say that a shard
+    lies within those of later mesh dims: it is then the number of their ranks. FSDP2 shards a
     tensor-parallel weight so.
     """
-    written = [(m, placement) for m, placement in enumerate(placements) if placement.dim == dim]
-    if not is_even or any(placement.head_tail for _, placement in written):
-        return written
-    order: list[_Cut] = []
-    for m, placement in reversed(written):
+    left_to_right = [(mesh_dim, p) for mesh_dim, p in enumerate(placements) if p.dim == dim]
+    if not is_even or any(placement.head_tail for _, placement in left_to_right):
+        return left_to_right
+    order: _ShardOrder = []
+    for mesh_dim, placement in reversed(left_to_right):
         outer_ranks = list(itertools.accumulate((mesh[k] for k, _ in order), mul, initial=1))
         if placement.split_factor not in outer_ranks:
-            return written
-        order.insert(outer_ranks.index(placement.split_factor), (m, PlacementInfo("S", dim)))
+            return left_to_right
+        order.insert(outer_ranks.index(placement.split_factor), (mesh_dim, PlacementInfo("S", dim)))
     return order
 
 
-def _as_places(
-    state: Sequence[PlacementInfo], splits: dict[int, list[_Cut]], mesh: MeshShape
+def _as_placements(
+    current: Sequence[PlacementInfo], orders: dict[int, _ShardOrder], mesh: MeshShape
 ) -> PlacementInfos:
-    """Undo `_cuts`: spell the order of each dim's cuts with split factors."""
-    placements = list(state)
-    for order in splits.values():
-        for position, (m, placement) in enumerate(order):
-            outer_ranks = math.prod(mesh[k] for k, _ in order[:position] if k > m)
-            placements[m] = placement._replace(split_factor=placement.split_factor * outer_ranks)
+    """Undo `_shard_order`: express each dim's order by split factors."""
+    placements = list(current)
+    for order in orders.values():
+        for position, (mesh_dim, placement) in enumerate(order):
+            outer_ranks = math.prod(mesh[k] for k, _ in order[:position] if k > mesh_dim)
+            split_factor = placement.split_factor * outer_ranks
+            placements[mesh_dim] = placement._replace(split_factor=split_factor)
     return tuple(placements)
 
 
@@ -188,72 +211,84 @@ def _route(
     even_in_target: frozenset[int],
     pads: bool,
 ) -> tuple[Step, ...]:
-    """Take cuts off each dim until the rest are the first of the target's, then add the target's
-    others. No step undoes another, so there are at most two for each mesh dim."""
+    """Remove shards from each dim until the rest begin the target's order, then add the others.
+
+    No step undoes another, so there are at most two for each mesh dim, and the loop ends.
+    """
     dims = {placement.dim for placement in (*source, *target) if placement.kind == "S"}
-    have = {dim: _cuts(dim, source, mesh, dim in even_in_source) for dim in dims}
-    want = {dim: _cuts(dim, target, mesh, dim in even_in_target) for dim in dims}
-    state, goals = list(source), list(target)
-    for placements, splits in ((state, have), (goals, want)):
-        for m, placement in itertools.chain(*splits.values()):
-            placements[m] = placement
+    orders = {dim: _shard_order(dim, source, mesh, dim in even_in_source) for dim in dims}
+    goal_orders = {dim: _shard_order(dim, target, mesh, dim in even_in_target) for dim in dims}
+    # In these two, a split factor no longer stands for an order.
+    current, goals = list(source), list(target)
+    for dim in dims:
+        for mesh_dim, placement in orders[dim]:
+            current[mesh_dim] = placement
+        for mesh_dim, placement in goal_orders[dim]:
+            goals[mesh_dim] = placement
 
     def preference(option: tuple[int, str, PlacementInfo]) -> tuple[int, bool, int]:
-        """Among gathers, those that clear the way for a new shard go first."""
-        m, kind, _ = option
-        awaited = {goal.dim for now, goal in zip(state, goals, strict=True) if now != goal}
-        return _KINDS.index(kind), state[m].dim not in awaited - {-1}, m
+        """Among steps of one kind, one that frees a dim for a new shard goes first."""
+        mesh_dim, kind, _ = option
+        pairs = zip(current, goals, strict=True)
+        dims_to_shard = {goal.dim for now, goal in pairs if now != goal and goal.kind == "S"}
+        return _KINDS.index(kind), current[mesh_dim].dim not in dims_to_shard, mesh_dim
 
     steps: list[Step] = []
     while True:
-        options = [
-            (m, *found)
-            for m, (now, goal) in enumerate(zip(state, goals, strict=True))
-            if (found := _next_change(m, now, goal, have, want, pads))
-        ]
+        options = []
+        for mesh_dim, (now, goal) in enumerate(zip(current, goals, strict=True)):
+            if change := _next_change(mesh_dim, now, goal, orders, goal_orders, pads):
+                options.append((mesh_dim, *change))
         if not options:
             return tuple(steps)
-        m, kind, new = min(options, key=preference)
-        before, old = _as_places(state, have, mesh), state[m]
+        mesh_dim, kind, new = min(options, key=preference)
+        before, old = _as_placements(current, orders, mesh), current[mesh_dim]
         if old.kind == "S":
-            have[old.dim].pop()
+            orders[old.dim].pop()
         if new.kind == "S":
-            have[new.dim].append((m, new))
-        state[m] = new
-        steps.append(Step(kind, m, before, _as_places(state, have, mesh), old, new))
+            orders[new.dim].append((mesh_dim, new))
+        current[mesh_dim] = new
+        steps.append(Step(kind, mesh_dim, before, _as_placements(current, orders, mesh), old, new))
 
 
 def _next_change(
-    m: int,
+    mesh_dim: int,
     now: PlacementInfo,
     goal: PlacementInfo,
-    have: dict[int, list[_Cut]],
-    want: dict[int, list[_Cut]],
+    orders: dict[int, _ShardOrder],
+    goal_orders: dict[int, _ShardOrder],
     pads: bool,
 ) -> tuple[str, PlacementInfo] | None:
-    """Return what mesh dim `m` can do now, and its place after that."""
-    can_cut = goal.kind == "S" and _starts_with(want[goal.dim], [*have[goal.dim], (m, goal)])
+    """Return the kind of step that a mesh dim can take now, and its placement after that."""
+    can_shard = goal.kind == "S" and _starts_with(
+        goal_orders[goal.dim], [*orders[goal.dim], (mesh_dim, goal)]
+    )
     if now.kind == "S":
-        is_innermost = have[now.dim][-1][0] == m
-        if not is_innermost or _starts_with(want[now.dim], have[now.dim]):
+        is_innermost = orders[now.dim][-1][0] == mesh_dim
+        if not is_innermost or _starts_with(goal_orders[now.dim], orders[now.dim]):
             return None
-        if can_cut:
+        if can_shard:
             return "all-to-all", goal
-        return ("pad", goal) if pads and goal == PARTIAL else ("all-gather", REPLICATE)
+        if pads and goal == PARTIAL:
+            return "pad", goal
+        return "all-gather", REPLICATE
     if now == goal:
         return None
     if goal.kind == "S":
-        return ("slice" if now.kind == "R" else "reduce-scatter", goal) if can_cut else None
+        if not can_shard:
+            return None
+        return "slice" if now.kind == "R" else "reduce-scatter", goal
     if now.kind == "R" or (now.reduce_op in LINEAR_OPS and goal.reduce_op in LINEAR_OPS):
         return "make-partial", goal
     return "all-reduce", REPLICATE
 
 
-def _starts_with(splits: list[_Cut], first: list[_Cut]) -> bool:
-    return splits[: len(first)] == first
+def _starts_with(order: _ShardOrder, prefix: _ShardOrder) -> bool:
+    return order[: len(prefix)] == prefix
 
 
 def all_reduce_bytes(size: int, ranks: int) -> int:
+    """Return what a rank sends in a ring all-reduce of a tensor of `size` bytes."""
     return 2 * (ranks - 1) * size // ranks
 
 

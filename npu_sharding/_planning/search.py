@@ -4,176 +4,223 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
+from typing import NamedTuple
 
 from .._errors import ShardingError
 from .._notation.binding import bind
+from .._notation.expansion import Slot
 from .._notation.rules import REPLICATE, PlacementInfos, Rule, rules_of
 from . import context
 from .call import GlobalCall
-from .plan import BORROWED, Plan
-from .redistribution import LINEAR_OPS, effective
+from .plan import BORROWED, Plan, PlanMaker
+from .redistribution import LINEAR_OPS, conflicting_reduce_ops
 
+#: For each mesh dim, the rules to try.
 Options = Sequence[Sequence[Rule]]
-Score = tuple[int, ...]
 
 #: Up to this many plans are all tried. That covers most calls on three mesh dims.
 TRY_ALL = 128
+#: How often the local search passes over the mesh dims. A fixed number keeps its time quadratic.
+_SWEEPS = 3
+
+
+class Score(NamedTuple):
+    """The plan with the least score wins. Each field breaks the ties of those before it."""
+
+    idle_mesh_dims: int
+    total_bytes: int
+    bytes_now: int
+    collectives: int
+    output_bytes: int
+    negated_split_sizes: int  # so that of two dims, the longer is split
 
 
 def choose(call: GlobalCall, allowed: Callable[[Plan], bool] | None = None) -> Plan:
-    """With `allowed`, the plan is one that it allows, and moves nothing but inputs."""
+    """Return the best plan that the search finds, or raise `ShardingError`.
+
+    With `allowed`, the plan is one that this function accepts, and redistributes only inputs.
+    """
     _check_partials(call)
     if call.expanded.items > 1:
-        return _item_by_item(call)
+        return _plan_item_by_item(call)
     if allowed or not call.form.sequence:
-        return _search(partial(Plan, call), options_for(call), allowed or (lambda plan: True))
-    best, refusal = None, None
-    for make, repeated in context.variants(call):
-        options = context.options(repeated, options_for(repeated))
+        return _search(partial(Plan, call), options_for(call), allowed)
+    return _choose_with_sequence(call)
+
+
+def _choose_with_sequence(call: GlobalCall) -> Plan:
+    best, errors = None, []
+    for make_plan, variant in context.variants(call):
+        options = context.options(variant, options_for(variant))
         try:
-            plan = _search(make, options, lambda plan: True)
+            plan = _search(make_plan, options)
         except ShardingError as error:  # another number of repeats may still fit
-            refusal = refusal or error
+            errors.append(error)
             continue
-        if best is None or score(plan, _cost_now(plan)) < score(best, _cost_now(best)):
+        if best is None or _score(plan) < _score(best):
             best = plan
         if _is_free(best):
             break
     if best is None:
-        assert refusal is not None
-        raise refusal
+        raise errors[0]
     return best
 
 
 def _search(
-    make: Callable[[Sequence[Rule]], Plan], options: Options, allowed: Callable[[Plan], bool]
+    make_plan: PlanMaker, options: Options, allowed: Callable[[Plan], bool] | None = None
 ) -> Plan:
-    nearest = make([rules[0] for rules in options])
-    call = nearest.call
-    if _is_free(nearest) and nearest.why_invalid() is None and allowed(nearest):
-        return nearest
+    def is_usable(plan: Plan) -> bool:
+        return plan.why_invalid() is None and (allowed is None or allowed(plan))
 
-    def best_of(start: Plan | None, candidates: Iterator[Sequence[Rule]]) -> Plan | None:
-        best, least = start, score(start, _cost_now(start)) if start else None
+    def best_of(candidates: Iterable[Sequence[Rule]], best: Plan | None = None) -> Plan | None:
+        best_score = _score(best) if best else None
         for rules in candidates:
-            plan = make(rules)
-            # A body's bytes take a rehearsal, so first see whether the plan could win without.
-            now = sum(move.bytes for move in plan.redistribution_transfers)
-            if least is not None and (
-                (plan.idle_mesh_dims, now) > least[:2] or score(plan, now) >= least
-            ):
+            plan = make_plan(rules)
+            if best_score is not None and not _may_beat(plan, best_score):
                 continue
-            if plan.why_invalid() is None and allowed(plan):
-                cost = score(plan, _cost_now(plan))
-                if least is None or cost < least:
-                    best, least = plan, cost
+            if is_usable(plan):
+                score = _score(plan)
+                if best_score is None or score < best_score:
+                    best, best_score = plan, score
         return best
 
-    if sum(len(rules) > 1 for rules in options) <= 2 or math.prod(map(len, options)) <= TRY_ALL:
-        best = best_of(None, itertools.product(*options))
+    nearest = make_plan([rules[0] for rules in options])
+    if _is_free(nearest) and is_usable(nearest):
+        return nearest
+    open_mesh_dims = sum(len(rules) > 1 for rules in options)
+    if open_mesh_dims <= 2 or math.prod(map(len, options)) <= TRY_ALL:
+        best = best_of(itertools.product(*options))
     else:
-        best = best_of(None, _starts(call, options))
-        for _ in range(3):  # a fixed number of sweeps keeps the time quadratic in the mesh dims
+        best = best_of(_starting_points(nearest.call, options))
+        for _ in range(_SWEEPS):
             before = best
-            for m in range(len(options)):
-                best = best and best_of(best, changes(best.rules, m, options))
-            best = best and best_of(best, _swaps(best.rules, options))
+            for mesh_dim in range(len(options)):
+                best = best and best_of(with_other_rule(best.rules, mesh_dim, options), best)
+            best = best and best_of(_with_two_rules_swapped(best.rules, options), best)
             if best is before:
                 break
     if best is None:
         reason = nearest.why_invalid() or "no rule keeps the placements of its keyword tensors"
         raise ShardingError(
-            f"{call.signature.name}: no rule fits these placements: {reason}. Redistribute that "
-            "tensor yourself, to Replicate or along a dim that the spec splits."
+            f"{nearest.call.signature.name}: no rule fits these placements: {reason}. Redistribute "
+            "that tensor yourself, to Replicate or along a dim that the spec splits."
         )
     return best
 
 
-def _item_by_item(call: GlobalCall) -> Plan:
-    """Plan each item of the lists as a call of its own, and join the rules."""
-    expanded, plans = call.expanded, []
-    lists = {slot.key for slot in expanded.inputs if slot.operand.each}
-    for i in range(expanded.items):
-        arguments = call.arguments | {name: call.arguments[name][i : i + 1] for name in lists}
-        own = [k for k, s in enumerate(expanded.inputs) if not s.operand.each or s.index == i]
-        item = replace(
-            call,
-            binding=bind(expanded.checked, arguments),
-            arguments=arguments,
-            placements=tuple(call.placements[k] for k in own),
-            fixed=tuple((own.index(k), m) for k, m in call.fixed if k in own),
-        )
-        plans.append(choose(item))
+def _may_beat(plan: Plan, best: Score) -> bool:
+    """Whether the plan would win if its body sent nothing. To measure a body is slow."""
+    bytes_now = sum(transfer.bytes for transfer in plan.redistribution_transfers)
+    if (plan.idle_mesh_dims, bytes_now) > (best.idle_mesh_dims, best.total_bytes):
+        return False
+    return _score(plan, bytes_now) < best
 
-    def joined(side: str, m: int) -> PlacementInfos:
-        at = {slot.key: n for n, slot in enumerate(getattr(plans[0].call.expanded, side))}
+
+def _plan_item_by_item(call: GlobalCall) -> Plan:
+    """Plan each item of the lists marked `each` as a call of its own, and join the rules."""
+    expanded = call.expanded
+    plans = [choose(_call_for_item(call, item)) for item in range(expanded.items)]
+    item_pattern = plans[0].call.expanded
+
+    def joined(
+        slots: Sequence[Slot], item_slots: Sequence[Slot], by_item: Sequence[PlacementInfos]
+    ) -> PlacementInfos:
+        position = {slot.key: i for i, slot in enumerate(item_slots)}
         return tuple(
-            getattr(plans[slot.index], side)[at[slot.key]][m] if slot.operand.each else REPLICATE
-            for slot in getattr(expanded, side)
+            by_item[slot.index or 0][position[slot.key]] if slot.operand.each else REPLICATE
+            for slot in slots
         )
 
     rules = []
-    for m in range(len(call.mesh)):
-        splits = [
-            (dim.replace("#0", f"#{i}"), n)
-            for i, plan in enumerate(plans)
-            for dim, n in plan.rules[m].splits
-        ]
+    for item_rules in zip(*(plan.rules for plan in plans), strict=True):
+        splits = []
+        for item, rule in enumerate(item_rules):
+            splits += [(dim.replace("#0", f"#{item}"), factor) for dim, factor in rule.splits]
+        inputs = joined(expanded.inputs, item_pattern.inputs, [r.inputs for r in item_rules])
+        outputs = joined(expanded.outputs, item_pattern.outputs, [r.outputs for r in item_rules])
         name = "split item by item" if splits else "replicate"
-        rules.append(Rule(name, joined("inputs", m), joined("outputs", m), tuple(splits)))
+        rules.append(Rule(name, inputs, outputs, tuple(splits)))
     return Plan(call, rules)
+
+
+def _call_for_item(call: GlobalCall, item: int) -> GlobalCall:
+    """Return the call in which each list marked `each` has just this one item."""
+    slots = call.expanded.inputs
+    lists = {slot.key for slot in slots if slot.operand.each}
+    arguments = call.arguments | {name: call.arguments[name][item : item + 1] for name in lists}
+    kept = [i for i, slot in enumerate(slots) if not slot.operand.each or slot.index == item]
+    return replace(
+        call,
+        binding=bind(call.expanded.checked, arguments),
+        arguments=arguments,
+        placements=tuple(call.placements[i] for i in kept),
+        fixed=tuple((kept.index(i), mesh_dim) for i, mesh_dim in call.fixed if i in kept),
+    )
 
 
 def options_for(call: GlobalCall) -> Options:
     """Return the rules worth trying on each mesh dim, those nearest to the inputs first."""
     rules, body = rules_of(call.binding), call.form.body
-    pinned = tuple(call.signature.parameters[s.key].mutated for s in call.expanded.inputs)
-    columns = zip(call.mesh, zip(*call.placements, strict=True), strict=True)
-    return [
-        _options(rules, column, pinned, bool(body and body.strided))[: 1 if size == 1 else None]
-        for size, column in columns
-    ]
+    mutated = tuple(call.signature.parameters[slot.key].mutated for slot in call.expanded.inputs)
+    options = []
+    for ranks, placements in zip(call.mesh, zip(*call.placements, strict=True), strict=True):
+        candidates = _options(rules, placements, mutated, bool(body and body.strided))
+        options.append(candidates[:1] if ranks == 1 else candidates)
+    return options
 
 
 @lru_cache(maxsize=1024)
 def _options(
-    rules: tuple[Rule, ...], column: PlacementInfos, pinned: tuple[bool, ...], strided_body: bool
+    rules: tuple[Rule, ...],
+    placements: PlacementInfos,
+    mutated: tuple[bool, ...],
+    body_takes_strided: bool,
 ) -> Sequence[Rule]:
-    # To shard what arrives replicated would hand the caller a gather that they never asked for.
-    if all(placement == REPLICATE for placement in column):
+    """Return the rules for one mesh dim, on which the inputs have these placements."""
+    # To shard what arrives replicated would leave the caller an all-gather that they never needed.
+    if all(placement == REPLICATE for placement in placements):
         return rules[:1]
-    found = list(rules)
+    candidates = list(rules)
     for rule in rules:
-        pairs = list(zip(column, rule.inputs, strict=True))
-        split_factor = {
-            a.split_factor // b.split_factor
-            for a, b in pairs
-            if a.dim == b.dim and a.split_factor % b.split_factor == 0
-        }
-        found += [
-            rule.strided(n) for n in sorted(split_factor - {1}) if strided_body or not rule.body
-        ]
-        if any(a.reduce_op == "avg" and b.kind == "P" for a, b in pairs):
-            found.append(rule.averaged())
+        pairs = list(zip(placements, rule.inputs, strict=True))
+        if body_takes_strided or not rule.body:
+            factors = {
+                given.split_factor // needed.split_factor
+                for given, needed in pairs
+                if given.dim == needed.dim and given.split_factor % needed.split_factor == 0
+            }
+            candidates += [rule.strided(factor) for factor in sorted(factors - {1})]
+        if any(given.reduce_op == "avg" and needed.kind == "P" for given, needed in pairs):
+            candidates.append(rule.averaged())
 
-    def distance(rule: Rule) -> Score:
-        changed = [(a, b, p) for a, b, p in zip(column, rule.inputs, pinned, strict=True) if a != b]
-        moved = sum(
-            a.kind != "R" and not (a.reduce_op in LINEAR_OPS and b.reduce_op) for a, b, _ in changed
-        )
-        return sum(p for _, _, p in changed), moved, rule.body, len(changed)
+    def distance(rule: Rule) -> tuple[int, int, bool, int]:
+        changed = changed_and_mutated = collectives = 0
+        for given, needed, is_mutated in zip(placements, rule.inputs, mutated, strict=True):
+            if given != needed:
+                is_local = given.kind == "R" or (
+                    given.reduce_op in LINEAR_OPS and needed.kind == "P"
+                )
+                changed += 1
+                changed_and_mutated += is_mutated
+                collectives += not is_local
+        return changed_and_mutated, collectives, rule.body, changed
 
-    return sorted(found, key=distance)
+    return tuple(sorted(candidates, key=distance))
 
 
-def changes(rules: Sequence[Rule], m: int, options: Options) -> Iterator[Sequence[Rule]]:
-    return ((*rules[:m], rule, *rules[m + 1 :]) for rule in options[m] if rule is not rules[m])
+def with_other_rule(
+    rules: Sequence[Rule], mesh_dim: int, options: Options
+) -> Iterator[Sequence[Rule]]:
+    """Yield each choice of rules that differs from this one on just that mesh dim."""
+    for rule in options[mesh_dim]:
+        if rule is not rules[mesh_dim]:
+            yield (*rules[:mesh_dim], rule, *rules[mesh_dim + 1 :])
 
 
-def _swaps(rules: Sequence[Rule], options: Options) -> Iterator[Sequence[Rule]]:
+def _with_two_rules_swapped(rules: Sequence[Rule], options: Options) -> Iterator[Sequence[Rule]]:
     for a, b in itertools.combinations(range(len(rules)), 2):
         if rules[a] is not rules[b] and rules[a] in options[b] and rules[b] in options[a]:
             swapped = list(rules)
@@ -181,8 +228,8 @@ def _swaps(rules: Sequence[Rule], options: Options) -> Iterator[Sequence[Rule]]:
             yield swapped
 
 
-def _starts(call: GlobalCall, options: Options) -> Iterator[Sequence[Rule]]:
-    """Yield the plans that keep one input as it is, and those that keep to one rule."""
+def _starting_points(call: GlobalCall, options: Options) -> Iterator[Sequence[Rule]]:
+    """Yield the nearest rules, those that keep one input as it is, and each rule on all dims."""
     yield [rules[0] for rules in options]
     for i, placements in enumerate(call.placements):
         yield [
@@ -193,55 +240,52 @@ def _starts(call: GlobalCall, options: Options) -> Iterator[Sequence[Rule]]:
         yield [rule if rule in rules else rules[0] for rules in options]
 
 
-def _cost_now(plan: Plan) -> int:
-    """Borrowed slices are left out, so that an empty shard does not change the choice."""
-    sent = plan.transfers if plan.runs_body else plan.redistribution_transfers
-    return sum(t.bytes for t in sent if not t.tensor.startswith(BORROWED))
-
-
-def score(plan: Plan, now: int) -> Score:
+def _score(plan: Plan, bytes_now: int | None = None) -> Score:
     call = plan.call
-    outputs = zip(call.outputs, plan.outputs, strict=True)
-    return (
+    if bytes_now is None:
+        # Borrowed slices are left out, so that an empty shard does not change the choice.
+        transfers = plan.transfers if plan.runs_body else plan.redistribution_transfers
+        bytes_now = sum(t.bytes for t in transfers if not t.tensor.startswith(BORROWED))
+    collectives = sum(step.communicates for steps in plan.input_steps for step in steps)
+    output_bytes = 0
+    for infos, placements in zip(call.outputs, plan.outputs, strict=True):
+        output_bytes += sum(plan.local_bytes(info, placements) for info in infos)
+    return Score(
         plan.idle_mesh_dims,
-        now + plan.deferred_bytes,
-        now,
-        sum(step.communicates for steps in plan.input_steps for step in steps) + plan.runs_body,
-        sum(plan.local_bytes(info, placements) for infos, placements in outputs for info in infos),
+        bytes_now + plan.deferred_bytes,
+        bytes_now,
+        collectives + plan.runs_body,
+        output_bytes,
         -sum(call.binding.sizes[dim] for dim in plan.splits),
     )
 
 
 def _is_free(plan: Plan) -> bool:
-    """Whether the plan sends nothing, and leaves no reduction larger than the one it puts off."""
+    """Whether the plan sends nothing, and no partial output is larger than its partial inputs.
+
+    Such a plan is taken without a search.
+    """
     if plan.runs_body or plan.redistribution_transfers:
         return False
     call = plan.call
-    for m, rule in enumerate(plan.rules):
-        if rule.is_linear and call.mesh[m] > 1:
-            inputs = zip(call.inputs, call.placements, strict=True)
-            pending = sum(
-                plan.local_bytes(info, placements)
-                for info, placements in inputs
-                if placements[m].reduce_op
-            )
-            for infos, placements in zip(call.outputs, plan.outputs, strict=True):
-                if placements[m].reduce_op and any(
-                    plan.local_bytes(info, placements) > pending for info in infos
-                ):
-                    return False
+    for mesh_dim, rule in enumerate(plan.rules):
+        if not rule.is_linear or call.mesh[mesh_dim] == 1:
+            continue
+        input_bytes = 0
+        for info, placements in zip(call.inputs, call.placements, strict=True):
+            if placements[mesh_dim].kind == "P":
+                input_bytes += plan.local_bytes(info, placements)
+        for infos, placements in zip(call.outputs, plan.outputs, strict=True):
+            is_partial = placements[mesh_dim].kind == "P"
+            if is_partial and any(plan.local_bytes(y, placements) > input_bytes for y in infos):
+                return False
     return True
 
 
 def _check_partials(call: GlobalCall) -> None:
     for slot, placements in zip(call.expanded.inputs, call.placements, strict=True):
-        ops = {
-            placement.reduce_op
-            for placement in effective(placements, call.mesh)
-            if placement.reduce_op
-        }
-        if len(ops) > 1 and not ops <= set(LINEAR_OPS):
+        if reduce_ops := conflicting_reduce_ops(placements, call.mesh):
             raise ShardingError(
-                f"{call.signature.name}: '{slot.name}' is partial by {' and '.join(sorted(ops))} "
+                f"{call.signature.name}: '{slot.name}' is partial by {' and '.join(reduce_ops)} "
                 "at once, so its value depends on their order. Reduce one of them first."
             )

@@ -1,24 +1,76 @@
-"""The one interface through which a rank reaches the others: real, simulated or counting."""
+"""How a rank reaches the others, and how a collective is kept in a compiled graph.
+
+The interfaces have three implementations: real process groups, the simulated ranks of `check`, and
+the planner's, which only counts bytes.
+"""
 
 from __future__ import annotations
 
-from typing import Protocol
+import math
+from typing import Any, Protocol
 
+import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 
 class Collectives(Protocol):
-    """Each runs among the ranks along mesh dim `m`, which all pass one shape."""
+    """Each runs among the ranks along one mesh dim, which all pass tensors of one shape."""
 
-    def all_reduce(self, tensor: Tensor, op: str, m: int) -> Tensor: ...
+    def all_reduce(self, tensor: Tensor, op: str, mesh_dim: int, /) -> Tensor: ...
 
-    def all_gather(self, tensor: Tensor, m: int) -> Tensor:
+    def all_gather(self, tensor: Tensor, mesh_dim: int, /) -> Tensor:
         """Return the ranks' tensors along a new first dim."""
 
 
 class RedistributionCollectives(Collectives, Protocol):
-    """What a redistribution needs too. `pieces` has one entry for each rank along its first dim."""
+    """What a redistribution needs too. The first dim of `pieces` has one item for each rank."""
 
-    def reduce_scatter(self, pieces: Tensor, op: str, m: int) -> Tensor: ...
+    def reduce_scatter(self, pieces: Tensor, op: str, mesh_dim: int, /) -> Tensor: ...
 
-    def all_to_all(self, pieces: Tensor, m: int) -> Tensor: ...
+    def all_to_all(self, pieces: Tensor, mesh_dim: int, /) -> Tensor: ...
+
+
+def identity_like(tensor: Tensor, op: str) -> Tensor:
+    """Return the reduction's identity in the shape of `tensor`: 0 for a sum, -inf for a max.
+
+    The result stays in the tensor's autograd graph.
+    """
+    value: float
+    if op not in ("max", "min"):
+        value = 0
+    elif tensor.dtype == torch.bool:
+        value = op == "min"
+    elif tensor.is_floating_point():
+        value = math.inf if op == "min" else -math.inf
+    else:
+        limits = torch.iinfo(tensor.dtype)
+        value = limits.max if op == "min" else limits.min
+    return tensor.clone().fill_(value)
+
+
+def depending_on(tensor: Tensor, dependencies: list[Tensor]) -> Tensor:
+    """Return `tensor`. In a graph that is being traced, it also depends on `dependencies`.
+
+    Each rank compiles its own graph. One with an empty shard reads none of the inputs that were
+    gathered for it, and one that lends a slice does not read the gathered slices. If the compiler
+    dropped those collectives as dead code, the other ranks would wait for ever.
+    """
+    if get_proxy_mode() is None:
+        return tensor
+    return _depending_on(tensor, [dependency.detach() for dependency in dependencies])
+
+
+@torch.library.custom_op("npu_sharding::depending_on", mutates_args=())
+def _depending_on(tensor: Tensor, dependencies: list[Tensor]) -> Tensor:
+    return tensor.clone()
+
+
+def _save_count(ctx: Any, inputs: tuple[Tensor, list[Tensor]], output: Tensor) -> None:
+    ctx.count = len(inputs[1])
+
+
+_depending_on.register_fake(lambda tensor, dependencies: tensor.clone())
+_depending_on.register_autograd(
+    lambda ctx, grad: (grad, [None] * ctx.count), setup_context=_save_count
+)

@@ -1,280 +1,241 @@
-"""One rank's part in a plan: run the kernel or the body on local tensors.
+"""One rank's part in a plan: call the kernel or the body on local tensors.
 
-Real ranks, the simulated ranks of `check` and the planner's rehearsals all go through here.
-`Plan.empties` says what a rank with an empty shard does.
+Real ranks, the simulated ranks of `check` and the planner's meta tensors all go through here.
+`EmptyShardAction` lists what a rank with an empty shard can do.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._errors import SpecError, suggest
+from .._errors import SpecError
 from .._notation.binding import guard_or_false
+from .._notation.form import Kernel
 from .._notation.rules import REPLICATE, PlacementInfos
 from .._notation.signature import Arguments, TensorInfo, call_by_name, get_item, set_item
-from .._planning.plan import Plan
-from .anchor import depending_on
-from .collectives import Collectives
+from .._planning.plan import EmptyShardAction, Plan
+from .collectives import Collectives, depending_on, identity_like
+from .part import Part
 
-_REDUCTIONS = ("sum", "max", "min")
+#: Kernels return a tensor of one of these shapes for an output that they leave out.
+_PLACEHOLDER_SHAPES = ((), (0,))
 
 
 class Output(NamedTuple):
+    """A local result, with what it takes to make a DTensor of it. `shape` is the global one."""
+
     local: Tensor
     placements: PlacementInfos
     shape: tuple[int, ...]
 
 
 class LocalCall:
-    """`empty` lists the dims of which this rank's shard is empty, and `borrowed` those of them
-    for which it runs on the first rank's first slice. What it makes of that is dropped, but for an
-    output that is the same on all shards."""
+    """The call that the rank at `coordinate` makes under a plan.
+
+    Attributes:
+        sizes: the size of each named dim in the tensors that the kernel gets.
+        size_arguments: the local values of the arguments in `sizes=`.
+        empty_dims: the dims of which this rank's shard is empty.
+        borrowed_dims: those of them for which the kernel gets the first rank's first slice. What
+            it computes from that slice is dropped, except for a replicated output.
+        received: tensors from collectives that the results may not depend on; see `depending_on`.
+    """
 
     def __init__(
         self,
         plan: Plan,
-        rank: Sequence[int],
-        peers: Collectives,
-        empty_shard_actions: dict[str, str] | None = None,
+        coordinate: Sequence[int],
+        collectives: Collectives,
+        empty_shard_actions: dict[str, EmptyShardAction] | None = None,
     ) -> None:
-        self.plan, self.rank, self.peers = plan, rank, peers
-        self.sizes = plan.local_sizes(rank)
-        self._empties = ways = (
-            plan.empty_shard_actions if empty_shard_actions is None else empty_shard_actions
-        )
-        self.empty = [dim for dim in ways if guard_or_false(self.sizes[dim] == 0)]
-        self._skips = any(ways[dim] == "skip" for dim in self.empty)
-        self.borrowed = [dim for dim in self.empty if ways[dim] == "borrow" and not self._skips]
-        self.sizes.update(dict.fromkeys(self.borrowed, 1))
+        self.plan, self.coordinate, self.collectives = plan, coordinate, collectives
+        self.sizes = plan.local_sizes(coordinate)
+        actions = plan.empty_shard_actions if empty_shard_actions is None else empty_shard_actions
+        self._actions = actions
+        self.empty_dims = [dim for dim in actions if guard_or_false(self.sizes[dim] == 0)]
+        self._skips_kernel = any(actions[dim] == "skip" for dim in self.empty_dims)
+        self.borrowed_dims: list[str] = []
+        if not self._skips_kernel:
+            self.borrowed_dims = [dim for dim in self.empty_dims if actions[dim] == "borrow"]
+        self.sizes.update(dict.fromkeys(self.borrowed_dims, 1))
         self.size_arguments = plan.call.size_arguments(self.sizes)
-        #: What collectives gave this rank, and its results may not depend on. See `anchored`.
         self.received: list[Tensor] = []
 
-    def run(self, op: Callable[..., Any], arguments: Arguments) -> Any:
-        """Call the op on local tensors. `arguments` is used up."""
+    def run(self, op: Kernel, arguments: Arguments) -> Any:
+        """Call the op on redistributed local tensors. This changes the dict `arguments`."""
         self.localize(arguments)
-        if "skip" not in self._empties.values():
+        if "skip" not in self._actions.values():
             return self.call(op, arguments)
-        result = self._without_kernel(arguments) if self._skips else self.call(op, dict(arguments))
-        results = list(self.plan.call.signature.as_tuple(result))
-        return self._alike_on_all_ranks(results, arguments)
+        signature = self.plan.call.signature
+        if self._skips_kernel:
+            results = self._results_without_kernel(arguments)
+        else:
+            results = list(signature.as_tuple(self.call(op, dict(arguments))))
+        self._unify_optional_results(results, arguments)
+        return signature.as_result(results)
 
     def localize(self, arguments: Arguments) -> None:
         """Put this rank's sizes among the arguments, and a borrowed slice for an empty shard."""
         arguments.update(self.size_arguments)
-        if self.empty:
+        if self.empty_dims:
             slots = self.plan.call.expanded.inputs
             self.received += [get_item(arguments, slot.key, slot.index) for slot in slots]
-        for dim in (dim for dim, way in self._empties.items() if way == "borrow"):
-            self._borrow(dim, arguments)
+        for dim, action in self._actions.items():
+            if action == "borrow":
+                self._borrow_slices(dim, arguments)
 
     @property
-    def function(self) -> Callable[..., Any] | None:
-        """What this rank calls in place of the op, if anything."""
+    def substitute(self) -> Kernel | None:
+        """What this rank calls in place of the op, if anything: a body, `empty=` or `kernel=`."""
         form = self.plan.call.form
         if self.plan.runs_body and form.body:
             return form.body.run
-        return (form.empty if self.empty else None) or form.kernel
+        if self.empty_dims and form.empty:
+            return form.empty
+        return form.kernel
 
-    def _alike_on_all_ranks(self, results: list[Any], arguments: Arguments) -> Any:
-        """A kernel may give None or a tensor for what it leaves out, and a rank that skips it
-        cannot know which. So an alias is always there, and a placeholder never."""
-        expanded = self.plan.call.expanded
-        for slot in (
-            slot for slot in expanded.outputs if slot.operand.source and slot.index is None
-        ):
-            if slot.source is None:
-                shape = getattr(
-                    self.plan.meta_result and self.plan.meta_result.returns[slot.key], "shape", ()
-                )
-                results[slot.key] = None if shape in ((), (0,)) else results[slot.key]
+    def call(self, op: Kernel, arguments: Arguments) -> Any:
+        """Call the op or its substitute, on arguments that `localize` has seen."""
+        call = self.plan.call
+        if (substitute := self.substitute) is None:
+            return op(**arguments)
+        available = call.whole_for(substitute) | call.signature.defaults | arguments
+        if self.plan.runs_body:
+            return call_by_name(substitute, available, Part(self))
+        return call_by_name(substitute, available)
+
+    def _borrow_slices(self, dim: str, arguments: Arguments) -> None:
+        """Send the first slice of each input along `dim` to all ranks. Every rank takes part."""
+        call = self.plan.call
+        for slot, dims in zip(call.expanded.inputs, call.binding.factors, strict=True):
+            for axis, factors in enumerate(dims):
+                if dim not in factors:
+                    continue
+                shard = get_item(arguments, slot.key, slot.index)
+                first = self._first_slice(shard.detach(), axis, dim)
+                self.received.append(first)
+                if dim in self.borrowed_dims:
+                    # Concatenated with the empty shard, so that the shard still gets a gradient.
+                    set_item(arguments, slot.key, slot.index, torch.cat((shard, first), axis))
+
+    def _first_slice(self, shard: Tensor, axis: int, dim: str) -> Tensor:
+        if dim in self.empty_dims:
+            first = shard.new_zeros((*shard.shape[:axis], 1, *shard.shape[axis + 1 :]))
+        else:
+            first = shard.narrow(axis, 0, 1)
+        if not guard_or_false(first.numel() == 0):
+            for mesh_dim in self.plan.splits[dim]:
+                first = self.collectives.all_gather(first, mesh_dim)[0]
+        return first
+
+    def _results_without_kernel(self, arguments: Arguments) -> list[object]:
+        """Make the results of an empty shard: empty too, or the identity of their reduction."""
+        plan, call = self.plan, self.plan.call
+        first_input = call.expanded.inputs[0]
+        model = get_item(arguments, first_input.key, first_input.index)
+
+        def make(position: int, index: int | None, info: object) -> object:
+            if not isinstance(info, TensorInfo):
+                return info
+            output = slot_number(plan, position, index)
+            slot, shape = call.expanded.outputs[output], list(info.shape)
+            if slot.operand.role == "alias":
+                return None
+            if not (slot.optional and info.shape in _PLACEHOLDER_SHAPES):
+                # The pattern gives this rank's sizes. The others are as on the first rank.
+                sizes = zip(call.shape(slot, self.sizes), shape, strict=False)
+                shape[: len(slot.dims)] = [first if own is None else own for own, first in sizes]
+            reduce_op = next((p.reduce_op for p in plan.outputs[output] if p.reduce_op), "sum")
+            return identity_like(model.new_empty(shape, dtype=info.dtype), reduce_op)
+
+        assert plan.meta_result is not None  # or the plan would borrow
+        results: list[object] = []
+        for position, value in enumerate(plan.meta_result.returns):
+            if call.signature.returns[position] == "tensors":
+                results.append([make(position, index, item) for index, item in enumerate(value)])
+            else:
+                results.append(make(position, None, value))
+        return results
+
+    def _unify_optional_results(self, results: list[object], arguments: Arguments) -> None:
+        """Make all ranks agree on which results are None, when some of them skip the kernel.
+
+        A kernel may give None or a tensor for what it leaves out, and a rank that skips it cannot
+        know which. So `alias(x)` is always a tensor, and a placeholder for `grad(x)` always None.
+        """
+        expanded, meta_result = self.plan.call.expanded, self.plan.meta_result
+        for slot in expanded.outputs:
+            if not slot.operand.source or slot.index is not None:
+                continue
+            if slot.source is None:  # the input `x` is absent
+                info = meta_result.returns[slot.key] if meta_result else None
+                if getattr(info, "shape", ()) in _PLACEHOLDER_SHAPES:
+                    results[slot.key] = None
             elif slot.operand.role == "alias" and results[slot.key] is None:
                 source = expanded.inputs[slot.source]
                 results[slot.key] = get_item(arguments, source.key, source.index).clone()
-        return self.plan.call.signature.as_result(results)
-
-    def call(self, op: Callable[..., Any], arguments: Arguments) -> Any:
-        """Call the op, or what takes its place, on arguments that `localize` has seen."""
-        call = self.plan.call
-        if (function := self.function) is None:
-            return op(**arguments)
-        known = call.whole_for(function) | call.signature.defaults | arguments
-        part = [Part(self)] if self.plan.runs_body else []
-        return call_by_name(function, known, *part)
-
-    def _borrow(self, dim: str, arguments: Arguments) -> None:
-        call = self.plan.call
-        for i, slot in enumerate(call.expanded.inputs):
-            for d in (d for d, factors in enumerate(call.binding.factors[i]) if dim in factors):
-                own = get_item(arguments, slot.key, slot.index)
-                first = own.detach().narrow(d, 0, 0 if dim in self.empty else 1)
-                if dim in self.empty:
-                    first = first.new_zeros((*own.shape[:d], 1, *own.shape[d + 1 :]))
-                for m in () if guard_or_false(first.numel() == 0) else self.plan.splits[dim]:
-                    first = self.peers.all_gather(first, m)[0]
-                self.received.append(first)
-                if dim in self.borrowed:  # joined to its own shard, so that gradients reach that
-                    set_item(arguments, slot.key, slot.index, torch.cat((own, first), d))
-
-    def _without_kernel(self, arguments: Arguments) -> Any:
-        """Make the results of an empty shard: empty too, or terms that change nothing."""
-        plan, call = self.plan, self.plan.call
-        tensors = [get_item(arguments, slot.key, slot.index) for slot in call.expanded.inputs]
-
-        def make(position: int, index: int | None, info: Any) -> Any:
-            if not isinstance(info, TensorInfo):
-                return info
-            n = slot_number(plan, position, index)
-            slot, shape = call.expanded.outputs[n], list(info.shape)
-            if slot.operand.role == "alias":
-                return None
-            if not (slot.optional and info.shape in ((), (0,))):  # else a placeholder
-                sizes = zip(call.shape(slot, self.sizes), shape, strict=False)
-                shape[: len(slot.dims)] = [found if said is None else said for said, found in sizes]
-            blank = tensors[0].new_empty(shape, dtype=info.dtype)
-            return _neutral(
-                blank, next((p.reduce_op for p in plan.outputs[n] if p.reduce_op), "sum")
-            )
-
-        assert plan.meta_result is not None  # or the plan would borrow
-        return call.signature.as_result(
-            [
-                [make(n, i, item) for i, item in enumerate(value)]
-                if kind == "tensors"
-                else make(n, None, value)
-                for n, (kind, value) in enumerate(
-                    zip(call.signature.returns, plan.meta_result.returns, strict=True)
-                )
-            ]
-        )
 
     def describe_output(self, position: int, index: int | None, tensor: Tensor) -> Output:
-        """Hold a tensor that `run` returned against the pattern, and find its place and shape."""
+        """Check a tensor that `run` returned against the pattern, and find its global shape."""
         call = self.plan.call
-        n = slot_number(self.plan, position, index)
-        slot, placements = call.expanded.outputs[n], self.plan.outputs[n]
-        local, expected = tensor.shape, call.shape(slot, self.sizes)
-        fits = len(local) == len(expected) or (slot.open and len(local) > len(expected))
-        if slot.optional and _is_placeholder(tensor, expected, fits):
+        output = slot_number(self.plan, position, index)
+        slot, placements = call.expanded.outputs[output], self.plan.outputs[output]
+        actual, expected = tensor.shape, call.shape(slot, self.sizes)
+        extra_dims = len(actual) - len(expected)
+        ndim_fits = extra_dims == 0 or (slot.has_more_dims and extra_dims > 0)
+        if slot.optional and _is_placeholder(tensor, expected, ndim_fits):
             return Output(tensor, (REPLICATE,) * len(placements), tuple(tensor.shape))
-        pairs = zip(local, expected, strict=False)
-        if not fits or any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs):
+        # Symbolic sizes are not compared, which would add guards.
+        pairs = zip(actual, expected, strict=False)
+        differs = any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs)
+        if differs or not ndim_fits:
             raise SpecError(
                 f"{call.signature.name}: a shard of the output '{slot.name}' is "
                 f"{list(tensor.shape)}, but '{slot.operand}' says {expected}. Correct the spec; "
                 "npu_sharding.check finds such faults."
             )
-        known = call.shape(slot, call.binding.sizes) + [None] * (len(local) - len(expected))
-        shape = tuple([a if b is None else b for a, b in zip(local, known, strict=True)])
-        needs = [tensor, *self.received]
-        for dim in self.borrowed:
+        # A size that the pattern does not give is not split, so the local one is the global one.
+        from_pattern = call.shape(slot, call.binding.sizes) + [None] * extra_dims
+        sizes = zip(actual, from_pattern, strict=True)
+        shape = tuple([local if known is None else known for local, known in sizes])
+
+        dependencies = [tensor, *self.received]
+        for dim in self.borrowed_dims:
             placement = placements[self.plan.splits[dim][0]]
             if placement.kind == "S":
                 tensor = tensor.narrow(placement.dim, 0, 0).clone()
             elif placement.kind == "P":
-                tensor = _neutral(tensor, placement.reduce_op)
+                tensor = identity_like(tensor, placement.reduce_op)
         tensor = tensor.contiguous()
-        return Output(depending_on(tensor, needs) if self.received else tensor, placements, shape)
-
-
-def _neutral(tensor: Tensor, op: str) -> Tensor:
-    """Return the term that leaves a reduction as it is. It stays in the tensor's autograd graph."""
-    value: float = 0
-    if op in ("max", "min") and tensor.dtype == torch.bool:
-        value = op == "min"
-    elif op in ("max", "min"):
-        limits = None if tensor.is_floating_point() else torch.iinfo(tensor.dtype)
-        value = (
-            (-math.inf, math.inf)[op == "min"]
-            if limits is None
-            else (limits.min, limits.max)[op == "min"]
-        )
-    return tensor.clone().fill_(value)
+        if self.received:
+            tensor = depending_on(tensor, dependencies)
+        return Output(tensor, placements, shape)
 
 
 def slot_number(plan: Plan, position: int, index: int | None) -> int:
+    """Return which of the pattern's outputs describes a return, or an item of a returned list."""
     slots = plan.call.expanded.outputs
     for wanted in (index, None):
-        for n, slot in enumerate(slots):
+        for number, slot in enumerate(slots):
             if slot.key == position and slot.index == wanted:
-                return n
+                return number
     raise SpecError(
         f"{plan.call.signature.name}: the pattern does not cover item {index} of return "
         f"{position}. Describe each item of the list, or all at once."
     )
 
 
-def _is_placeholder(tensor: torch.Tensor, expected: Sequence[Any], fits: bool) -> bool:
-    """Kernels return a 0-dim or an empty tensor for an output that they leave out."""
+def _is_placeholder(tensor: Tensor, expected: Sequence[int | None], ndim_fits: bool) -> bool:
+    """Whether a tensor has a placeholder's shape, and the pattern expects another."""
     if tensor.ndim == 0:
-        return not fits
-    is_empty = tensor.ndim == 1 and guard_or_false(tensor.shape[0] == 0)
-    return is_empty and not (
-        fits and (not expected or expected[0] is None or guard_or_false(expected[0] == 0))
-    )
-
-
-class Part:
-    """What a `Body` knows of its rank. Dims are named as in the pattern."""
-
-    def __init__(self, run: LocalCall) -> None:
-        self._run, self._plan = run, run.plan
-
-    def _dims(self, name: str) -> list[str]:
-        call = self._plan.call
-        dims = call.expanded.dims_of(name)
-        if any(dim not in call.binding.sizes for dim in dims):
-            hint = suggest(name, call.binding.sizes)
-            raise SpecError(f"{call.signature.name}: the body asks for the dim '{name}'. {hint}")
-        return dims
-
-    def size(self, dim: str) -> int:
-        """Return a dim's global size; for a run, the product of its sizes."""
-        return math.prod(self._plan.call.binding.sizes[name] for name in self._dims(dim))
-
-    def splits(self, dim: str) -> bool:
-        return any(name in self._plan.splits for name in self._dims(dim))
-
-    def ranks(self, dim: str) -> int:
-        """Return among how many ranks a dim is split."""
-        return math.prod(self._plan.call.mesh[m] for m in self._plan.mesh_dims(dim))
-
-    def runs(self, dim: str) -> list[tuple[int, int]]:
-        """The same as `ranges`."""
-        return self.ranges(dim)
-
-    def ranges(self, dim: str) -> list[tuple[int, int]]:
-        """Return the global start and the length of each stretch of a dim that this rank holds.
-
-        There is just one, unless the shard is strided.
-        """
-        names = self._dims(dim)
-        if len(names) != 1:
-            raise SpecError(
-                f"{self._plan.call.signature.name}: '*{dim}' is {len(names)} dims here, so it has "
-                f"no one offset. Ask for one of them, as in '{dim}[0]'."
-            )
-        return (
-            [(0, 1)]
-            if names[0] in self._run.borrowed
-            else self._plan.ranges(names[0], self._run.rank)
-        )
-
-    def offset(self, dim: str) -> int:
-        """Return the global index at which this rank's shard of one dim starts."""
-        return next((start for start, _ in self.ranges(dim)), self.size(dim))
-
-    def all_reduce(self, tensor: Tensor, dim: str, op: str = "sum") -> Tensor:
-        """Reduce a tensor by 'sum', 'max' or 'min' over the ranks that split `dim`."""
-        if op not in _REDUCTIONS:
-            raise SpecError(f"a body cannot all-reduce by '{op}'. {suggest(op, _REDUCTIONS)}")
-        if any(name in self._run.borrowed for name in self._dims(dim)):
-            tensor = _neutral(tensor, op)
-        for m in self._plan.mesh_dims(dim):
-            tensor = self._run.peers.all_reduce(tensor, op, m)
-        return tensor
+        return not ndim_fits
+    if not (tensor.ndim == 1 and guard_or_false(tensor.shape[0] == 0)):
+        return False
+    if not ndim_fits:
+        return True
+    may_be_empty = not expected or expected[0] is None or guard_or_false(expected[0] == 0)
+    return not may_be_empty

@@ -78,7 +78,7 @@ def depends_on(result: Tensor, source: Tensor, label: Label) -> Tensor:
         f"{call}: '{name}' is needed for the backward pass, and has been modified by an inplace "
         "operation since. Change a clone of it.",
     )
-    return _BeforeBackward.apply(result, versions.pass_on)
+    return _BeforeBackward.apply(result, versions.propagate)
 
 
 class _BeforeBackward(torch.autograd.Function):
@@ -147,7 +147,7 @@ class _Move(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.grad_target, ctx.label = grad_target, label
         call, name = label
-        moved = redistribute(tensor, target, call, name, is_announced=False)
+        moved = redistribute(tensor, target, call, name, is_reported=False)
         # Autograd would take a returned input for a view, and forbid changing it in place.
         return tensor.detach() if moved is tensor else moved
 
@@ -156,5 +156,5 @@ class _Move(torch.autograd.Function):
         call, name = ctx.label
         if grad is not None:
             name = f"the gradient of {name}"
-            grad = redistribute(grad, ctx.grad_target, call, name, is_announced=False)
+            grad = redistribute(grad, ctx.grad_target, call, name, is_reported=False)
         return grad, None, None, None

@@ -1,11 +1,11 @@
-"""What a function with a spec must not do. Every rank runs it, so every rank finds the fault."""
+"""What a `sharded` function must not do. Every rank runs it, so every rank raises."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from .._errors import ShardingError, SpecError
 from .._notation.signature import Signature
@@ -13,23 +13,26 @@ from .._planning.plan import Plan
 from . import internals
 
 
-def results_of(signature: Signature, result: Any) -> Sequence[Any]:
+def results_of(signature: Signature, result: object) -> Sequence[object]:
     """Return one value for each return of the pattern; raise if the result does not fit that."""
     kinds = signature.returns
-    results: Any = () if result is None else result
+    results = () if result is None else result
     if len(kinds) == 1:
         results = [result]
-    fits = isinstance(results, (list, tuple)) and len(results) == len(kinds)
-    if not (fits and all(map(_is_of_kind, results, kinds))):
-        found = internals.pytree.tree_map(lambda value: type(value).__name__, result)
-        raise SpecError(
-            f"{signature.name} returns {found}, but its pattern has {len(kinds)} outputs "
-            f"({', '.join(kinds)}). Describe each in order, and annotate a list as list[Tensor]."
-        )
-    return results
+    if (
+        isinstance(results, (list, tuple))
+        and len(results) == len(kinds)
+        and all(map(_is_of_kind, results, kinds))
+    ):
+        return results
+    found = internals.pytree.tree_map(lambda value: type(value).__name__, result)
+    raise SpecError(
+        f"{signature.name} returns {found}, but its pattern has {len(kinds)} outputs "
+        f"({', '.join(kinds)}). Describe each in order, and annotate a list as list[Tensor]."
+    )
 
 
-def _is_of_kind(value: Any, kind: str) -> bool:
+def _is_of_kind(value: object, kind: str) -> bool:
     if kind == "tensor":
         return value is None or isinstance(value, Tensor)
     if kind == "tensors":
@@ -37,12 +40,12 @@ def _is_of_kind(value: Any, kind: str) -> bool:
     return not holds_tensor(value)
 
 
-def holds_tensor(value: Any) -> bool:
+def holds_tensor(value: object) -> bool:
     return any(isinstance(leaf, Tensor) for leaf in internals.pytree.tree_leaves(value))
 
 
 def refuse_writes(plan: Plan, shards: Sequence[Tensor]) -> None:
-    """Each shard came with a new version counter."""
+    """Each shard came with a version counter of its own, which was 0."""
     for slot, shard in zip(plan.call.expanded.inputs, shards, strict=True):
         if shard._version:
             raise ShardingError(
@@ -51,21 +54,25 @@ def refuse_writes(plan: Plan, shards: Sequence[Tensor]) -> None:
             )
 
 
-def refuse_captured_gradients(signature: Signature, results: Sequence[Any], start: Any) -> None:
+def refuse_captured_gradients(
+    signature: Signature, results: Sequence[object], inputs_node: Node | None
+) -> None:
     """A parameter that is no argument would get just this rank's term of its gradient.
 
-    `start` is the autograd node by which the arguments came in.
+    So search the autograd graph for a leaf, from the results back to the node of the arguments.
     """
     tensors = [x for x in internals.pytree.tree_leaves(results) if isinstance(x, Tensor)]
     captured = [tensor for tensor in tensors if tensor.requires_grad and tensor.is_leaf]
-    pending: list[Any] = [tensor.grad_fn for tensor in tensors]
-    seen = {None, start}
+    pending = [tensor.grad_fn for tensor in tensors]
+    seen = {inputs_node}
     while pending and not captured:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            pending += [following for following, _ in node.next_functions]
-            if hasattr(node, "variable"):
-                captured.append(node.variable)
+        node = pending.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        pending += [earlier for earlier, _ in node.next_functions]
+        if hasattr(node, "variable"):  # AccumulateGrad
+            captured.append(node.variable)
     if captured:
         raise ShardingError(
             f"{signature.name} uses a tensor of {list(captured[0].shape)} that requires a "
