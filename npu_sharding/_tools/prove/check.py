@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
 from typing import Any
 
 from ..._adapter import registry
@@ -14,11 +13,11 @@ from ..._notation.rules import REPLICATE
 from ..._notation.signature import Arguments, set_item
 from ..names import entry_for_call
 from .advice import advice_for
+from .all_rules import sound_rules
 from .findings import Failure, Report, caught, is_out_of_memory
-from .gradients import Gradients, Recorder
+from .gradients import Recorder, gradients_of
 from .reference import hold_to_reference
-from .sequences import prove_sequence_plans
-from .subject import Sample, Subject, seeded
+from .sample_call import Sample, Subject, seeded
 from .trials import Trial
 from .variations import Coverage, try_variations
 
@@ -110,45 +109,6 @@ def _cropped(report: Report, entry: RegistryEntry, trial: Trial) -> Trial | None
         has_plans = all(any(smaller.plans_of(rule)) for rule in smaller.rules)
         if has_plans and smaller.form == trial.form:
             return smaller
-    return None
-
-
-def sound_rules(trial: Trial, gradients: Gradients | None, is_thorough: bool = True) -> None:
-    """Try each rule, and each pair of those that hold. Failures go to the trial's report."""
-    report, sound = trial.report, []
-    for rule in trial.rules:
-        failures = trial.refute(rule, is_thorough)
-        if gradients and failures == []:
-            for plan in islice(filter(gradients.applies_to, trial.plans_of(rule)), 2):
-                failures = failures or gradients.failures(plan)
-                report.gradient_cases += 1
-        report.failures += failures or []
-        if not failures:
-            sound.append(rule)
-    for plan in trial.pairs(sound) if is_thorough else ():
-        report.failures += trial.failures(plan)
-    prove_sequence_plans(trial, sound, gradients)
-
-
-def gradients_of(sample: Sample, report: Report) -> Gradients | None:
-    with caught() as errors:
-        gradients = Gradients(sample)
-        for name in gradients.missing():
-            problem = f"the derivative gives '{name}' no gradient, though the result depends on it."
-            if gradients.asked:
-                fix = "Return one under that name, or pass it without requires_grad."
-                report.failures.append(Failure(report.op, f"{problem} {fix}"))
-            else:
-                report.notes.append(problem)
-        return gradients
-    (error,) = errors
-    reason = f"gradients were not checked: {error!r}"
-    if isinstance(error, NotImplementedError) or "autograd formula" in str(error):
-        report.notes.append("it has no derivative, so no gradients were checked.")
-    elif isinstance(error, SpecError) or any(t.requires_grad for t in sample.tensors.values()):
-        report.failures.append(Failure(report.op, reason))
-    else:
-        report.notes.append(reason)
     return None
 
 

@@ -22,16 +22,17 @@ from ..._notation.form import Form
 from ..._notation.signature import Arguments, Kind, Signature, by_name
 from ..._sharded import sharded, signature_of
 from .advice import linear_groups
-from .check import gradients_of, sound_rules
+from .all_rules import sound_rules
+from .draft_sizes import holds_on, widened
+from .draft_splits import find_splits, index_inputs
+from .draft_when import free_numbers, guard_of, unguarded
 from .findings import Report
-from .guards import free_numbers, guard_of, unguarded
+from .gradients import gradients_of
 from .literals import literal, own_name
 from .reference import hold_to_reference
+from .sample_call import Sample, Subject, seeded
 from .samples import bound
-from .search import find_splits, index_inputs
-from .subject import Sample, Subject, seeded
 from .trials import Trial
-from .widen import holds_on, widened
 
 _UNGUARDED = "It assumes that the rules hold for every '{}', whose value when= cannot state."
 

@@ -13,13 +13,14 @@ import torch
 from torch import Tensor
 
 from ..._adapter import ops
+from ..._errors import SpecError
 from ..._notation.pattern import item_name
 from ..._notation.signature import Arguments, set_item
 from ..._planning.plan import Plan
 from .compare import compare
-from .findings import Failure, caught
+from .findings import Failure, Report, caught
+from .sample_call import Sample
 from .simulate import Results, Simulation, results_of
-from .subject import Sample
 from .tolerance import gradient_tolerance
 from .tracing import tensors_in
 from .trials import failure
@@ -138,3 +139,25 @@ class Gradients:
             found = self._of({key: run.whole(key) for key in self.weights})
             return [failure(plan, *difference) for difference in self._differences(found)]
         return [failure(plan, f"the derivative raises {type(e).__name__}: {e}") for e in errors]
+
+
+def gradients_of(sample: Sample, report: Report) -> Gradients | None:
+    with caught() as errors:
+        gradients = Gradients(sample)
+        for name in gradients.missing():
+            problem = f"the derivative gives '{name}' no gradient, though the result depends on it."
+            if gradients.asked:
+                fix = "Return one under that name, or pass it without requires_grad."
+                report.failures.append(Failure(report.op, f"{problem} {fix}"))
+            else:
+                report.notes.append(problem)
+        return gradients
+    (error,) = errors
+    reason = f"gradients were not checked: {error!r}"
+    if isinstance(error, NotImplementedError) or "autograd formula" in str(error):
+        report.notes.append("it has no derivative, so no gradients were checked.")
+    elif isinstance(error, SpecError) or any(t.requires_grad for t in sample.tensors.values()):
+        report.failures.append(Failure(report.op, reason))
+    else:
+        report.notes.append(reason)
+    return None

@@ -19,7 +19,7 @@ from ..._notation.form import Form
 from ..._notation.pattern import ANY, Axis, Operand
 from ..._notation.rules import REPLICATE
 from ..._notation.signature import Arguments, get_item, set_item
-from . import harsh
+from . import harsher_data
 from .trials import Trial
 
 _MOST_NEW_ELEMENTS = 2**22
@@ -134,12 +134,12 @@ def _refilled(tensor: Tensor, shape: Sequence[int]) -> Tensor | None:
         return tensor.detach().reshape(shape).requires_grad_(tensor.requires_grad)
     if not 0 < tensor.numel() < math.prod(shape) <= _MOST_NEW_ELEMENTS:
         return None
-    if harsh.is_integer(tensor) and not harsh.may_repeat(tensor):
+    if harsher_data.is_integer(tensor) and not harsher_data.may_repeat(tensor):
         return None
-    drawn = harsh.redrawn(tensor, shape)
+    drawn = harsher_data.redrawn(tensor, shape)
     if tensor.is_floating_point() and 2 * len(tensor.detach().float().unique()) > tensor.numel():
         # Without this, the draw would hold ties that the sample does not have.
-        return harsh.changed(lambda t: t * (1 - torch.rand(t.shape) / 8), drawn)
+        return harsher_data.changed(lambda t: t * (1 - torch.rand(t.shape) / 8), drawn)
     return drawn
 
 

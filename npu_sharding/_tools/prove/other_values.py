@@ -12,7 +12,7 @@ from ..._adapter import ops
 from ..._notation.form import Form
 from ..._notation.signature import Arguments
 from .findings import caught
-from .subject import Sample
+from .sample_call import Sample
 
 _MODE = re.compile("train|eval|dropout|rand|stochastic|determin|nois", re.IGNORECASE)
 

@@ -9,8 +9,8 @@ from ..._errors import ShardingError
 from .compare import compare, is_left_out
 from .findings import Failure, Report, caught
 from .gradients import Gradients
+from .sample_call import Sample
 from .simulate import Results, name_of, run_whole
-from .subject import Sample
 
 
 def hold_to_reference(

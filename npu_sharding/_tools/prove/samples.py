@@ -18,8 +18,8 @@ from ..._notation.spec import example_arguments
 from .check import check_call
 from .findings import Failure, Report
 from .reference import kernel_failures
+from .sample_call import Sample, Subject
 from .simulate import run_whole
-from .subject import Sample, Subject
 from .variations import Coverage
 
 

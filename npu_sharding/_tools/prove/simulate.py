@@ -18,7 +18,7 @@ from ..._runtime.local_call import LocalCall, slot_number
 from ..._runtime.redistribution import repeat_slices
 from . import shards
 from .compare import Difference, Key, each_return, is_identical, is_left_out
-from .lockstep import run_ranks
+from .rank_threads import run_ranks
 from .shards import Rank
 
 Results = dict[Key | str, Any]  # the returns, and the inputs that the op writes to

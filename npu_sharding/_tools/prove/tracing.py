@@ -13,7 +13,7 @@ from ..._adapter import ops
 from ..._adapter.internals import pytree
 from ..._notation.signature import Arguments, Signature
 from .findings import caught
-from .harsh import is_integer
+from .harsher_data import is_integer
 from .simulate import Results, results_of
 
 COPIES = ("clone", "alias", "detach")

@@ -19,10 +19,10 @@ from ..._planning.call import GlobalCall
 from ..._planning.chunks import MeshShape, distinct_sizes
 from ..._planning.plan import Plan
 from .findings import Failure, Report, caught
-from .harsh import ODD_INTEGERS
+from .harsher_data import ODD_INTEGERS
+from .sample_call import Sample
 from .simulate import Simulation, name_of
-from .subject import Sample
-from .witness import Opaque, objection
+from .structure import Opaque, objection
 
 _MOST_RANKS = 64
 

@@ -12,12 +12,12 @@ from ..._adapter.registry_entry import RegistryEntry
 from ..._errors import ShardingError, SpecError
 from ..._notation.form import Form
 from ..._notation.signature import Arguments
-from . import harsh, other_shapes
+from . import harsher_data, other_shapes
 from .findings import Failure, Report, caught
 from .other_values import other_values, randomness_switches
 from .reference import kernel_failures
+from .sample_call import Sample, Subject
 from .simulate import run_whole
-from .subject import Sample, Subject
 from .trials import Trial
 
 # Why a variation was not tried. Each starts a note, which goes on with the variations' names.
@@ -64,7 +64,7 @@ def try_variations(entry: RegistryEntry, trial: Trial, coverage: Coverage) -> No
         if entry.spec.form_for(finest.infos) == trial.form:
             trial = Trial(finest, trial.form, report)
     for name, tensor in trial.sample.tensors.items():
-        if harsh.may_be_offsets(tensor) and len(tensor.unique()) > 1:
+        if harsher_data.may_be_offsets(tensor) and len(tensor.unique()) > 1:
             coverage.untried[f"the values of '{name}'"] = _MAY_BE_OFFSETS
     for variation in _variations(trial, entry.spec.forms):
         if trial.form in coverage.tried.get(variation.name, ()):

@@ -9,8 +9,8 @@ from typing import Any
 from ..._notation.signature import Arguments
 from .findings import caught
 from .literals import literal
+from .sample_call import Sample
 from .simulate import run_whole
-from .subject import Sample
 
 #: Zero, one and negative values are what turns a feature off.
 _FLOATS = (0.5, 0.0, 1.0, -1.0, 30.0)

@@ -20,8 +20,8 @@ from ..._notation.pattern import item_name
 from ..._notation.signature import set_item
 from .advice import with_split
 from .compare import gaps
-from .sketch import Factors, Site, Sketch, shapes_of
-from .subject import Sample
+from .draft_pattern import Factors, Site, Sketch, shapes_of
+from .sample_call import Sample
 from .trials import Trial
 
 _MOST_TRIES = 16  # for each dim

@@ -9,10 +9,10 @@ from dataclasses import replace
 from ..._errors import ShardingError, SpecError
 from ..._notation.form import Form
 from ..._notation.pattern import ANY
+from .draft_pattern import Factors, Site, Sketch, shapes_of
 from .findings import caught
+from .sample_call import Sample
 from .simulate import fresh
-from .sketch import Factors, Site, Sketch, shapes_of
-from .subject import Sample
 from .tracing import Trace
 from .trials import Trial
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import islice
 
 from ..._notation.rules import REPLICATE, Rule, rules_of
 from ..._planning import context
@@ -56,3 +57,20 @@ def _repeating_plans(trial: Trial, sound: list[Rule]) -> Iterator[Plan]:
             plan = make([next(r for r in rules_of(repeated.binding) if r.dims == (n,))])
             if plan.why_invalid() is None:
                 yield plan
+
+
+def sound_rules(trial: Trial, gradients: Gradients | None, is_thorough: bool = True) -> None:
+    """Try each rule, and each pair of those that hold. Failures go to the trial's report."""
+    report, sound = trial.report, []
+    for rule in trial.rules:
+        failures = trial.refute(rule, is_thorough)
+        if gradients and failures == []:
+            for plan in islice(filter(gradients.applies_to, trial.plans_of(rule)), 2):
+                failures = failures or gradients.failures(plan)
+                report.gradient_cases += 1
+        report.failures += failures or []
+        if not failures:
+            sound.append(rule)
+    for plan in trial.pairs(sound) if is_thorough else ():
+        report.failures += trial.failures(plan)
+    prove_sequence_plans(trial, sound, gradients)

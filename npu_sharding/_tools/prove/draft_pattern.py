@@ -13,8 +13,8 @@ from ..._notation.form import Form
 from ..._notation.pattern import item_name
 from ..._notation.signature import Arguments, set_item
 from .compare import Key
-from .harsh import redrawn
-from .subject import Sample
+from .harsher_data import redrawn
+from .sample_call import Sample
 
 Factors = tuple[str | int, ...]
 
