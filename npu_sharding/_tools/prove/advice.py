@@ -12,11 +12,11 @@ from ..._notation.form import Form
 from ..._notation.parser import parse
 from ..._notation.pattern import Operand, Pattern
 from ..._notation.rules import Rule
-from .compare import compare, sizes_of
+from .compare import abs_values, compare
 from .trials import Trial
 
 #: How an output may follow from its shards, in the order in which they are tried.
-_HOWS = ("sames", "sums", "maxes", "mins")
+_REDUCTION_FIELDS = ("sames", "sums", "maxes", "mins")
 
 
 class Advice(NamedTuple):
@@ -66,7 +66,7 @@ def _wrong_outputs(trial: Trial, form: Form) -> set[str] | None:
             return None
         if failures:
             return {failure.output for failure in failures}
-    return set() if new and not edited.unwitnessed else None
+    return set() if new and not edited.reference_unreadable else None
 
 
 def with_split(trial: Trial, name: str) -> Advice | None:
@@ -78,7 +78,7 @@ def with_split(trial: Trial, name: str) -> Advice | None:
     lacking = [
         o for o in (*written, *pattern.outputs) if o.role == "tensor" and name not in o.dim_names
     ]
-    tries = {o.label: list(_HOWS) for o in lacking if name not in dict(o.reductions)}
+    tries = {o.label: list(_REDUCTION_FIELDS) for o in lacking if name not in dict(o.reductions)}
 
     def said(operand: Operand) -> Operand:
         reductions = tries.get(operand.label, []) if operand in lacking else []
@@ -103,7 +103,7 @@ def with_split(trial: Trial, name: str) -> Advice | None:
 
 def _with_linear(trial: Trial, group: tuple[str, ...]) -> Advice | None:
     """When the group's inputs double, a partial output doubles, and any other must stay."""
-    expanded, sample, known = trial.binding.expanded, trial.sample.finest, trial.form.linear
+    expanded, sample, known = trial.binding.expanded, trial.sample.in_fp32, trial.form.linear
     doubled = sample.scaled([s.name for s in expanded.inputs if s.operand.label in group], 2)
     if doubled is None or doubled.expected.keys() != sample.expected.keys():
         return None
@@ -111,14 +111,14 @@ def _with_linear(trial: Trial, group: tuple[str, ...]) -> Advice | None:
     for slot in expanded.outputs:
         key = (slot.key, slot.index) if (slot.key, slot.index) in sample.expected else (slot.key, 0)
         old, new = sample.expected.get(key), doubled.expected.get(key)
-        if old is None or new is None or not sizes_of(old).any():
+        if old is None or new is None or not abs_values(old).any():
             blank.append(slot.operand.label)
-        elif not sample.judge(key, new).ok:
+        elif not sample.compare_result(key, new).ok:
             # A cast to 8 bits rounds so coarsely that it would pass for linear.
             if old.itemsize == 1 or not compare(new, old * 2, sample.tolerance(old)).ok:
                 return None
             outputs.append(slot.operand.label)
-    if not outputs and (group[1:] or not sample.subject.reference):
+    if not outputs and (group[1:] or not sample.under_test.reference):
         return None  # only a reference can show that an input is never read
     text = " ".join(group)
     if any(slot.operand.label not in (*outputs, *blank) for slot in expanded.outputs):

@@ -12,11 +12,11 @@ from .gradients import Gradients
 from .trials import Trial
 
 
-def prove_sequence_plans(trial: Trial, sound: list[Rule], gradients: Gradients | None) -> None:
-    """Try the plans that follow from the `sound` rules. Failures go to the trial's report."""
+def prove_sequence_plans(trial: Trial, passed: list[Rule], gradients: Gradients | None) -> None:
+    """Try the plans that follow from the `passed` rules. Failures go to the trial's report."""
     if not trial.form.sequence:
         return
-    for plan in (*_head_tail_plans(trial, sound), *_repeating_plans(trial, sound)):
+    for plan in (*_head_tail_plans(trial, passed), *_repeating_plans(trial, passed)):
         failures = trial.failures(plan)
         if not failures and gradients and gradients.applies_to(plan):
             failures = gradients.failures(plan)
@@ -24,9 +24,9 @@ def prove_sequence_plans(trial: Trial, sound: list[Rule], gradients: Gradients |
         trial.report.failures += failures
 
 
-def _head_tail_plans(trial: Trial, sound: list[Rule]) -> Iterator[Plan]:
+def _head_tail_plans(trial: Trial, passed: list[Rule]) -> Iterator[Plan]:
     whole = trial.call((2,), ((REPLICATE,),) * len(trial.binding.factors))
-    for rule in sound:
+    for rule in passed:
         if set(rule.dims).isdisjoint(trial.form.sequence.split()):
             continue
         for balanced in context.head_tail_rules(whole, rule):
@@ -36,14 +36,14 @@ def _head_tail_plans(trial: Trial, sound: list[Rule]) -> Iterator[Plan]:
                 yield plan
 
 
-def _repeating_plans(trial: Trial, sound: list[Rule]) -> Iterator[Plan]:
+def _repeating_plans(trial: Trial, passed: list[Rule]) -> Iterator[Plan]:
     placements = ((REPLICATE,),) * len(trial.binding.factors)
     if not context.may_repeat(trial.call((2,), placements)):
         return
     n, g = trial.binding.expanded.split_factor_dims
     groups, members = trial.binding.sizes[n], trial.binding.sizes[g]
     divisors = [times for times in range(2, members + 1) if members % times == 0]
-    for rule in (rule for rule in sound if rule.dims == (n,)):
+    for rule in (rule for rule in passed if rule.dims == (n,)):
         if not divisors:
             trial.note(rule, f"was not tried with repeats: that needs '{g}' of 2 or more.")
         for times in dict.fromkeys(divisors[:1] + divisors[-1:]):
@@ -59,9 +59,9 @@ def _repeating_plans(trial: Trial, sound: list[Rule]) -> Iterator[Plan]:
                 yield plan
 
 
-def sound_rules(trial: Trial, gradients: Gradients | None, is_thorough: bool = True) -> None:
+def check_all_rules(trial: Trial, gradients: Gradients | None, is_thorough: bool = True) -> None:
     """Try each rule, and each pair of those that hold. Failures go to the trial's report."""
-    report, sound = trial.report, []
+    report, passed = trial.report, []
     for rule in trial.rules:
         failures = trial.refute(rule, is_thorough)
         if gradients and failures == []:
@@ -70,7 +70,7 @@ def sound_rules(trial: Trial, gradients: Gradients | None, is_thorough: bool = T
                 report.gradient_cases += 1
         report.failures += failures or []
         if not failures:
-            sound.append(rule)
-    for plan in trial.pairs(sound) if is_thorough else ():
+            passed.append(rule)
+    for plan in trial.pairs(passed) if is_thorough else ():
         report.failures += trial.failures(plan)
-    prove_sequence_plans(trial, sound, gradients)
+    prove_sequence_plans(trial, passed, gradients)

@@ -13,11 +13,11 @@ from ..._notation.rules import REPLICATE
 from ..._notation.signature import Arguments, set_item
 from ..names import entry_for_call
 from .advice import advice_for
-from .all_rules import sound_rules
+from .all_rules import check_all_rules
 from .findings import Failure, Report, caught, is_out_of_memory
-from .gradients import Recorder, gradients_of
-from .reference import hold_to_reference
-from .sample_call import Sample, Subject, seeded
+from .gradients import BackwardRecorder, gradients_of
+from .reference import check_against_reference
+from .sample_call import OpUnderTest, Sample, seeded
 from .trials import Trial
 from .variations import Coverage, try_variations
 
@@ -38,12 +38,12 @@ def check_call(
     entry: RegistryEntry, arguments: Arguments, coverage: Coverage, advise: bool = True
 ) -> Report:
     """`coverage` gathers which variations of the call were tried, over all of an op's samples."""
-    Subject.of(entry).require_values(arguments)
+    OpUnderTest.of(entry).require_values(arguments)
     report = Report(entry.spec.signature.name)
     with seeded(), _reported(report, report.op):
-        trial = _trial(report, entry, Sample.given(Subject.of(entry, arguments), arguments))
+        trial = _trial(report, entry, Sample.given(OpUnderTest.of(entry, arguments), arguments))
         if trial.sample.is_large and (smaller := _cropped(report, entry, trial)):
-            hold_to_reference(trial.sample, None, report, entry.reference)
+            check_against_reference(trial.sample, None, report, entry.reference)
             for rule in trial.rules:
                 report.failures += trial.first_failures(trial.plans_of(rule))
             report.notes.append(
@@ -51,18 +51,18 @@ def check_call(
             )
             trial = smaller
         gradients = gradients_of(trial.sample, report)
-        hold_to_reference(trial.sample, gradients, report, entry.reference)
-        sound_rules(trial, gradients)
+        check_against_reference(trial.sample, gradients, report, entry.reference)
+        check_all_rules(trial, gradients)
         if not report.cases:
             problem = "nothing was checked. It needs split= or linear=, and dims of 2 or more."
             report.failures.append(Failure(report.op, problem))
         if not report.failures:
             try_variations(entry, trial, coverage)
         report.advice += [advice.text for advice in advice_for(trial)] if advise else []
-        if gradients and trial.sample.subject.is_op:
-            recorder, asked = gradients.recorder, gradients.asked
+        if gradients and trial.sample.under_test.is_op:
+            recorder, is_required = gradients.recorder, gradients.is_required
             del trial, gradients  # to save memory
-            _prove_derivative(report, recorder, asked)
+            _prove_derivative(report, recorder, is_required)
     report.drop_repeats()
     return report
 
@@ -102,17 +102,17 @@ def _cropped(report: Report, entry: RegistryEntry, trial: Trial) -> Trial | None
         set_item(
             arguments, slot.key, slot.index, corner.clone().requires_grad_(tensor.requires_grad)
         )
-    if 2 * sum(t.nbytes for t in sample.subject.tensors(arguments).values()) > sample.bytes:
+    if 2 * sum(t.nbytes for t in sample.under_test.tensors(arguments).values()) > sample.bytes:
         return None
     with caught():
-        smaller = _trial(report, entry, Sample.given(sample.subject, arguments))
+        smaller = _trial(report, entry, Sample.given(sample.under_test, arguments))
         has_plans = all(any(smaller.plans_of(rule)) for rule in smaller.rules)
         if has_plans and smaller.form == trial.form:
             return smaller
     return None
 
 
-def _prove_derivative(report: Report, recorder: Recorder, asked: bool) -> None:
+def _prove_derivative(report: Report, recorder: BackwardRecorder, is_required: bool) -> None:
     problems = []
     if maker := recorder.mixed:
         problems.append(
@@ -123,16 +123,16 @@ def _prove_derivative(report: Report, recorder: Recorder, asked: bool) -> None:
         if entry := registry.entries.get(op):
             before = report.cases
             with _reported(report, op.name()):
-                sample = Sample.given(Subject.of(entry, arguments), arguments)
+                sample = Sample.given(OpUnderTest.of(entry, arguments), arguments)
                 # An op with samples of its own gets the rest from its own check.
-                sound_rules(_trial(report, entry, sample), None, entry.spec.samples is None)
+                check_all_rules(_trial(report, entry, sample), None, entry.spec.samples is None)
             report.gradient_cases += report.cases - before
         elif not has_rule(op):
             problems.append(
                 f"its derivative calls {op.name()}, which has no rule, so a backward pass on "
                 "DTensors fails. Pass that op as backward=, or give it a spec."
             )
-    if asked:
+    if is_required:
         report.failures += [Failure(report.op, problem) for problem in problems]
     else:
         report.advice += problems

@@ -38,7 +38,7 @@ def is_inexact(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-def widen(tensor: Tensor) -> Tensor:
+def comparable(tensor: Tensor) -> Tensor:
     """Return the values on the CPU, in a dtype that has every op and loses nothing."""
     if not is_inexact(tensor):
         return tensor.detach().cpu().double()
@@ -47,13 +47,13 @@ def widen(tensor: Tensor) -> Tensor:
 
 def gaps(actual: Tensor, expected: Tensor) -> Tensor:
     """Equal infinities and two NaNs are no gap. A NaN on one side is an infinite one."""
-    a, e = widen(actual), widen(expected)
+    a, e = comparable(actual), comparable(expected)
     same = (a == e) | (a.isnan() & e.isnan())
     return (a - e).abs().nan_to_num_(torch.inf, torch.inf).masked_fill_(same, 0)
 
 
-def sizes_of(tensor: Tensor) -> Tensor:
-    return widen(tensor).abs().nan_to_num_(0, 0)
+def abs_values(tensor: Tensor) -> Tensor:
+    return comparable(tensor).abs().nan_to_num_(0, 0)
 
 
 def compare(
@@ -84,7 +84,7 @@ def compare(
     if is_identical(actual, expected):
         origin = (0,) * expected.ndim
         return Difference(0, expected.numel(), 0.0, origin, 0.0, origin)
-    gap, size = gaps(actual, expected), sizes_of(expected)
+    gap, size = gaps(actual, expected), abs_values(expected)
     if not is_inexact(expected):
         wrong = actual.cpu() != expected.cpu()
     elif atol is not None:
@@ -97,7 +97,7 @@ def compare(
             excess -= min(rtol, 4 * limits.eps) * size
         wrong = excess.sub_(judged, alpha=rtol) > 0
         if terms is not None:
-            wrong &= excess > rtol * sizes_of(terms)
+            wrong &= excess > rtol * abs_values(terms)
         if wrong.any():
             wrong &= excess > rtol * _usual_size(judged)
     relative = (gap / size).nan_to_num_(0, torch.inf)

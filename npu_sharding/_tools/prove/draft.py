@@ -22,15 +22,15 @@ from ..._notation.form import Form
 from ..._notation.signature import Arguments, Kind, Signature, by_name
 from ..._sharded import sharded, signature_of
 from .advice import linear_groups
-from .all_rules import sound_rules
-from .draft_sizes import holds_on, widened
+from .all_rules import check_all_rules
+from .draft_sizes import generalize_sizes, holds_on
 from .draft_splits import find_splits, index_inputs
-from .draft_when import free_numbers, guard_of, unguarded
+from .draft_when import irrelevant_numbers, unwritable_arguments, when_for
 from .findings import Report
 from .gradients import gradients_of
 from .literals import literal, own_name
-from .reference import hold_to_reference
-from .sample_call import Sample, Subject, seeded
+from .reference import check_against_reference
+from .sample_call import OpUnderTest, Sample, seeded
 from .samples import bound
 from .trials import Trial
 
@@ -124,12 +124,12 @@ def draft(op: Any, /, *samples: Any, reference: Callable[..., Any] | None = None
             samples = tuple(_with_owner(op, signature, sample) for sample in samples)
         elif inspect.ismethod(op) and _takes_self(reference):
             reference = MethodType(cast(Any, reference), op.__self__)
-        subject = Subject(target, signature, reference and by_name(signature, reference))
+        under_test = OpUnderTest(target, signature, reference and by_name(signature, reference))
         calls = tuple(bound(signature, sample) for sample in samples)
-        cases: list[tuple[Form, list[_Evidence]]] = []
+        cases: list[tuple[Form, list[_CheckedSample]]] = []
         try:
             for call in calls:
-                _add(cases, _Evidence(subject, call), calls)
+                _add(cases, _CheckedSample(under_test, call), calls)
         except ShardingError as error:
             raise ShardingError(f"{signature.name}: {error}") from error
         forms = _generalised(cases)
@@ -179,7 +179,7 @@ def _as_op(function: Callable[..., Any], samples: Sequence[Any]) -> ops.Function
         for name, p in signature.parameters.items()
     }
     signature = replace(signature, parameters=parameters)
-    Subject(function, signature).require_values(calls[0])
+    OpUnderTest(function, signature).require_values(calls[0])
     try:
         result = function(**signature.map_tensors(lambda t: t.detach().clone(), calls[0]))
     except Exception as error:
@@ -189,37 +189,37 @@ def _as_op(function: Callable[..., Any], samples: Sequence[Any]) -> ops.Function
     return ops.Function(function, replace(signature, returns=returns))
 
 
-class _Evidence:
+class _CheckedSample:
     """A sample that may serve, and its gradients."""
 
-    def __init__(self, subject: Subject, call: Arguments) -> None:
-        subject.require_values(call)
-        if not subject.tensors(call):
+    def __init__(self, under_test: OpUnderTest, call: Arguments) -> None:
+        under_test.require_values(call)
+        if not under_test.tensors(call):
             raise ShardingError("the sample has no tensor, so there is nothing to split.")
-        self.sample, self.report = Sample.given(subject, call), Report(subject.signature.name)
+        self.sample, self.report = Sample.given(under_test, call), Report(under_test.signature.name)
         self.gradients = gradients_of(self.sample, self.report)
-        hold_to_reference(self.sample, self.gradients, self.report, subject.reference)
+        check_against_reference(self.sample, self.gradients, self.report, under_test.reference)
         for failure in self.report.failures:
             raise ShardingError(str(failure).removeprefix(f"{failure.op}: "))
 
-    def bears_out(self, form: Form) -> bool:
+    def passes(self, form: Form) -> bool:
         try:
             trial = Trial(self.sample, form)
         except (SpecError, ShardingError):
             return False
-        sound_rules(trial, self.gradients)
-        return not (trial.report.failures or trial.unwitnessed)
+        check_all_rules(trial, self.gradients)
+        return not (trial.report.failures or trial.reference_unreadable)
 
 
 def _add(
-    cases: list[tuple[Form, list[_Evidence]]], new: _Evidence, calls: Sequence[Arguments]
+    cases: list[tuple[Form, list[_CheckedSample]]], new: _CheckedSample, calls: Sequence[Arguments]
 ) -> None:
     """Give a sample a case of its own, or let it share the one whose guard it meets."""
     sample = new.sample
     for n, (form, group) in enumerate(cases):
         if holds(form.when, sample.signature, sample.arguments):
             group.append(new)
-            if not new.bears_out(form):
+            if not new.passes(form):
                 both = (_pruned(f, group) for f in (form, _form_for(sample, calls)))
                 if not (fitting := [f for f in both if f and f.when == form.when]):
                     raise ShardingError(
@@ -233,44 +233,44 @@ def _add(
 
 def _form_for(sample: Sample, calls: Sequence[Arguments]) -> Form:
     """Search on the reference if there is one: a kernel may not survive shapes that disagree."""
-    subject, searched = sample.subject, sample.finest
-    if subject.reference:
-        formula = subject._replace(op=ops.Function(subject.reference, subject.signature))
+    under_test, searched = sample.under_test, sample.in_fp32
+    if under_test.reference:
+        formula = under_test._replace(op=ops.Function(under_test.reference, under_test.signature))
         with suppress(ShardingError):
-            searched = Sample(formula, subject.on("cpu", searched.arguments))
-    form = widened(replace(find_splits(searched), sample=sample)).form()
+            searched = Sample(formula, under_test.on("cpu", searched.arguments))
+    form = generalize_sizes(replace(find_splits(searched), sample=sample)).form()
     found = [advice.form.linear[-1] for advice in linear_groups(Trial(sample, form))]
-    guard = guard_of(sample, calls)
+    guard = when_for(sample, calls)
     return replace(
         form, linear=tuple(found), when={k: v for k, v in guard.items() if k not in form.sizes}
     )
 
 
-def _generalised(cases: Sequence[tuple[Form, list[_Evidence]]]) -> tuple[Form, ...]:
+def _generalised(cases: Sequence[tuple[Form, list[_CheckedSample]]]) -> tuple[Form, ...]:
     """Let each case cover other values of the numbers that do not matter to its rules."""
     everyone = [evidence for _, group in cases for evidence in group]
 
-    def covers(form: Form, evidence: _Evidence) -> bool:
+    def covers(form: Form, evidence: _CheckedSample) -> bool:
         return holds(form.when, evidence.sample.signature, evidence.sample.arguments)
 
     forms: list[Form] = []
     for form, group in cases:
         guard = cast(Arguments, form.when)
-        free = free_numbers(group[0].sample, guard, partial(holds_on, form))
+        free = irrelevant_numbers(group[0].sample, guard, partial(holds_on, form))
         wider = replace(form, when={k: v for k, v in guard.items() if k not in free})
         if wider in forms:
             continue
         newcomers = (e for e in everyone if e not in group and covers(wider, e))
-        forms.append(wider if all(e.bears_out(wider) for e in newcomers) else form)
+        forms.append(wider if all(e.passes(wider) for e in newcomers) else form)
     # The first case that fits counts, so one with a narrower guard goes first.
     return tuple(sorted(forms, key=lambda form: -len(cast(Arguments, form.when))))
 
 
-def _pruned(form: Form, group: Sequence[_Evidence]) -> Form | None:
+def _pruned(form: Form, group: Sequence[_CheckedSample]) -> Form | None:
     """Keep the rules that pass `check` together on every sample. None if it does not fit one."""
 
     def passes(tried: Form) -> bool:
-        return all(evidence.bears_out(tried) for evidence in group)
+        return all(evidence.passes(tried) for evidence in group)
 
     if passes(form):
         return form
@@ -283,10 +283,10 @@ def _pruned(form: Form, group: Sequence[_Evidence]) -> Form | None:
     return kept
 
 
-def _assumptions(forms: Sequence[Form], group: Sequence[_Evidence]) -> Iterator[str]:
+def _assumptions(forms: Sequence[Form], group: Sequence[_CheckedSample]) -> Iterator[str]:
     if not any(form.split or form.linear for form in forms):
         yield "No rule was found. Give each dim a size of 4 or more, or write a Body."
-    if group[0].sample.subject.reference:
+    if group[0].sample.under_test.reference:
         yield "It assumes that the kernel computes the reference on every input."
     else:
         yield (
@@ -296,13 +296,13 @@ def _assumptions(forms: Sequence[Form], group: Sequence[_Evidence]) -> Iterator[
         if names := dict.fromkeys(name for each in group for name in index_inputs(each.sample)):
             yield f"It splits no dim that {' or '.join(names)} could index."
     yield "A call whose shapes do not fit the pattern raises."
-    for name in (name for each in group for name in unguarded(each.sample)):
+    for name in (name for each in group for name in unwritable_arguments(each.sample)):
         yield _UNGUARDED.format(name)
     if any(form.when for form in forms):
         yield "It covers only the values in when=. Drop those that do not matter to the split."
     for each in group:
         for op, _ in (
-            each.gradients.recorder.calls if each.gradients and each.sample.subject.is_op else ()
+            each.gradients.recorder.calls if each.gradients and each.sample.under_test.is_op else ()
         ):
             if not has_rule(op):
                 yield f"The derivative calls {op.name()}, which needs a spec too."

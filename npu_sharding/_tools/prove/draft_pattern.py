@@ -19,7 +19,7 @@ from .sample_call import Sample
 Factors = tuple[str | int, ...]
 
 
-class Site(NamedTuple):
+class DimRef(NamedTuple):
     """One dim of an input, of a size argument or of a result."""
 
     holder: Key | str
@@ -39,18 +39,18 @@ def shapes_of(sample: Sample) -> dict[Key | str, tuple[int, ...]]:
 
 
 @dataclass(frozen=True)
-class Sketch:
+class DraftPattern:
     """A dim that has no entry in `dims` is its size in the sample. A run's name starts with '*'."""
 
     sample: Sample
-    dims: Mapping[Site, Factors]
+    dims: Mapping[DimRef, Factors]
     sizes: Mapping[str, Any]  # of each name; for a run, a tuple
     split: tuple[str, ...] = ()
     reductions: tuple[
         tuple[str, str, str], ...
     ] = ()  # a tensor's name, a dim that it lacks, its word
 
-    def plus(self, dims: Mapping[Site, Factors], sizes: Mapping[str, Any]) -> Sketch:
+    def plus(self, dims: Mapping[DimRef, Factors], sizes: Mapping[str, Any]) -> DraftPattern:
         return replace(self, dims={**self.dims, **dims}, sizes={**self.sizes, **sizes})
 
     def new_name(self, wanted: str = "") -> str:
@@ -60,7 +60,9 @@ class Sketch:
     def factors(self, holder: Key | str) -> list[Factors]:
         """Empty factors stand for a dim that a run has taken in."""
         shape = shapes_of(self.sample)[holder]
-        return [f for d, size in enumerate(shape) if (f := self.dims.get(Site(holder, d), (size,)))]
+        return [
+            f for d, size in enumerate(shape) if (f := self.dims.get(DimRef(holder, d), (size,)))
+        ]
 
     @property
     def size_arguments(self) -> list[str]:

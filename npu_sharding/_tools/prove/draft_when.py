@@ -17,7 +17,7 @@ _FLOATS = (0.5, 0.0, 1.0, -1.0, 30.0)
 _LARGE_INTS, _SMALL_INTS = (5, 12, 1001), (0, 1, 2, -1)
 
 
-def guard_of(sample: Sample, calls: Sequence[Arguments]) -> Arguments:
+def when_for(sample: Sample, calls: Sequence[Arguments]) -> Arguments:
     """Return the value of each scalar, and whether each optional tensor is given."""
     guard: Arguments = {}
     for name, value in sample.arguments.items():
@@ -30,7 +30,7 @@ def guard_of(sample: Sample, calls: Sequence[Arguments]) -> Arguments:
     return guard
 
 
-def unguarded(sample: Sample) -> list[str]:
+def unwritable_arguments(sample: Sample) -> list[str]:
     """Return the arguments whose values cannot be written in a guard."""
     scalars = (name for name in sample.arguments if name not in sample.signature.tensors)
     return [name for name in scalars if literal(sample.arguments[name]) is None]
@@ -40,18 +40,20 @@ def _is_absent(value: Any) -> bool:
     return value is None or (isinstance(value, (list, tuple)) and not value)
 
 
-def free_numbers(sample: Sample, guard: Arguments, holds_on: Callable[[Sample], bool]) -> list[str]:
+def irrelevant_numbers(
+    sample: Sample, guard: Arguments, holds_on: Callable[[Sample], bool]
+) -> list[str]:
     """Return the guard's numbers, such as a learning rate, at whose other values the rules hold."""
 
     def holds_with(changes: Arguments) -> bool | None:
         """None if the op refuses the values, which says nothing about the rules."""
         if (other := sample.with_arguments(sample.arguments | changes)) is None:
             return None
-        if reference := other.subject.reference:
+        if reference := other.under_test.reference:
             with caught() as errors:
-                run_whole(reference, other.signature, other.subject.on("cpu", other.arguments))
+                run_whole(reference, other.signature, other.under_test.on("cpu", other.arguments))
             if errors:  # as where it divides by zero, and the kernel gives inf
-                other.subject = other.subject._replace(reference=None)
+                other.under_test = other.under_test._replace(reference=None)
         return not other.is_random() and holds_on(other)
 
     free: Arguments = {}
@@ -92,6 +94,6 @@ def _is_a_quantity(sample: Sample, name: str) -> bool:
             return False
         others.append(other)
     return not any(
-        all(a.judge(key, b.expected.get(key)).ok for key in a.expected)
+        all(a.compare_result(key, b.expected.get(key)).ok for key in a.expected)
         for a, b in combinations(others, 2)
     )

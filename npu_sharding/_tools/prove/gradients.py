@@ -26,7 +26,7 @@ from .tracing import tensors_in
 from .trials import failure
 
 
-class Recorder(ops.DispatchMode):
+class BackwardRecorder(ops.DispatchMode):
     """Notes the custom ops that a derivative calls, and the tensors that it makes from nothing."""
 
     def __init__(self) -> None:
@@ -55,19 +55,19 @@ class Recorder(ops.DispatchMode):
 
 
 class Gradients:
-    """Raises if the op has no derivative. `asked`: whether the sample itself requires one."""
+    """Raises if the op has no derivative. `is_required`: whether the sample itself requires one."""
 
     def __init__(self, sample: Sample) -> None:
         self.sample, signature = sample, sample.signature
-        self.asked = any(tensor.requires_grad for tensor in sample.tensors.values())
+        self.is_required = any(tensor.requires_grad for tensor in sample.tensors.values())
         self.arguments = signature.map_tensors(Tensor.detach, sample.arguments)
         self.leaves: dict[str, Tensor] = {}
         for name, index, tensor in signature.each_tensor(sample.arguments):
             is_float = tensor.is_floating_point() and tensor.itemsize > 1
-            if tensor.requires_grad or (is_float and not self.asked):
+            if tensor.requires_grad or (is_float and not self.is_required):
                 self.leaves[item_name(name, index)] = leaf = tensor.detach().requires_grad_()
                 set_item(self.arguments, name, index, leaf)
-        results = self._run(sample.subject.op)
+        results = self._run(sample.under_test.op)
         outputs = {
             k: v
             for k, v in results.items()
@@ -76,14 +76,14 @@ class Gradients:
         if any(v.grad_fn and "NotImplemented" in v.grad_fn.name() for v in outputs.values()):
             raise NotImplementedError("no autograd formula is registered")
         self.weights = {key: torch.randn(v.shape, device="cpu").to(v) for key, v in outputs.items()}
-        with Recorder() as self.recorder:
+        with BackwardRecorder() as self.recorder:
             self.expected = self._of(outputs)
         self.recorder.meet(list(self.expected.values()))
 
     def _run(self, function: Callable[..., Any], device: Any = None) -> Results:
         signature = self.sample.signature
-        copies = self.sample.subject.mapped(lambda t: t.to(device, copy=True), self.arguments)
-        before = {name: t.grad_fn for name, t in self.sample.subject.tensors(copies).items()}
+        copies = self.sample.under_test.mapped(lambda t: t.to(device, copy=True), self.arguments)
+        before = {name: t.grad_fn for name, t in self.sample.under_test.tensors(copies).items()}
         results = results_of(signature, copies, function(**copies))
         # A write that autograd does not record, as an optimizer's, has no derivative.
         unrecorded = [n for n in before if n in results and results[n].grad_fn is before[n]]
@@ -111,7 +111,9 @@ class Gradients:
         sample = self.sample
         for name in (name for name in self.leaves if self.weights and name not in self.expected):
             other = sample.scaled([name], 1.25)
-            if other and not all(sample.judge(k, other.expected[k]).ok for k in self.weights):
+            if other and not all(
+                sample.compare_result(k, other.expected[k]).ok for k in self.weights
+            ):
                 yield name
 
     def against(self, reference: Callable[..., Any]) -> list[Failure] | None:
@@ -130,12 +132,12 @@ class Gradients:
 
     def applies_to(self, plan: Plan) -> bool:
         """An op's bodies and kernels run below autograd, and a function's above it."""
-        is_below = self.sample.subject.is_op and (plan.runs_body or plan.call.form.kernel)
+        is_below = self.sample.under_test.is_op and (plan.runs_body or plan.call.form.kernel)
         return bool(self.weights) and not (is_below or plan.empty_shard_actions)
 
     def failures(self, plan: Plan) -> list[Failure]:
         with caught() as errors:
-            run = Simulation(self.sample.subject.op, plan, self.arguments)
+            run = Simulation(self.sample.under_test.op, plan, self.arguments)
             found = self._of({key: run.whole(key) for key in self.weights})
             return [failure(plan, *difference) for difference in self._differences(found)]
         return [failure(plan, f"the derivative raises {type(e).__name__}: {e}") for e in errors]
@@ -146,7 +148,7 @@ def gradients_of(sample: Sample, report: Report) -> Gradients | None:
         gradients = Gradients(sample)
         for name in gradients.missing():
             problem = f"the derivative gives '{name}' no gradient, though the result depends on it."
-            if gradients.asked:
+            if gradients.is_required:
                 fix = "Return one under that name, or pass it without requires_grad."
                 report.failures.append(Failure(report.op, f"{problem} {fix}"))
             else:

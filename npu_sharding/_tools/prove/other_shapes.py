@@ -54,7 +54,7 @@ def run_lengths(trial: Trial) -> dict[str, int]:
 
 def with_longer_run(trial: Trial, run: str, size: int) -> Arguments | None:
     """Put a dim of this size in front of the run."""
-    changed = _with_places_moved(trial, run, 1)
+    changed = _with_dim_arguments_shifted(trial, run, 1)
     for slot, start, is_ones in _starts(trial, run):
         value, new = get_item(changed, slot.key, slot.index), 1 if is_ones else size
         if not isinstance(value, Tensor):
@@ -69,7 +69,7 @@ def with_longer_run(trial: Trial, run: str, size: int) -> Arguments | None:
 
 def with_shorter_run(trial: Trial, run: str) -> Arguments:
     """Keep the first slice of the run's first dim."""
-    changed = _with_places_moved(trial, run, -1)
+    changed = _with_dim_arguments_shifted(trial, run, -1)
     for slot, start, _ in _starts(trial, run):
         value = get_item(changed, slot.key, slot.index)
         if isinstance(value, Tensor):
@@ -115,7 +115,7 @@ def _starts(trial: Trial, run: str) -> Iterator[tuple[Slot, int, bool]]:
                 yield slot, start, axis.kind == "ones"
 
 
-def _with_places_moved(trial: Trial, run: str, by: int) -> Arguments:
+def _with_dim_arguments_shifted(trial: Trial, run: str, by: int) -> Arguments:
     """Keep an argument such as the `dim` of `h@dim` pointing at its axis."""
     arguments, moved = trial.sample.arguments, {}
     for slot in trial.binding.expanded.inputs:

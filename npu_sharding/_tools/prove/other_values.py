@@ -69,7 +69,7 @@ def _in_spec(forms: Sequence[Form], name: str) -> Iterator[Any]:
 
 def _in_annotation(sample: Sample, name: str) -> list[Any]:
     """Read a function's `bool`, `Literal[...]` or enum, also where it may be None."""
-    op, hint = sample.subject.op, None
+    op, hint = sample.under_test.op, None
     if isinstance(op, ops.Function):
         with caught():  # an annotation may name what only a type checker imports
             hint = typing.get_type_hints(op.function).get(name)

@@ -15,7 +15,7 @@ from ..._planning.redistribution import all_reduce_bytes
 from .shards import Rank, ranks_of, reduce
 
 
-class _Offer(NamedTuple):
+class _Request(NamedTuple):
     tensor: Tensor
     op: str
     m: int
@@ -25,13 +25,13 @@ class _Abandoned(BaseException):
     """Unwinds a rank whose peers will never come."""
 
 
-class Peer:
+class SimulatedRank:
     """One rank's `Collectives`. It has a thread, so that it can wait in the middle of a body."""
 
-    def __init__(self, mesh: MeshShape, rank: Rank, work: Callable[[Peer], Any]) -> None:
+    def __init__(self, mesh: MeshShape, rank: Rank, work: Callable[[SimulatedRank], Any]) -> None:
         self.mesh, self.rank, self.work = mesh, rank, work
         self.sent = 0
-        self.offer: _Offer | None = None
+        self.offer: _Request | None = None
         self.result: Any = None
         self._answer: Tensor | None = None
         self._error: BaseException | None = None
@@ -39,13 +39,13 @@ class Peer:
 
     def all_reduce(self, tensor: Tensor, op: str, m: int) -> Tensor:
         self.sent += all_reduce_bytes(tensor.nbytes, self.mesh[m])
-        return self._wait(_Offer(tensor, op, m))
+        return self._wait(_Request(tensor, op, m))
 
     def all_gather(self, tensor: Tensor, m: int) -> Tensor:
         self.sent += tensor.nbytes * (self.mesh[m] - 1)
-        return self._wait(_Offer(tensor, "gather", m))
+        return self._wait(_Request(tensor, "gather", m))
 
-    def _wait(self, offer: _Offer) -> Tensor:
+    def _wait(self, offer: _Request) -> Tensor:
         self.offer = offer
         self._paused.release()
         self._go.acquire()
@@ -82,9 +82,11 @@ class Peer:
             raise self._error
 
 
-def run_ranks(mesh: MeshShape, work: Callable[[Peer], Any], device: torch.device) -> list[Peer]:
+def run_ranks(
+    mesh: MeshShape, work: Callable[[SimulatedRank], Any], device: torch.device
+) -> list[SimulatedRank]:
     """Run `work` once on each rank. Only one runs at a time, in an order that never varies."""
-    peers = {rank: Peer(mesh, rank, work) for rank in ranks_of(mesh)}
+    peers = {rank: SimulatedRank(mesh, rank, work) for rank in ranks_of(mesh)}
     try:
         for peer in peers.values():
             peer.start(device)
@@ -98,7 +100,7 @@ def run_ranks(mesh: MeshShape, work: Callable[[Peer], Any], device: torch.device
     return list(peers.values())
 
 
-def _try_collective(peer: Peer, peers: dict[Rank, Peer]) -> bool:
+def _try_collective(peer: SimulatedRank, peers: dict[Rank, SimulatedRank]) -> bool:
     if peer.offer is None or peer.rank[peer.offer.m] > 0:
         return False
     first, op, m = peer.offer

@@ -13,7 +13,7 @@ from .sample_call import Sample
 from .simulate import Results, name_of, run_whole
 
 
-def hold_to_reference(
+def check_against_reference(
     sample: Sample, gradients: Gradients | None, report: Report, reference: Any
 ) -> None:
     """Compare the kernel with its formula, unless it is the formula, and then the derivative."""
@@ -22,7 +22,7 @@ def hold_to_reference(
             "without reference=, a threshold that none of these values reaches goes unseen."
         )
         return
-    if sample.subject.reference:
+    if sample.under_test.reference:
         report.failures += kernel_failures(sample, _run_reference(sample), "the kernel")
         report.basis.append("the values of the reference")
     if gradients and gradients.weights:
@@ -34,14 +34,14 @@ def hold_to_reference(
 
 
 def _run_reference(sample: Sample) -> Results:
-    subject: Any = sample.subject
+    under_test: Any = sample.under_test
     signature, returned = sample.signature, []
 
     def reference(**arguments: Any) -> Any:
-        returned.append(result := subject.reference(**arguments))
+        returned.append(result := under_test.reference(**arguments))
         return result if signature.returns else None
 
-    for arguments in (sample.arguments, subject.on("cpu", sample.arguments)):
+    for arguments in (sample.arguments, under_test.on("cpu", sample.arguments)):
         with caught() as errors:
             results = run_whole(reference, signature, arguments)
         if errors:
@@ -57,7 +57,7 @@ def _run_reference(sample: Sample) -> Results:
 
 
 def kernel_failures(sample: Sample, expected: Results, kernel: str) -> Iterator[Failure]:
-    for key in {**sample.expected, **sample.subject.used(expected)}:
+    for key in {**sample.expected, **sample.under_test.used(expected)}:
         actual, wanted, before = sample.expected.get(key), expected.get(key), sample.before(key)
         d = compare(actual, wanted, sample.tolerance(wanted), before=before)
         if not d.ok and not is_left_out(actual, wanted):

@@ -22,18 +22,18 @@ from . import harsher_data
 from .compare import (
     Difference,
     Key,
+    comparable,
     compare,
     gaps,
     is_identical,
     is_inexact,
-    widen,
 )
 from .findings import caught
 from .simulate import SEED, Results, fresh, results_of, run_whole
 from .tolerance import result_tolerance
 
 
-class Subject(NamedTuple):
+class OpUnderTest(NamedTuple):
     """An op or a function. `reference` is its formula, if that is not the kernel itself.
 
     `reads` names the inputs whose values a plan depends on. They stay on the CPU, and never vary.
@@ -47,7 +47,7 @@ class Subject(NamedTuple):
     unused: Collection[int] = ()
 
     @classmethod
-    def of(cls, entry: RegistryEntry, arguments: Arguments | None = None) -> Subject:
+    def of(cls, entry: RegistryEntry, arguments: Arguments | None = None) -> OpUnderTest:
         spec, reference = entry.spec, None if entry.schema else entry.reference
         form = None if arguments is None else spec.form_for(spec.infos(arguments))
         outputs = check_form(spec.signature, form).outputs if form else ()
@@ -96,40 +96,40 @@ def seeded(seed: int = 0) -> Iterator[None]:
 class Sample:
     """Raises `ShardingError` if the call cannot serve. `kind` names the harsher data in it."""
 
-    def __init__(self, subject: Subject, arguments: Arguments, kind: str = "") -> None:
-        self.subject, self.arguments, self.kind = subject, arguments, kind
-        self.signature, self.tensors = subject.signature, subject.tensors(arguments)
-        self.infos = Spec(self.signature, Form(""), reads=subject.reads).infos(arguments)
+    def __init__(self, under_test: OpUnderTest, arguments: Arguments, kind: str = "") -> None:
+        self.under_test, self.arguments, self.kind = under_test, arguments, kind
+        self.signature, self.tensors = under_test.signature, under_test.tensors(arguments)
+        self.infos = Spec(self.signature, Form(""), reads=under_test.reads).infos(arguments)
         self.bytes = sum(tensor.nbytes for tensor in self.tensors.values())
         self.is_large = self.bytes >= 2**20
         self._harsher: dict[int, Sample | None] = {}
         copies, states = self.signature.map_tensors(fresh, arguments), self._random_states()
         try:
             with torch.no_grad():
-                results = results_of(self.signature, copies, subject.op(**copies))
+                results = results_of(self.signature, copies, under_test.op(**copies))
         except Exception as error:
             raise ShardingError(f"the op raises on the whole sample: {error}") from error
-        self.expected = subject.used(results)
-        self.draws = not all(map(torch.equal, states, self._random_states()))
-        for name, copy in subject.tensors(copies).items():
+        self.expected = under_test.used(results)
+        self.uses_rng = not all(map(torch.equal, states, self._random_states()))
+        for name, copy in under_test.tensors(copies).items():
             if name not in self.expected and not is_identical(copy, self.tensors[name]):
-                fix = "Declare that in its schema" if subject.is_op else "Let it work on a copy"
+                fix = "Declare that in its schema" if under_test.is_op else "Let it work on a copy"
                 raise ShardingError(f"the op writes to its input '{name}'. {fix}.")
 
     @classmethod
-    def given(cls, subject: Subject, arguments: Arguments) -> Sample:
+    def given(cls, under_test: OpUnderTest, arguments: Arguments) -> Sample:
         """Take a user's call. A constant tensor, such as a weight of ones, would hide a fault."""
         noisy = harsher_data.on_floats(
             lambda t: t + torch.rand(t.shape) if harsher_data.is_constant(t) else t
         )
-        sample = cls(subject, subject.mapped(partial(harsher_data.changed, noisy), arguments))
+        sample = cls(under_test, under_test.mapped(partial(harsher_data.changed, noisy), arguments))
         if sample.is_random():
             raise ShardingError(
                 "it draws random numbers, or two calls on one sample differ. No split can be "
                 "proven for such randomness: leave these calls out of the spec, with when=."
             )
         values = [v for v in sample.expected.values() if isinstance(v, Tensor)]
-        if not any(widen(value).isfinite().any() for value in values):
+        if not any(comparable(value).isfinite().any() for value in values):
             raise ShardingError("its outputs hold no finite value to compare. Change the sample.")
         return sample
 
@@ -144,13 +144,15 @@ class Sample:
         return [torch.get_rng_state(), *others]
 
     def is_random(self) -> bool:
-        again = run_whole(self.subject.op, self.signature, self.arguments)
-        return self.draws or not all(self.judge(key, again[key]).ok for key in self.expected)
+        again = run_whole(self.under_test.op, self.signature, self.arguments)
+        return self.uses_rng or not all(
+            self.compare_result(key, again[key]).ok for key in self.expected
+        )
 
     def with_arguments(self, arguments: Arguments, kind: str = "") -> Sample | None:
         """Return None if the op refuses them."""
         with caught():
-            return Sample(self.subject, arguments, kind)
+            return Sample(self.under_test, arguments, kind)
         return None
 
     def scaled(self, names: Collection[str], factor: float) -> Sample | None:
@@ -165,7 +167,7 @@ class Sample:
         )
 
     @cached_property
-    def finest(self) -> Sample:
+    def in_fp32(self) -> Sample:
         """The tolerance of a 16-bit type can hide a wrong rule. Use fp32, if the op takes it."""
 
         def is_coarse(tensor: Tensor) -> bool:
@@ -179,7 +181,7 @@ class Sample:
         )
         return self.with_arguments(wider) or self
 
-    def harsher(self) -> Iterator[Sample]:
+    def harsher_samples(self) -> Iterator[Sample]:
         """Yield the harsher samples that the op takes. Those of a large sample are never kept."""
         kept = self._harsher
         for n, (kind, change) in enumerate(harsher_data.variants(self.tensors.values())):
@@ -187,10 +189,10 @@ class Sample:
                 sample = kept[n]
             else:
                 with seeded(n):
-                    arguments = self.subject.mapped(
+                    arguments = self.under_test.mapped(
                         partial(harsher_data.changed, change), self.arguments
                     )
-                pairs = self.subject.tensors(arguments).values(), self.tensors.values()
+                pairs = self.under_test.tensors(arguments).values(), self.tensors.values()
                 is_new = not all(map(is_identical, *pairs))
                 sample = self.with_arguments(arguments, kind) if is_new else None
                 if not self.is_large:
@@ -205,7 +207,7 @@ class Sample:
     def tolerance(self, result: Any) -> float:
         return result_tolerance(result, self.tensors.values())
 
-    def judge(
+    def compare_result(
         self, key: Key | str, actual: Any, terms: Tensor | None = None, may_spread: bool = False
     ) -> Difference:
         """Compare a result with the expected one.
@@ -221,12 +223,12 @@ class Sample:
         noise = self._noise.get(key, 0.0)
         if not is_inexact(wanted):
             return Difference(0, 0) if noise else found
-        unknown = ~widen(wanted).isfinite()
+        unknown = ~comparable(wanted).isfinite()
         if terms is not None or may_spread:
-            unknown |= ~widen(actual).isfinite()
+            unknown |= ~comparable(actual).isfinite()
         floor = torch.tensor(8 * noise / rtol, dtype=torch.float64, device="cpu")
         floor = floor if terms is None else floor.maximum(terms)
-        mended = torch.where(unknown, widen(wanted), widen(actual)).to(wanted)
+        mended = torch.where(unknown, comparable(wanted), comparable(actual)).to(wanted)
         return compare(mended, wanted, rtol, None, floor, before)
 
     @cached_property

@@ -18,7 +18,7 @@ from ..._notation.spec import example_arguments
 from .check import check_call
 from .findings import Failure, Report
 from .reference import kernel_failures
-from .sample_call import Sample, Subject
+from .sample_call import OpUnderTest, Sample
 from .simulate import run_whole
 from .variations import Coverage
 
@@ -55,7 +55,7 @@ def _made_up(signature: Signature, form: Form) -> Arguments:
 
 
 def to_device(entry: RegistryEntry, arguments: Arguments, device: str) -> Arguments:
-    return Subject.of(entry).on(device, arguments)
+    return OpUnderTest.of(entry).on(device, arguments)
 
 
 def check_samples(
@@ -79,7 +79,7 @@ def check_samples(
         report = check_call(entry, to_device(entry, sample, device), coverage, advice != [])
         # What holds on one sample only may be an accident of it.
         advice = [text for text in report.advice if advice is None or text in advice]
-        if device != "cpu" and report.cases and not Subject.of(entry).reference:
+        if device != "cpu" and report.cases and not OpUnderTest.of(entry).reference:
             _compare_with_cpu(report, entry, sample, device)
         total.cases += report.cases
         total.gradient_cases += report.gradient_cases
@@ -98,16 +98,16 @@ def check_samples(
 
 
 def _compare_with_cpu(report: Report, entry: RegistryEntry, sample: Arguments, device: str) -> None:
-    subject = Subject.of(entry, sample)
+    under_test = OpUnderTest.of(entry, sample)
     try:
-        on_cpu = subject.on("cpu", sample)
-        expected = run_whole(entry.reference or entry.op, subject.signature, on_cpu)
+        on_cpu = under_test.on("cpu", sample)
+        expected = run_whole(entry.reference or entry.op, under_test.signature, on_cpu)
     except Exception:
         if entry.reference:
             raise
         report.notes.append(f"it does not run on the CPU, so its {device} kernel has no reference.")
         return
     with suppress(ShardingError):  # check has reported it
-        on_device = Sample(subject, subject.on(device, sample))
+        on_device = Sample(under_test, under_test.on(device, sample))
         report.failures += kernel_failures(on_device, expected, f"the {device} kernel")
         report.basis.append("the values on the CPU")

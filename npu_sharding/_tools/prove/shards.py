@@ -10,12 +10,12 @@ from torch import Tensor
 
 from ..._notation.rules import PlacementInfo
 from ..._planning.chunks import MeshShape, chunk, shard_size
-from .compare import is_inexact, sizes_of
+from .compare import abs_values, is_inexact
 
 Rank = tuple[int, ...]
 
 
-class Misshapen(Exception):
+class ShapeMismatch(Exception):
     """Local tensors do not have the shapes that their placements call for."""
 
 
@@ -111,7 +111,7 @@ def _join(
     """`cuts` has the place, the size and the chosen replica of each mesh dim that is left."""
     if not cuts:
         if list((part := part_of(rank)).shape) != size:
-            raise Misshapen(f"rank {list(rank)} holds {list(part.shape)}, not {size}")
+            raise ShapeMismatch(f"rank {list(rank)} holds {list(part.shape)}, not {size}")
         return part
     (placement, count, replica), *rest = cuts
     if placement.kind == "R":
@@ -140,7 +140,7 @@ def magnitudes(
     if all(placement.reduce_op in ("", "max", "min") for placement in placements):
         return None
     cuts = [(placement, count, 0) for placement, count in zip(placements, mesh, strict=True)]
-    return _join(lambda rank: sizes_of(parts[rank]), cuts, (), list(shape))
+    return _join(lambda rank: abs_values(parts[rank]), cuts, (), list(shape))
 
 
 def reduce(terms: Iterable[Tensor], op: str) -> Tensor:

@@ -71,7 +71,7 @@ class Simulation:
         self.mesh, self.signature = plan.call.mesh, plan.call.signature
         self.ranks = shards.ranks_of(self.mesh)
         self.sent = 0
-        self._shares: dict[Rank, LocalCall] = {}
+        self._local_calls: dict[Rank, LocalCall] = {}
         self._copies: dict[int, tuple[str, Tensor, Tensor]] = {}  # of the inputs that are just read
         generator = torch.Generator().manual_seed(SEED)
         wholes = [get_item(arguments, slot.key, slot.index) for slot in plan.call.expanded.inputs]
@@ -105,7 +105,7 @@ class Simulation:
             if not torch.is_grad_enabled():
                 tensor.requires_grad_(get_item(local, slot.key, slot.index).requires_grad)
             set_item(local, slot.key, slot.index, tensor)
-        self._shares[rank] = share = LocalCall(self.plan, rank, peers)
+        self._local_calls[rank] = share = LocalCall(self.plan, rank, peers)
         return results_of(self.signature, local, share.run(self.op, dict(local)))
 
     def _collect(self, key: Key | str, done: dict[Rank, Results]) -> Any:
@@ -115,7 +115,9 @@ class Simulation:
         if isinstance(key, str):
             i = [slot.name for slot in self.plan.call.expanded.inputs].index(key)
             return Sharded(values, self.plan.inputs[i], self.plan.call.inputs[i].shape)
-        outputs = {r: self._shares[r].describe_output(*key, value) for r, value in values.items()}
+        outputs = {
+            r: self._local_calls[r].describe_output(*key, value) for r, value in values.items()
+        }
         _, placements, shape = outputs[self.ranks[0]]
         return Sharded({rank: output.local for rank, output in outputs.items()}, placements, shape)
 
@@ -154,5 +156,5 @@ def compare_shards(
         return worst(
             [judge(t, terms=terms) for t in shards.assemble(parts, placements, mesh, shape)]
         )
-    except shards.Misshapen as error:
+    except shards.ShapeMismatch as error:
         return Difference(0, 0, mismatch=str(error))

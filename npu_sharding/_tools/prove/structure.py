@@ -44,7 +44,7 @@ _SCALE = 2**20
 _BRANCHES = "takes other steps when the split dim has another size"
 
 
-class Opaque(Exception):
+class UnreadableReference(Exception):
     """The reference cannot be read, so it speaks neither for a rule nor against it."""
 
 
@@ -52,43 +52,53 @@ class _Value(NamedTuple):
     """Where a tensor lies. A constant has its values, for the whole call and for each shard."""
 
     placement: PlacementInfo = REPLICATE
-    doubt: str = ""  # why it lies nowhere
+    problem: str = ""  # why it lies nowhere
     constant: Sequence[Tensor] = ()
 
 
-def objection(
+def find_violation(
     reference: Callable[..., Any], plan: Plan, arguments: Arguments
 ) -> tuple[Key | str, str] | None:
     """Return the output for which the reference does not bear out a 1-D plan's rule, and why."""
     (rule,), call = plan.rules, plan.call
     size = max(4, call.binding.sizes[rule.dim]) if rule.dim else 0
     parts = [range(size), range(size // 2), range(size // 2, size)] if rule.dim else [range(0)]
-    traces = [Trace(reference, call.signature, _cut(plan, arguments, part)) for part in parts]
+    traces = [
+        Trace(reference, call.signature, _slice_call(plan, arguments, part)) for part in parts
+    ]
     for error in (error for trace in traces for error in trace.errors):
-        raise Opaque(f"the reference raises on the CPU: {error}")
+        raise UnreadableReference(f"the reference raises on the CPU: {error}")
     for step in traces[0].steps:
         if step.op is not None and step.op.namespace not in ("aten", "prims", "profiler"):
-            raise Opaque(f"the reference calls {step.op.name()}, which is not plain PyTorch.")
+            raise UnreadableReference(
+                f"the reference calls {step.op.name()}, which is not plain PyTorch."
+            )
 
     def only_raises(read: int) -> bool:
         """Whether a value that is read serves just to refuse bad input."""
         value, steps = traces[0].reads[read], [_plain(step) for step in traces[0].steps]
         answers = [not value] if isinstance(value, bool) else [-_SCALE, _SCALE]
         others = [
-            Trace(reference, call.signature, _cut(plan, arguments, parts[0]), traces[0], {read: x})
+            Trace(
+                reference,
+                call.signature,
+                _slice_call(plan, arguments, parts[0]),
+                traces[0],
+                {read: x},
+            )
             for x in (answers if isinstance(value, (int, float)) else ())
         ]
         refusing = [other for other in others if other.errors and other.ends_at_answer]
         rest = ([_plain(step) for step in o.steps] for o in others if o not in refusing)
         return bool(refusing) and all(other == steps for other in rest)
 
-    walk = _Walk(traces if rule.dim else traces * 3, rule.inputs, only_raises)
-    if rule.dim and not walk.doubt:
-        calls = (_cut(plan, arguments, range(size * scale), "meta") for scale in (1, _SCALE))
-        walk.doubt = _by_size(*(Trace(reference, call.signature, c, traces[0]) for c in calls))
+    walk = _Propagation(traces if rule.dim else traces * 3, rule.inputs, only_raises)
+    if rule.dim and not walk.problem:
+        calls = (_slice_call(plan, arguments, range(size * scale), "meta") for scale in (1, _SCALE))
+        walk.problem = _by_size(*(Trace(reference, call.signature, c, traces[0]) for c in calls))
     fix = "Drop the rule; or, if it does hold, write the reference without that."
-    if walk.doubt:
-        return "", f"the reference {walk.doubt}. {fix}"
+    if walk.problem:
+        return "", f"the reference {walk.problem}. {fix}"
     names = [slot.name for slot in call.expanded.inputs]
     for key, ref in traces[0].results.items():
         if isinstance(key, str):
@@ -96,14 +106,14 @@ def objection(
         else:
             wanted = rule.outputs[slot_number(plan, *key)]
         found = walk.value_of([ref] * 3)
-        if found.doubt:
-            return key, f"the reference {found.doubt}. {fix}"
+        if found.problem:
+            return key, f"the reference {found.problem}. {fix}"
         if found.placement != wanted and not found.constant and math.prod(ref.shape):
             return key, f"the reference makes it {found.placement}, and not {wanted}."
     return None
 
 
-def _cut(plan: Plan, arguments: Arguments, part: range, device: str = "cpu") -> Arguments:
+def _slice_call(plan: Plan, arguments: Arguments, part: range, device: str = "cpu") -> Arguments:
     """Return the call on some items of the split dim. Past their end, they repeat."""
     (rule,), call = plan.rules, plan.call
     cut = arguments | call.size_arguments(call.binding.sizes | dict.fromkeys(rule.dims, len(part)))
@@ -134,7 +144,7 @@ def _by_size(small: Trace, huge: Trace) -> str:
     return ""
 
 
-class _Walk:
+class _Propagation:
     """Follow the placements through the traces of the whole call and of two shards."""
 
     def __init__(
@@ -145,7 +155,7 @@ class _Walk:
     ) -> None:
         self.only_raises, self.reads = only_raises, 0
         self.values = {r.key: _Value(p) for r, p in zip(traces[0].inputs, inputs, strict=True)}
-        self.doubt = self._follow(traces)
+        self.problem = self._follow(traces)
 
     def _follow(self, traces: Sequence[Trace]) -> str:
         """Return what speaks against the rule for every output. Copies vary with the strides."""
@@ -161,8 +171,8 @@ class _Walk:
                 s is None or (s.name, len(s.inputs)) != (step.name, len(step.inputs)) for s in steps
             ):
                 return _BRANCHES
-            if doubt := self._take([s for s in steps if s]):
-                return doubt
+            if problem := self._take([s for s in steps if s]):
+                return problem
         return _BRANCHES if any(next(other, None) for other in others) else ""
 
     def value_of(self, refs: Sequence[Ref]) -> _Value:
@@ -175,7 +185,7 @@ class _Walk:
         step = steps[0]
         values = [self.value_of(refs) for refs in zip(*(s.inputs for s in steps), strict=True)]
         if step.name == READ:
-            is_local = any(value.doubt or value.placement != REPLICATE for value in values)
+            is_local = any(value.problem or value.placement != REPLICATE for value in values)
             is_local, self.reads = is_local and not self.only_raises(self.reads), self.reads + 1
             return "decides something in Python by a value that differs between ranks" * is_local
         found = _results(steps, values)
@@ -192,7 +202,7 @@ class _Walk:
             if key[0] != ref.key[0]:
                 continue
             if value.constant and old.constant:  # the replay has written to the values too
-                self.values[key] = _constant(old.constant, old.doubt or value.doubt)
+                self.values[key] = _constant(old.constant, old.problem or value.problem)
                 continue
             placement, is_blank = old.placement, bool(old.constant) and not old.constant[0].any()
             if value.placement.kind == "P" and (
@@ -200,34 +210,34 @@ class _Walk:
             ):
                 placement = value.placement
             fits = placement._replace(dim=0) == value.placement._replace(dim=0)
-            doubt = "" if fits else "writes to a part of a tensor that is placed in another way"
-            self.values[key] = _Value(placement, value.doubt or old.doubt or doubt)
+            problem = "" if fits else "writes to a part of a tensor that is placed in another way"
+            self.values[key] = _Value(placement, value.problem or old.problem or problem)
 
 
-def _constant(tensors: Sequence[Tensor], doubt: str) -> _Value:
-    placement = _place_of(tensors, [1], [""])
-    doubt = doubt or (
+def _constant(tensors: Sequence[Tensor], problem: str) -> _Value:
+    placement = _infer_placement(tensors, [1], [""])
+    problem = problem or (
         "" if placement else "uses a position along the split dim, as arange gives it"
     )
-    return _Value(placement or REPLICATE, doubt, tensors)
+    return _Value(placement or REPLICATE, problem, tensors)
 
 
 def _results(steps: Sequence[Step], values: Sequence[_Value]) -> list[_Value]:
     step, count = steps[0], len(steps[0].outputs)
     reads_shapes = step.name.startswith("new_") or step.name.endswith("_like")
     read = [] if reads_shapes else values
-    doubts = [v.doubt for v in read if not (v.constant and step.name in _INDEXING)]
+    doubts = [v.problem for v in read if not (v.constant and step.name in _INDEXING)]
     if any(_scalars(other) != _scalars(step) for other in steps[1:]):
         doubts.append(f"computes with the size of the split dim, in {step.name}")
-    doubt, placements = next(filter(None, doubts), ""), [v.placement for v in read]
+    problem, placements = next(filter(None, doubts), ""), [v.placement for v in read]
     if all(value.constant for value in read):
         with caught():
             runs = _run(steps, values, 0)
             runs = [[t.zero_() if "empty" in step.name else t for t in run] for run in runs]
-            doubt = doubt or next((v.doubt for v in read if v.doubt), "")
-            return [_constant(tensors, doubt) for tensors in zip(*runs, strict=True)]
-    if doubt:
-        return [_Value(doubt=doubt)] * count
+            problem = problem or next((v.problem for v in read if v.problem), "")
+            return [_constant(tensors, problem) for tensors in zip(*runs, strict=True)]
+    if problem:
+        return [_Value(problem=problem)] * count
     if set(placements) == {REPLICATE} and all(_plain(s) == _plain(step) for s in steps[1:]):
         return [_Value()] * count
     partial = {placement.reduce_op for placement in placements if placement.reduce_op}
@@ -235,7 +245,7 @@ def _results(steps: Sequence[Step], values: Sequence[_Value]) -> list[_Value]:
     allowed += list(partial or ["sum"]) if step.name in _LINEAR or step.op.is_view else []
     what = "a partial tensor" if partial else "along the split dim" if read else "a constant"
     mixes = _Value(
-        doubt=f"computes {step.name} {'of ' * bool(partial)}{what}, which takes all ranks"
+        problem=f"computes {step.name} {'of ' * bool(partial)}{what}, which takes all ranks"
     )
     if not partial <= set(allowed):
         return [mixes] * count
@@ -249,7 +259,7 @@ def _results(steps: Sequence[Step], values: Sequence[_Value]) -> list[_Value]:
         for low in (1,) if step.name == "div" else (0, 1):  # an index of a dim of 1, or a divisor
             with caught():
                 results = zip(*_run(steps, values, low), strict=True)
-                new = [_place_of(tensors, blocks, allowed) for tensors in results]
+                new = [_infer_placement(tensors, blocks, allowed) for tensors in results]
                 break
         found = [a if a == b else None for a, b in zip(found or new, new, strict=False)]
     return [_Value(placement) if placement else mixes for placement in found]
@@ -320,7 +330,7 @@ def _join(parts: Sequence[Tensor], d: int, blocks: int) -> Tensor:
     return torch.cat(pieces, d + 1).flatten(d, d + 1)
 
 
-def _place_of(
+def _infer_placement(
     tensors: Sequence[Tensor], blocks: Sequence[int], partial: Sequence[str]
 ) -> PlacementInfo | None:
     """Return how the shards make up the whole. `partial` lists the reductions; "" is a replica."""

@@ -22,7 +22,7 @@ from .findings import Failure, Report, caught
 from .harsher_data import ODD_INTEGERS
 from .sample_call import Sample
 from .simulate import Simulation, name_of
-from .structure import Opaque, objection
+from .structure import UnreadableReference, find_violation
 
 _MOST_RANKS = 64
 
@@ -35,10 +35,10 @@ class Trial:
         self.report = Report(sample.signature.name) if report is None else report
         self.binding = bind(check_form(sample.signature, form), sample.infos)
         self.rules = rules_of(self.binding)[1:]
-        self.unwitnessed = False  # whether the reference could not be read for a rule
+        self.reference_unreadable = False  # whether the reference could not be read for a rule
 
     def call(self, mesh: MeshShape, placements: tuple[PlacementInfos, ...]) -> GlobalCall:
-        dry = MetaRun(self.sample.subject.op)
+        dry = MetaRun(self.sample.under_test.op)
         return GlobalCall(self.form, self.binding, self.sample.infos, mesh, placements, dry)
 
     def plan(self, rules: Sequence[Rule], mesh: MeshShape) -> Plan | None:
@@ -82,7 +82,7 @@ class Trial:
             if plan := self.plan(pair, mesh) or self.plan(pair, (2, 2)):
                 yield plan
 
-    def refute(self, rule: Rule, is_harsh: bool = True) -> list[Failure] | None:
+    def refute(self, rule: Rule, with_harsher_data: bool = True) -> list[Failure] | None:
         """Return the first evidence against a rule: none if it holds, None if it was not tried."""
         first = None
         for plan in self.plans_of(rule):
@@ -92,33 +92,33 @@ class Trial:
         if first is None or self.size(rule) < 2:
             self.note(rule, "was not tried: this sample is too small for it.")
             return None
-        if (finest := self.sample.finest) is not self.sample:
-            finer = Trial(finest, self.form, self.report)
+        if (in_fp32 := self.sample.in_fp32) is not self.sample:
+            finer = Trial(in_fp32, self.form, self.report)
             plans = list(itertools.islice(finer.plans_of(rule), 2))
             if failures := finer.first_failures(plans):
                 return failures
             first = plans[0] if plans else first
-        for sample in finest.harsher() if is_harsh else ():
+        for sample in in_fp32.harsher_samples() if with_harsher_data else ():
             if not (rule.body and sample.kind == ODD_INTEGERS):
                 self.report.basis.append(sample.kind)
                 if failures := self.failures(first, sample):
                     return failures
-        return self.by_structure(first)
+        return self.structure_failures(first)
 
-    def by_structure(self, plan: Plan) -> list[Failure]:
+    def structure_failures(self, plan: Plan) -> list[Failure]:
         """Follow the rule of a 1-D plan through the reference, if there is one."""
-        (rule,), reference = plan.rules, self.sample.subject.reference
+        (rule,), reference = plan.rules, self.sample.under_test.reference
         if reference is not None and rule.body:
             self.note(rule, "rests on values alone, as every body does.")
         elif reference is not None:
             try:
                 with torch.device("cpu"):
-                    found = objection(reference, plan, self.sample.arguments)
+                    found = find_violation(reference, plan, self.sample.arguments)
                 if found:
                     return [failure(plan, found[1], name_of(plan, found[0]))]
                 self.report.basis.append("the structure of the reference")
-            except Opaque as error:
-                self.unwitnessed = True
+            except UnreadableReference as error:
+                self.reference_unreadable = True
                 self.note(rule, f"rests on values alone: {error}")
         return []
 
@@ -132,10 +132,12 @@ class Trial:
         sample = sample or self.sample
         self.report.cases += any(self.size(rule) > 1 for rule in plan.rules)
         data = f"with {sample.kind}, " if sample.kind else ""
-        judge = partial(sample.judge, may_spread=plan.runs_body and "values" not in sample.kind)
+        judge = partial(
+            sample.compare_result, may_spread=plan.runs_body and "values" not in sample.kind
+        )
         aliases = [s.key for s in self.binding.expanded.outputs if s.operand.role == "alias"]
         with caught() as errors, torch.no_grad():
-            run = Simulation(sample.subject.op, plan, sample.arguments)
+            run = Simulation(sample.under_test.op, plan, sample.arguments)
             found = [
                 failure(plan, f"{data}{d}", name_of(plan, key), d.differing, d.absolute)
                 for key, d in run.differences(sample.expected, judge)

@@ -16,7 +16,7 @@ from . import harsher_data, other_shapes
 from .findings import Failure, Report, caught
 from .other_values import other_values, randomness_switches
 from .reference import kernel_failures
-from .sample_call import Sample, Subject
+from .sample_call import OpUnderTest, Sample
 from .simulate import run_whole
 from .trials import Trial
 
@@ -59,10 +59,10 @@ class _Untried(Exception):
 
 def try_variations(entry: RegistryEntry, trial: Trial, coverage: Coverage) -> None:
     """Add what fails to the trial's report, and stop at the first variation that does."""
-    report, finest = trial.report, trial.sample.finest
+    report, in_fp32 = trial.report, trial.sample.in_fp32
     with caught():
-        if entry.spec.form_for(finest.infos) == trial.form:
-            trial = Trial(finest, trial.form, report)
+        if entry.spec.form_for(in_fp32.infos) == trial.form:
+            trial = Trial(in_fp32, trial.form, report)
     for name, tensor in trial.sample.tensors.items():
         if harsher_data.may_be_offsets(tensor) and len(tensor.unique()) > 1:
             coverage.untried[f"the values of '{name}'"] = _MAY_BE_OFFSETS
@@ -175,26 +175,28 @@ def _trial(entry: RegistryEntry, arguments: Arguments, name: str, report: Report
 
 def _whole_call(entry: RegistryEntry, arguments: Arguments, name: str, report: Report) -> Sample:
     """A device may not survive a bad call, so there the reference must take it first."""
-    subject, expected = Subject.of(entry, arguments), None
-    is_on_a_device = any(t.device.type != "cpu" for t in subject.tensors(arguments).values())
-    if entry.reference and (subject.reference or is_on_a_device):
+    under_test, expected = OpUnderTest.of(entry, arguments), None
+    is_on_a_device = any(t.device.type != "cpu" for t in under_test.tensors(arguments).values())
+    if entry.reference and (under_test.reference or is_on_a_device):
         with caught() as errors:
-            expected = run_whole(entry.reference, subject.signature, subject.on("cpu", arguments))
+            expected = run_whole(
+                entry.reference, under_test.signature, under_test.on("cpu", arguments)
+            )
         if errors and is_on_a_device:
             raise _Untried(_REFUSED)
-    sample = Sample(subject, arguments)
-    if expected is None or sample.draws:
-        sample.subject = subject._replace(reference=None)
+    sample = Sample(under_test, arguments)
+    if expected is None or sample.uses_rng:
+        sample.under_test = under_test._replace(reference=None)
     elif any(kernel_failures(sample, expected, "")):
         report.notes.append(f"with {name}, the kernel is not the reference.")
-        sample.subject = subject._replace(reference=None)
+        sample.under_test = under_test._replace(reference=None)
     return sample
 
 
 def _failures(trial: Trial, variation: Variation) -> list[Failure]:
     sample, guard = trial.sample, variation.guard
     if sample.is_random():
-        if not (sample.draws or (guard and randomness_switches(guard))):
+        if not (sample.uses_rng or (guard and randomness_switches(guard))):
             raise _Untried(_UNSTABLE)  # as where it leaves an output unwritten
         problem = (
             f"with {variation.name} it draws random numbers, and the spec splits that call too. "
@@ -215,6 +217,6 @@ def _rule_failures(trial: Trial, words: str) -> list[Failure]:
         for plan in plans:
             if failures := trial.failures(plan, made_up):
                 return failures
-        if plans and trial.size(rule) > 1 and (failures := trial.by_structure(plans[0])):
+        if plans and trial.size(rule) > 1 and (failures := trial.structure_failures(plans[0])):
             return [failure.given(words) for failure in failures]
     return []
