@@ -1,76 +1,109 @@
-"""The plans that only `sequence=` makes: shards in head-tail order, and repeated heads."""
+"""Test all rules of a trial: each alone, with gradients, in pairs, and as `sequence=` uses them."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import islice
 
-from ..._notation.rules import REPLICATE, Rule, rules_of
+from ..._notation.rules import Rule, rules_of
 from ..._planning import context
 from ..._planning.plan import Plan
+from .findings import Failure
 from .gradients import Gradients
 from .trials import Trial
 
 
-def prove_sequence_plans(trial: Trial, passed: list[Rule], gradients: Gradients | None) -> None:
-    """Try the plans that follow from the `passed` rules. Failures go to the trial's report."""
-    if not trial.form.sequence:
-        return
-    for plan in (*_head_tail_plans(trial, passed), *_repeating_plans(trial, passed)):
+def check_all_rules(trial: Trial, gradients: Gradients | None, is_thorough: bool = True) -> None:
+    """Add all failures to the trial's report.
+
+    Without `is_thorough`, harsher data and the pairs of rules are left out.
+    """
+    report = trial.report
+    not_refuted = []
+    for rule in trial.rules:
+        failures = trial.refute(rule, with_harsher_data=is_thorough)
+        if gradients is not None and failures == []:  # None means that it was not tried
+            failures = _gradient_failures(trial, rule, gradients)
+        if failures:
+            report.failures += failures
+        else:
+            not_refuted.append(rule)
+
+    if is_thorough:
+        for plan in trial.plans_of_pairs(not_refuted):
+            report.failures += trial.failures(plan)
+    if trial.form.sequence:
+        _check_sequence_plans(trial, not_refuted, gradients)
+
+
+def _gradient_failures(trial: Trial, rule: Rule, gradients: Gradients) -> list[Failure]:
+    """Differentiate through the shards of the rule's first two plans that allow it."""
+    failures: list[Failure] = []
+    plans = filter(gradients.applies_to, trial.plans_of(rule))
+    for plan in islice(plans, 2):
+        if not failures:
+            failures = gradients.failures(plan)
+        trial.report.gradient_cases += 1
+    return failures
+
+
+def _check_sequence_plans(trial: Trial, rules: list[Rule], gradients: Gradients | None) -> None:
+    """Test the plans that the planner derives from these rules only for `sequence=`."""
+    plans = [*_head_tail_plans(trial, rules), *_plans_with_repeated_heads(trial, rules)]
+    for plan in plans:
         failures = trial.failures(plan)
-        if not failures and gradients and gradients.applies_to(plan):
+        if not failures and gradients is not None and gradients.applies_to(plan):
             failures = gradients.failures(plan)
             trial.report.gradient_cases += 1
         trial.report.failures += failures
 
 
-def _head_tail_plans(trial: Trial, passed: list[Rule]) -> Iterator[Plan]:
-    whole = trial.call((2,), ((REPLICATE,),) * len(trial.binding.factors))
-    for rule in passed:
-        if set(rule.dims).isdisjoint(trial.form.sequence.split()):
+def _head_tail_plans(trial: Trial, rules: list[Rule]) -> Iterator[Plan]:
+    """Yield plans on 2 ranks, with the sequence in the order of torch's load balancer."""
+    call = trial.replicated_call(2)
+    sequence_dims = trial.form.sequence.split()
+    for rule in rules:
+        if set(rule.dims).isdisjoint(sequence_dims):
             continue
-        for balanced in context.head_tail_rules(whole, rule):
-            if any(trial.binding.sizes[dim] % 4 for dim in rule.dims):
-                trial.note(balanced, "was not tried: that needs a length that 4 divides.")
-            elif plan := trial.plan([balanced], (2,)):
+        for head_tail_rule in context.head_tail_rules(call, rule):
+            if any(trial.binding.sizes[dim] % 4 != 0 for dim in rule.dims):
+                trial.note(head_tail_rule, "was not tried: that needs a length that 4 divides.")
+            elif plan := trial.plan([head_tail_rule], (2,)):
                 yield plan
 
 
-def _repeating_plans(trial: Trial, passed: list[Rule]) -> Iterator[Plan]:
-    placements = ((REPLICATE,),) * len(trial.binding.factors)
-    if not context.may_repeat(trial.call((2,), placements)):
+def _plans_with_repeated_heads(trial: Trial, rules: list[Rule]) -> Iterator[Plan]:
+    """Yield plans that repeat the key and value heads, so that more ranks can split them.
+
+    The query's heads are a packed dim `(n g)`: `n` groups of `g` heads, with one key head each.
+    """
+    if not context.may_repeat(trial.replicated_call(2)):
         return
-    n, g = trial.binding.expanded.split_factor_dims
-    groups, members = trial.binding.sizes[n], trial.binding.sizes[g]
-    divisors = [times for times in range(2, members + 1) if members % times == 0]
-    for rule in (rule for rule in passed if rule.dims == (n,)):
-        if not divisors:
-            trial.note(rule, f"was not tried with repeats: that needs '{g}' of 2 or more.")
-        for times in dict.fromkeys(divisors[:1] + divisors[-1:]):
-            # The fewest ranks for which the planner repeats so often.
-            ranks = next(
-                count
-                for count in range(2, groups * times + 1)
-                if groups * times % count == 0 and groups % count
-            )
-            make, repeated = context.with_repeats(trial.call((ranks,), placements), times)
-            plan = make([next(r for r in rules_of(repeated.binding) if r.dims == (n,))])
+    groups_dim, members_dim = trial.binding.expanded.split_factor_dims
+    num_groups = trial.binding.sizes[groups_dim]
+    group_size = trial.binding.sizes[members_dim]
+    repeat_counts = [times for times in range(2, group_size + 1) if group_size % times == 0]
+    for rule in rules:
+        if rule.dims != (groups_dim,):
+            continue
+        if not repeat_counts:
+            text = f"was not tried with repeats: that needs '{members_dim}' of 2 or more."
+            trial.note(rule, text)
+            continue
+        for times in sorted({min(repeat_counts), max(repeat_counts)}):
+            call = trial.replicated_call(_fewest_ranks_that_need_repeats(num_groups, times))
+            make_plan, repeated_call = context.with_repeats(call, times)
+            repeated_rules = rules_of(repeated_call.binding)
+            plan = make_plan([next(r for r in repeated_rules if r.dims == (groups_dim,))])
             if plan.why_invalid() is None:
                 yield plan
 
 
-def check_all_rules(trial: Trial, gradients: Gradients | None, is_thorough: bool = True) -> None:
-    """Try each rule, and each pair of those that hold. Failures go to the trial's report."""
-    report, passed = trial.report, []
-    for rule in trial.rules:
-        failures = trial.refute(rule, is_thorough)
-        if gradients and failures == []:
-            for plan in islice(filter(gradients.applies_to, trial.plans_of(rule)), 2):
-                failures = failures or gradients.failures(plan)
-                report.gradient_cases += 1
-        report.failures += failures or []
-        if not failures:
-            passed.append(rule)
-    for plan in trial.pairs(passed) if is_thorough else ():
-        report.failures += trial.failures(plan)
-    prove_sequence_plans(trial, passed, gradients)
+def _fewest_ranks_that_need_repeats(num_groups: int, times: int) -> int:
+    """Return the fewest ranks that divide the key heads after the repeats, and not before."""
+    repeated = num_groups * times
+    return next(
+        num_ranks
+        for num_ranks in range(2, repeated + 1)
+        if repeated % num_ranks == 0 and num_groups % num_ranks != 0
+    )

@@ -1,15 +1,13 @@
-"""Prove a spec in one process."""
+"""`check`: prove a spec on one sample call, in one process."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from ..._adapter import registry
 from ..._adapter.registry_entry import RegistryEntry, has_rule
 from ..._errors import ShardingError, SpecError
-from ..._notation.rules import REPLICATE
 from ..._notation.signature import Arguments, set_item
 from ..names import entry_for_call
 from .advice import advice_for
@@ -21,54 +19,75 @@ from .sample_call import OpUnderTest, Sample, seeded
 from .trials import Trial
 from .variations import Coverage, try_variations
 
+#: The most indices of a split dim that are kept when a large sample is cropped.
+_CROPPED_SIZE = 24
 
-def check(op: Any, /, *args: Any, **kwargs: Any) -> Report:
-    """Try every rule of `op`'s spec on this sample call, against the op on whole tensors.
 
-    The arguments are plain tensors on any device, and no process group is needed. Give each dim
-    that splits a size of 2 or more. Set `requires_grad` to insist that the backward pass works.
+def check(op: Callable[..., object], /, *args: object, **kwargs: object) -> Report:
+    """Try every rule of an op's spec on one sample call, against the op on whole tensors.
+
+    The ranks are simulated in this process, so no process group is needed. Each rule runs on even,
+    uneven, empty and strided shards, on harsher data, with gradients, and on variations of the
+    call that the spec covers too. The arguments and the CPU's random state are left as they were.
+    See docs/check.md.
+
+    Args:
+        op: an op that has a spec, as an overload, a packet or what `custom_op` returns. Or a
+            function or a bound method under `sharded`.
+        *args: the call's positional arguments. Tensors are plain and whole, on any device. Give
+            each dim that splits a size of 2 or more. Set `requires_grad` on an input to insist
+            that the backward pass works.
+        **kwargs: the call's keyword arguments.
+
+    Returns:
+        A `Report`. A wrong spec raises nothing: the report lists the failures, and is not `ok`.
+
+    Raises:
+        SpecError: if `op` has no spec.
+        ShardingError: if the arguments do not fit the op's signature, or if one is a DTensor or a
+            meta tensor.
     """
+    entry, arguments = entry_for_call(op, args, kwargs)
     coverage = Coverage()
-    report = check_call(*entry_for_call(op, args, kwargs), coverage)
+    report = check_call(entry, arguments, coverage)
     report.notes += coverage.notes()
     return report
 
 
 def check_call(
-    entry: RegistryEntry, arguments: Arguments, coverage: Coverage, advise: bool = True
+    entry: RegistryEntry, arguments: Arguments, coverage: Coverage, with_advice: bool = True
 ) -> Report:
-    """`coverage` gathers which variations of the call were tried, over all of an op's samples."""
-    OpUnderTest.of(entry).require_values(arguments)
+    """Check one call. `coverage` gathers which variations were tried, over all samples."""
+    OpUnderTest.of(entry).require_plain_tensors(arguments)
     report = Report(entry.spec.signature.name)
-    with seeded(), _reported(report, report.op):
-        trial = _trial(report, entry, Sample.given(OpUnderTest.of(entry, arguments), arguments))
-        if trial.sample.is_large and (smaller := _cropped(report, entry, trial)):
-            check_against_reference(trial.sample, None, report, entry.reference)
-            for rule in trial.rules:
-                report.failures += trial.first_failures(trial.plans_of(rule))
-            report.notes.append(
-                "the sample is large, so gradients and harsher data ran on a corner of it."
-            )
-            trial = smaller
+    with seeded(), _errors_into(report, report.op):
+        trial = _trial_for(entry, Sample.given(OpUnderTest.of(entry, arguments), arguments), report)
+        if trial.sample.is_large:
+            trial = _check_at_full_size_and_crop(entry, trial)
+
         gradients = gradients_of(trial.sample, report)
         check_against_reference(trial.sample, gradients, report, entry.reference)
         check_all_rules(trial, gradients)
-        if not report.cases:
+        if report.cases == 0:
             problem = "nothing was checked. It needs split= or linear=, and dims of 2 or more."
             report.failures.append(Failure(report.op, problem))
         if not report.failures:
             try_variations(entry, trial, coverage)
-        report.advice += [advice.text for advice in advice_for(trial)] if advise else []
-        if gradients and trial.sample.under_test.is_op:
+        if with_advice:
+            report.advice += [advice.text for advice in advice_for(trial)]
+
+        # A function's backward pass runs on local tensors, so only an op's needs rules.
+        if gradients is not None and trial.sample.under_test.is_op:
             recorder, is_required = gradients.recorder, gradients.is_required
             del trial, gradients  # to save memory
-            _prove_derivative(report, recorder, is_required)
+            _check_derivative(recorder, is_required, report)
     report.drop_repeats()
     return report
 
 
 @contextmanager
-def _reported(report: Report, name: str) -> Iterator[None]:
+def _errors_into(report: Report, op_name: str) -> Iterator[None]:
+    """Report an error of this package as a failure, and a lack of memory as a note."""
     try:
         yield
     except Exception as error:
@@ -76,57 +95,86 @@ def _reported(report: Report, name: str) -> Iterator[None]:
             report.finished = False
             report.notes.append("memory ran out, which is no verdict. Pass a smaller sample.")
         elif isinstance(error, (SpecError, ShardingError)):
-            report.failures.append(Failure(name, str(error).removeprefix(f"{name}: ")))
+            report.failures.append(Failure(op_name, str(error).removeprefix(f"{op_name}: ")))
         else:
             raise
 
 
-def _trial(report: Report, entry: RegistryEntry, sample: Sample) -> Trial:
-    if (form := entry.spec.form_for(sample.infos)) is None:
+def _trial_for(entry: RegistryEntry, sample: Sample, report: Report) -> Trial:
+    form = entry.spec.form_for(sample.infos)
+    if form is None:
         raise ShardingError("the spec does not cover this call, so nothing was checked.")
     report.basis.append("the sample")
     return Trial(sample, form, report)
 
 
-def _cropped(report: Report, entry: RegistryEntry, trial: Trial) -> Trial | None:
-    """Cut the split dims short, if every rule still applies. A device may not survive an index."""
-    sample, sizes = trial.sample, trial.binding.sizes
-    if not sample.survives_bad_indices:
+def _check_at_full_size_and_crop(entry: RegistryEntry, trial: Trial) -> Trial:
+    """Run only the cheap tests on a large sample, and return a smaller trial for all the others.
+
+    If the sample cannot be cropped, run nothing and return `trial` itself.
+    """
+    cropped = _cropped(entry, trial)
+    if cropped is None:
+        return trial
+    report = trial.report
+    check_against_reference(trial.sample, None, report, entry.reference)
+    for rule in trial.rules:
+        report.failures += trial.first_failures(trial.plans_of(rule))
+    report.notes.append("the sample is large, so gradients and harsher data ran on a corner of it.")
+    return cropped
+
+
+def _cropped(entry: RegistryEntry, trial: Trial) -> Trial | None:
+    """Shorten the split dims. Return None unless that halves the bytes and keeps every rule."""
+    sample = trial.sample
+    if not sample.survives_bad_indices:  # an index could point past the shortened dim
         return None
-    call = trial.call((1,), ((REPLICATE,),) * len(sample.tensors))
-    short = sizes | {dim: min(sizes[dim], 24) for rule in trial.rules for dim in rule.dims}
-    arguments = sample.arguments | call.size_arguments(short)
+
+    sizes = dict(trial.binding.sizes)
+    for rule in trial.rules:
+        for dim in rule.dims:
+            sizes[dim] = min(sizes[dim], _CROPPED_SIZE)
+    call = trial.replicated_call()
+    arguments = sample.arguments | call.size_arguments(sizes)
     for i, slot in enumerate(call.expanded.inputs):
         tensor = sample.tensors[slot.name]
-        corner = tensor.detach()[tuple(map(slice, call.input_shape(i, short)))].contiguous()
-        set_item(
-            arguments, slot.key, slot.index, corner.clone().requires_grad_(tensor.requires_grad)
-        )
-    if 2 * sum(t.nbytes for t in sample.under_test.tensors(arguments).values()) > sample.bytes:
+        corner = tuple(slice(size) for size in call.input_shape(i, sizes))
+        values = tensor.detach()[corner].contiguous().clone()
+        set_item(arguments, slot.key, slot.index, values.requires_grad_(tensor.requires_grad))
+
+    nbytes = sum(tensor.nbytes for tensor in sample.under_test.tensors(arguments).values())
+    if 2 * nbytes > sample.nbytes:
         return None
     with caught():
-        smaller = _trial(report, entry, Sample.given(sample.under_test, arguments))
-        has_plans = all(any(smaller.plans_of(rule)) for rule in smaller.rules)
-        if has_plans and smaller.form == trial.form:
-            return smaller
+        cropped = _trial_for(entry, Sample.given(sample.under_test, arguments), trial.report)
+        every_rule_has_a_plan = all(any(cropped.plans_of(rule)) for rule in cropped.rules)
+        if every_rule_has_a_plan and cropped.form == trial.form:
+            return cropped
     return None
 
 
-def _prove_derivative(report: Report, recorder: BackwardRecorder, is_required: bool) -> None:
+def _check_derivative(recorder: BackwardRecorder, is_required: bool, report: Report) -> None:
+    """Check that an op's derivative can run on DTensors, and the specs of the ops that it calls.
+
+    What would stop it is a failure if the user required gradients, and advice otherwise.
+    """
     problems = []
-    if maker := recorder.mixed:
+    if recorder.mixed_in_factory:
         problems.append(
-            f"its derivative makes a plain tensor with {maker}, so a backward pass on DTensors "
-            "fails. Make it from an input, as with zeros_like, or inside a backward op."
+            f"its derivative makes a plain tensor with {recorder.mixed_in_factory}, so a backward "
+            "pass on DTensors fails. Make it from an input, as with zeros_like, or inside a "
+            "backward op."
         )
-    for op, arguments in recorder.calls:
-        if entry := registry.entries.get(op):
-            before = report.cases
-            with _reported(report, op.name()):
+    for op, arguments in recorder.custom_op_calls:
+        entry = registry.entries.get(op)
+        if entry is not None:
+            cases_before = report.cases
+            with _errors_into(report, op.name()):
                 sample = Sample.given(OpUnderTest.of(entry, arguments), arguments)
-                # An op with samples of its own gets the rest from its own check.
-                check_all_rules(_trial(report, entry, sample), None, entry.spec.samples is None)
-            report.gradient_cases += report.cases - before
+                # An op with samples of its own gets the thorough tests when those are checked.
+                is_thorough = entry.spec.samples is None
+                check_all_rules(_trial_for(entry, sample, report), None, is_thorough)
+            report.gradient_cases += report.cases - cases_before
         elif not has_rule(op):
             problems.append(
                 f"its derivative calls {op.name()}, which has no rule, so a backward pass on "

@@ -1,4 +1,4 @@
-"""Widen a sketch from the sample's sizes to all sizes, as far as other samples bear it out."""
+"""Generalize a drafted pattern from the sample's shapes to others on which it holds."""
 
 from __future__ import annotations
 
@@ -7,238 +7,349 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from ..._errors import ShardingError, SpecError
+from ..._notation.binding import Factors
 from ..._notation.form import Form
 from ..._notation.pattern import ANY
-from .draft_pattern import DimRef, DraftPattern, Factors, shapes_of
+from .draft_pattern import DimRef, DraftPattern, shapes_of
 from .findings import caught
 from .sample_call import Sample
 from .simulate import fresh
 from .tracing import Trace
 from .trials import Trial
 
-_LONG = 10_000
+#: A split dim is also tried at this size, or at the largest that keeps within `_MAX_ELEMENTS`.
+_LONG_SIZE = 10_000
+_MAX_ELEMENTS = 2**21
 
 
-def generalize_sizes(pattern_draft: DraftPattern) -> DraftPattern:
-    return _with_run(_with_broadcasts(_with_names(_at_other_sizes(_for_the_kernel(pattern_draft)))))
+def generalize_sizes(pattern: DraftPattern) -> DraftPattern:
+    """Turn a pattern such as `x: b s 8, w: 8`, from `find_splits`, into `x: *b d, w: d`."""
+    pattern = _fit_splits_to_kernel(pattern)
+    pattern = _drop_accidental_splits(pattern)
+    pattern = _name_fixed_sizes(pattern)
+    pattern = _allow_broadcasts(pattern)
+    return _merge_leading_dims(pattern)
 
 
 def holds_on(form: Form, sample: Sample, with_harsher_data: bool = True) -> bool:
+    """Whether a case fits a sample, no rule fails there, and any reference could be traced."""
     try:
         trial = Trial(sample, form)
     except (SpecError, ShardingError):
         return False
-    return (
-        not any(trial.refute(rule, with_harsher_data) for rule in trial.rules)
-        and not trial.reference_unreadable
+    if any(trial.refute(rule, with_harsher_data) for rule in trial.rules):
+        return False
+    return not trial.reference_unreadable
+
+
+def _holds(pattern: DraftPattern, sample: Sample, with_harsher_data: bool = False) -> bool:
+    return holds_on(pattern.form(), sample, with_harsher_data)
+
+
+def _without_split(pattern: DraftPattern, name: str) -> DraftPattern:
+    return replace(
+        pattern,
+        dims={ref: factors for ref, factors in pattern.dims.items() if name not in factors},
+        split=tuple(other for other in pattern.split if other != name),
+        reductions=tuple(r for r in pattern.reductions if r.dim_name != name),
     )
 
 
-def _holds(pattern_draft: DraftPattern, sample: Sample, with_harsher_data: bool = False) -> bool:
-    return holds_on(pattern_draft.form(), sample, with_harsher_data)
+# Splits that the kernel takes
 
 
-def _splits(pattern_draft: DraftPattern, name: str, sample: Sample) -> bool:
-    """Try one split alone, so that it never falls with another."""
-    return holds_on(replace(pattern_draft.form(), split=name), sample, with_harsher_data=False)
+def _fit_splits_to_kernel(pattern: DraftPattern) -> DraftPattern:
+    """Test the splits that were found on the reference again, on the kernel, which may be stricter.
+
+    It may need rows whose length 8 divides, for example.
+    """
+    if pattern.sample.under_test.reference:
+        for name in pattern.split:
+            pattern = _with_smallest_blocks(pattern, name)
+    return pattern
 
 
-def _without(pattern_draft: DraftPattern, name: str) -> DraftPattern:
-    dims = {site: factors for site, factors in pattern_draft.dims.items() if name not in factors}
-    split = tuple(other for other in pattern_draft.split if other != name)
-    reductions = tuple(how for how in pattern_draft.reductions if how[1] != name)
-    return replace(pattern_draft, dims=dims, split=split, reductions=reductions)
+def _with_smallest_blocks(pattern: DraftPattern, name: str) -> DraftPattern:
+    """Split a dim in the smallest blocks that the kernel takes, as in `(d 8)`, or not at all."""
+    size = pattern.sizes[name]
+    for block_size in range(1, size // 2 + 1):
+        if size % block_size != 0:
+            continue
+        in_blocks = _in_blocks(pattern, name, block_size)
+        # This split is tested alone, so that it is not dropped because another one fails.
+        form = replace(in_blocks.form(), split=name)
+        if holds_on(form, pattern.sample, with_harsher_data=False):
+            return in_blocks
+    return _without_split(pattern, name)
 
 
-def _for_the_kernel(pattern_draft: DraftPattern) -> DraftPattern:
-    """A kernel may refuse shards that its formula takes. Split such a dim in blocks, or not."""
-    for name in pattern_draft.split if pattern_draft.sample.under_test.reference else ():
-        size = pattern_draft.sizes[name]
-        blocks = [block for block in range(1, size // 2 + 1) if size % block == 0]
-        tries = (_in_blocks(pattern_draft, name, block) for block in blocks)
-        fitting = (tried for tried in tries if _splits(tried, name, pattern_draft.sample))
-        pattern_draft = next(fitting, None) or _without(pattern_draft, name)
-    return pattern_draft
-
-
-def _in_blocks(pattern_draft: DraftPattern, name: str, block: int) -> DraftPattern:
-    """Make one item of a dim out of so many."""
-    if block == 1:
-        return pattern_draft
+def _in_blocks(pattern: DraftPattern, name: str, block_size: int) -> DraftPattern:
+    """With a `block_size` of 4, turn `d` into `(d 4)`, and `(d 2)` into `(d 8)`."""
+    if block_size == 1:
+        return pattern
     dims = {}
-    for site, factors in pattern_draft.dims.items():
+    for ref, factors in pattern.dims.items():
         if name in factors:
-            after = factors.index(name) + 1
-            dims[site] = (*factors[:after], block * math.prod(map(int, factors[after:])))
-    return pattern_draft.plus(dims, {name: pattern_draft.sizes[name] // block})
+            end = factors.index(name) + 1
+            old_block_size = math.prod(map(int, factors[end:]))
+            dims[ref] = (*factors[:end], block_size * old_block_size)
+    return pattern.with_dims(dims, {name: pattern.sizes[name] // block_size})
 
 
-def _at_other_sizes(pattern_draft: DraftPattern) -> DraftPattern:
-    """Drop a split that holds by a chance of the sample's sizes."""
-    for name in pattern_draft.split:
-        sizes = (2 * pattern_draft.sizes[name] + 1, 2 * pattern_draft.sizes[name])
-        grown = next(filter(None, (pattern_draft.resized({name: size}) for size in sizes)), None)
-        if grown and not (_holds(pattern_draft, grown) and _holds_when_long(pattern_draft, name)):
-            pattern_draft = _without(pattern_draft, name)
-    return pattern_draft
+# Splits that hold at other sizes
 
 
-def _holds_when_long(pattern_draft: DraftPattern, name: str) -> bool:
-    """Without a reference to read, only a long dim can show a capacity or a branch on its size."""
-    sample, size = pattern_draft.sample, pattern_draft.sizes[name]
-    elements = sum(
-        math.prod(shapes_of(sample)[h]) for h in {site.holder for site in pattern_draft.dims}
-    )
-    length = 2 * min(_LONG // 2, 2**20 * size // max(elements, 1))
-    if (
-        sample.under_test.reference
-        or length <= size
-        or not (long := pattern_draft.resized({name: length}))
-    ):
+def _drop_accidental_splits(pattern: DraftPattern) -> DraftPattern:
+    """Drop each split that holds only at the sample's size."""
+    for name in pattern.split:
+        size = pattern.sizes[name]
+        grown = pattern.resized({name: 2 * size + 1}) or pattern.resized({name: 2 * size})
+        if grown is not None and not (_holds(pattern, grown) and _holds_when_long(pattern, name)):
+            pattern = _without_split(pattern, name)
+    return pattern
+
+
+def _holds_when_long(pattern: DraftPattern, name: str) -> bool:
+    """Test a split on a very long dim, to find a capacity limit or a branch on the dim's size."""
+    if pattern.sample.under_test.reference:  # its structure has shown those
         return True
+    size = pattern.sizes[name]
+    shapes = shapes_of(pattern.sample)
+    owners = {ref.owner for ref in pattern.dims}
+    num_elements = sum(math.prod(shapes[owner]) for owner in owners)
+    long_size = min(_LONG_SIZE, _MAX_ELEMENTS * size // max(num_elements, 1))
+    long_size -= long_size % 2  # a packed dim only splits evenly
+    if long_size <= size:
+        return True
+    long_sample = pattern.resized({name: long_size})
+    if long_sample is None:
+        return True
+
     try:
-        trial = Trial(long, replace(pattern_draft.form(), split=name))
+        trial = Trial(long_sample, replace(pattern.form(), split=name))
     except (SpecError, ShardingError):
         return False
-    plans = (trial.plan([rule], (2,)) for rule in trial.rules)
-    return not any(trial.failures(plan) for plan in plans if plan)
+    for rule in trial.rules:
+        plan = trial.plan([rule], (2,))
+        if plan is not None and trial.failures(plan):
+            return False
+    return True
 
 
-def _numbers(
-    pattern_draft: DraftPattern, counted: Collection[object]
-) -> dict[int, dict[DimRef, Factors]]:
-    """Return for each size that may vary the dims that end in it, with the factors before it."""
-    found: dict[int, dict[DimRef, Factors]] = {}
-    for holder, shape in shapes_of(pattern_draft.sample).items():
-        is_tensor = (
-            holder in pattern_draft.sample.tensors or holder in pattern_draft.sample.expected
-        )
-        for d, size in enumerate(shape if is_tensor else ()):
-            *rest, last = pattern_draft.dims.get(DimRef(holder, d), (size,))
-            if isinstance(last, int) and last > 1 and (not rest or rest[-1] in counted):
-                found.setdefault(last, {})[DimRef(holder, d)] = tuple(rest)
-    return found
+# Names in place of numbers
 
 
-def _branches(pattern_draft: DraftPattern, name: str) -> bool:
-    """Whether the reference takes other steps on a huge dim, though not on one of twice the size.
+def _name_fixed_sizes(pattern: DraftPattern) -> DraftPattern:
+    """Replace each number by a name, if the rules hold at twice that size too.
 
-    One that loops over the dim does both, and the larger sample has tried that.
+    Dims of equal size get one name, unless a tensor has two of them. An output's dim that follows
+    no input's becomes `?`. A block's size stays a number, unless an argument such as `groups` holds
+    the number of blocks.
     """
-    sample, reference = pattern_draft.sample, pattern_draft.sample.under_test.reference
-    if reference is None or not pattern_draft.split:
-        return False
-    copies = sample.signature.map_tensors(fresh, sample.under_test.on("cpu", sample.arguments))
-    real, metas = Trace(reference, sample.signature, copies), sample.under_test.on("meta", copies)
-    calls = (
-        pattern_draft.arguments({name: pattern_draft.sizes[name] * n}, metas) for n in (1, 2, 2**20)
+    inputs = pattern.sample.tensors
+    shapes = shapes_of(pattern.sample)
+    in_size_arguments = [
+        factors[0]
+        for argument in pattern.size_arguments
+        for factors in pattern.factors(argument)
+        if len(factors) == 1
+    ]
+    has_fixed_blocks = any(
+        isinstance(factors[-1], int) and factors[-2] not in in_size_arguments
+        for factors in pattern.dims.values()
     )
-    with caught():  # a tensor that has the dim twice may be too large even for meta
-        once, twice, huge = (
-            [step.name for step in Trace(reference, sample.signature, call, real).steps]
-            for call in calls
-        )
-        return once == twice != huge
+    dims_by_size = _dims_that_end_in_a_number(pattern, in_size_arguments)
+
+    output_dims: list[DimRef] = []  # those that are a number alone
+    for leading_factors in dims_by_size.values():
+        for ref, leading in leading_factors.items():
+            if ref.owner not in inputs and not leading:
+                output_dims.append(ref)
+    pattern = pattern.with_dims(dict.fromkeys(output_dims, (ANY,)))
+
+    for size, leading_factors in dims_by_size.items():
+        dims_to_name = [ref for ref in leading_factors if ref not in output_dims]
+        input_dims = [ref for ref in dims_to_name if ref.owner in inputs]
+        if not input_dims:
+            continue
+        first = input_dims[0]
+        name = pattern.new_name(_preferred_name(first.dim, len(shapes[first.owner])))
+        dims = {ref: (*leading_factors[ref], name) for ref in dims_to_name}
+        named = pattern.with_dims(dims, {name: size})
+
+        grown = named.resized({name: 2 * size})
+        # If the op refuses the larger call, then in a pattern with blocks the size may be theirs.
+        may_vary = not has_fixed_blocks if grown is None else _holds(named, grown)
+        if not may_vary or _reference_branches_on(named, name):
+            continue
+
+        is_twice_in_a_tensor = len({ref.owner for ref in input_dims}) < len(input_dims)
+        if is_twice_in_a_tensor and not any(leading_factors.values()):
+            # A square matrix does not show which other dims go with its rows, so each gets a name.
+            for ref in input_dims:
+                own_name = pattern.new_name()
+                pattern = pattern.with_dims({ref: (own_name,)}, {own_name: size})
+            continue
+
+        pattern = named
+        if grown is not None:
+            same_size = [ref for ref in output_dims if ref in leading_factors]
+            followers = [ref for ref in same_size if _size_in(grown, ref) == 2 * size]
+            pattern = pattern.with_dims(dict.fromkeys(followers, (name,)))
+    return pattern
+
+
+def _dims_that_end_in_a_number(
+    pattern: DraftPattern, in_size_arguments: Collection[str | int]
+) -> dict[int, dict[DimRef, Factors]]:
+    """Return by number the tensor dims whose last factor it is, each with its other factors.
+
+    That leaves out 1, and the size of blocks whose number no size argument holds.
+    """
+    sample = pattern.sample
+    dims_by_size: dict[int, dict[DimRef, Factors]] = {}
+    for owner, shape in shapes_of(sample).items():
+        if owner not in sample.tensors and owner not in sample.expected:
+            continue
+        for dim, size in enumerate(shape):
+            ref = DimRef(owner, dim)
+            *leading, last = pattern.dims.get(ref, (size,))
+            is_fixed_block = bool(leading) and leading[-1] not in in_size_arguments
+            if isinstance(last, int) and last > 1 and not is_fixed_block:
+                dims_by_size.setdefault(last, {})[ref] = tuple(leading)
+    return dims_by_size
+
+
+def _preferred_name(dim: int, ndim: int) -> str:
+    """Return the name that a person would give the dim, or "" if any will do."""
+    if dim == ndim - 1:
+        return "d"
+    if dim == 0:
+        return "b"
+    return ""
+
+
+def _size_in(sample: Sample, ref: DimRef) -> int | None:
+    shape = shapes_of(sample).get(ref.owner, ())
+    return shape[ref.dim] if ref.dim < len(shape) else None
+
+
+def _reference_branches_on(pattern: DraftPattern, name: str) -> bool:
+    """Whether the reference takes other steps when a dim is huge, though not when it is doubled.
+
+    A reference that loops over the dim takes other steps in both cases. That is no branch, and the
+    sample with the doubled dim has tested it.
+    """
+    sample = pattern.sample
+    under_test = sample.under_test
+    reference = under_test.reference
+    if reference is None or not pattern.split:
+        return False
+    on_cpu = sample.signature.map_tensors(fresh, under_test.to_device("cpu", sample.arguments))
+    baseline = Trace(reference, sample.signature, on_cpu)
+    on_meta = under_test.to_device("meta", on_cpu)
+
+    def step_names(factor: int) -> list[str]:
+        call = pattern.resized_arguments({name: pattern.sizes[name] * factor}, on_meta)
+        return [step.name for step in Trace(reference, sample.signature, call, baseline).steps]
+
+    with caught():  # a tensor that has the dim twice may be too large even for the meta device
+        original, doubled, huge = step_names(1), step_names(2), step_names(2**20)
+        return original == doubled and doubled != huge
     return False
 
 
-def _with_names(pattern_draft: DraftPattern) -> DraftPattern:
-    """Name the sizes that may vary. Equal sizes are one dim, unless a tensor has two of them.
-
-    A block's size is fixed, unless an argument counts the blocks.
-    """
-    counted = [
-        f[0]
-        for name in pattern_draft.size_arguments
-        for f in pattern_draft.factors(name)
-        if not f[1:]
-    ]
-    has_blocks = any(
-        isinstance(f[-1], int) and f[-2] not in counted for f in pattern_draft.dims.values()
-    )
-    numbers, shapes = _numbers(pattern_draft, counted), shapes_of(pattern_draft.sample)
-    plain = [site for sites in numbers.values() for site, rest in sites.items() if not rest]
-    results = [site for site in plain if site.holder not in pattern_draft.sample.tensors]
-    pattern_draft = pattern_draft.plus(dict.fromkeys(results, (ANY,)), {})
-    for size, sites in numbers.items():
-        own = [site for site in sites if site not in results]
-        if not (inputs := [site for site in own if site.holder in pattern_draft.sample.tensors]):
-            continue
-        first, axis = inputs[0]
-        name = pattern_draft.new_name("d" if axis == len(shapes[first]) - 1 else "b" * (axis == 0))
-        named = pattern_draft.plus({site: (*sites[site], name) for site in own}, {name: size})
-        grown = named.resized({name: 2 * size})
-        if (has_blocks if grown is None else not _holds(named, grown)) or _branches(named, name):
-            continue
-        if len({site.holder for site in inputs}) < len(inputs) and not any(sites.values()):
-            for site in inputs:
-                pattern_draft = pattern_draft.plus(
-                    {site: (name := pattern_draft.new_name(),)}, {name: size}
-                )
-            continue
-        after = shapes_of(grown) if grown else {}
-        follow = [s for s in results if after.get(s.holder, ())[s.axis :][:1] == (2 * size,)]
-        pattern_draft = named.plus({site: (name,) for site in follow if site in sites}, {})
-    return pattern_draft
+# Dims that broadcast
 
 
-def _with_broadcasts(pattern_draft: DraftPattern) -> DraftPattern:
-    """A dim of 1 may take the size of the dim that faces it in the tensor with the most dims."""
-    tensors = pattern_draft.sample.tensors
-    widest = pattern_draft.factors(
-        max(tensors, key=lambda n: (tensors[n].ndim, tensors[n].numel()))
-    )
-    ones: dict[str, dict[DimRef, Factors]] = {}
+def _allow_broadcasts(pattern: DraftPattern) -> DraftPattern:
+    """Write `#b` for a dim of 1 that broadcasts against `b`, if the rules hold at either size."""
+    for dims in _broadcast_candidates(pattern).values():
+        broadcasting = pattern.with_dims(dims)
+        all_full_size = broadcasting.resized({})
+        if all_full_size is None or not _holds(broadcasting, all_full_size, with_harsher_data=True):
+            continue
+        # One tensor may also have the full size while the others keep their 1.
+        if len(dims) > 1:
+            mixed = (pattern.with_dims({ref: dims[ref]}).resized({}) for ref in dims)
+            if not all(sample is None or _holds(broadcasting, sample) for sample in mixed):
+                continue
+        pattern = broadcasting
+    return pattern
+
+
+def _broadcast_candidates(pattern: DraftPattern) -> dict[str, dict[DimRef, Factors]]:
+    """Return for each split dim of the largest input the dims of 1 that broadcast against it."""
+    tensors = pattern.sample.tensors
+    largest = max(tensors, key=lambda name: (tensors[name].ndim, tensors[name].numel()))
+    largest_dims = pattern.factors(largest)
+    candidates: dict[str, dict[DimRef, Factors]] = {}
     for name, tensor in tensors.items():
-        for d, facing in enumerate(widest[len(widest) - tensor.ndim :]):
-            if tensor.shape[d] == 1 and facing[0] in pattern_draft.split and not facing[1:]:
-                ones.setdefault(str(facing[0]), {})[DimRef(name, d)] = (f"#{facing[0]}",)
-    for dims in ones.values():
-        wider = pattern_draft.plus(dims, {})
-        if (full := wider.resized({})) is None or not _holds(wider, full, with_harsher_data=True):
+        trailing_dims = largest_dims[len(largest_dims) - tensor.ndim :]
+        for dim, factors in enumerate(trailing_dims):
+            if tensor.shape[dim] == 1 and len(factors) == 1 and factors[0] in pattern.split:
+                split_name = str(factors[0])
+                candidates.setdefault(split_name, {})[DimRef(name, dim)] = (f"#{split_name}",)
+    return candidates
+
+
+# Any number of leading dims
+
+
+def _merge_leading_dims(pattern: DraftPattern) -> DraftPattern:
+    """Turn leading split dims such as `b s` into the run `*b`, if other ndims pass the tests."""
+    for names in _run_candidates(pattern):
+        run = f"*{names[0]}"
+        merged = _with_run(pattern, names)
+        # The run gets one dim more than in the sample, and neighbouring dims get different sizes.
+        longer = merged.resized({run: (4, *(2 + i % 2 for i in range(len(names))))})
+        if longer is None or not _holds(merged, longer, with_harsher_data=True):
             continue
-        mixed = (
-            pattern_draft.plus({site: dims[site]}, {}).resized({}) for site in dims if len(dims) > 1
-        )
-        if all(sample is None or _holds(wider, sample) for sample in mixed):
-            pattern_draft = wider
-    return pattern_draft
+        shorter = (merged.resized({run: (5, 4, 3, 2)[:ndim]}) for ndim in range(len(names)))
+        if all(sample is None or _holds(merged, sample) for sample in shorter):
+            return merged
+    return pattern
 
 
-def _runs(pattern_draft: DraftPattern) -> Iterator[tuple[str, ...]]:
-    """Yield the split dims that lead every tensor that has one of them, the longest row first."""
-    holders = [*dict.fromkeys(site.holder for site in pattern_draft.dims)]
-    shapes = [pattern_draft.factors(holder) for holder in holders]
-    first = pattern_draft.factors(next(iter(pattern_draft.sample.tensors)))
-    for length in range(len(first), 0, -1):
-        names = tuple(str(factors[0]) for factors in first[:length])
-        words = [
-            {(label, w) for label, dim, w in pattern_draft.reductions if dim == name}
-            for name in names
-        ]
-        having = [s for s in shapes if any(str(f).lstrip("#") in names for dim in s for f in dim)]
-        leads = all(shape[:length] == [(name,) for name in names] for shape in having)
-        if leads and set(names) <= set(pattern_draft.split) and all(w == words[0] for w in words):
+def _run_candidates(pattern: DraftPattern) -> Iterator[tuple[str, ...]]:
+    """Yield the names of the first input's leading dims that could form a run, the most first.
+
+    They must all split, with the same reductions. A tensor that has one must start with them all.
+    """
+    owners = dict.fromkeys(ref.owner for ref in pattern.dims)
+    shapes = [pattern.factors(owner) for owner in owners]
+    first_input = pattern.factors(next(iter(pattern.sample.tensors)))
+
+    def reductions_of(name: str) -> set[tuple[str, str]]:
+        return {(r.label, r.word) for r in pattern.reductions if r.dim_name == name}
+
+    def names_in(shape: list[Factors]) -> set[str]:
+        return {str(factor).lstrip("#") for factors in shape for factor in factors}
+
+    for length in range(len(first_input), 0, -1):
+        names = tuple(str(factors[0]) for factors in first_input[:length])
+        if not set(names) <= set(pattern.split):
+            continue
+        if any(reductions_of(name) != reductions_of(names[0]) for name in names):
+            continue
+        as_leading_dims = [(name,) for name in names]
+        if all(
+            shape[:length] == as_leading_dims for shape in shapes if names_in(shape) & set(names)
+        ):
             yield names
 
 
-def _with_run(pattern_draft: DraftPattern) -> DraftPattern:
-    for names in _runs(pattern_draft):
-        name, *rest = names
-        dims = {
-            s: (f"*{name}",) * (f == (name,))
-            for s, f in pattern_draft.dims.items()
-            if f[0] in names
-        }
-        run = replace(
-            pattern_draft.plus(dims, {f"*{name}": ()}),
-            split=tuple(other for other in pattern_draft.split if other not in rest),
-            reductions=tuple(how for how in pattern_draft.reductions if how[1] not in rest),
-        )
-        more = run.resized({f"*{name}": (4, *(2 + n % 2 for n in range(len(names))))})
-        if more is None or not _holds(run, more, with_harsher_data=True):
-            continue
-        fewer = (run.resized({f"*{name}": (5, 4, 3, 2)[:n]}) for n in range(len(names)))
-        if all(sample is None or _holds(run, sample) for sample in fewer):
-            return run
-    return pattern_draft
+def _with_run(pattern: DraftPattern, names: tuple[str, ...]) -> DraftPattern:
+    """Replace these dims by one run, which takes the first one's name."""
+    first, *others = names
+    dims: dict[DimRef, Factors] = {}
+    for ref, factors in pattern.dims.items():
+        if factors == (first,):
+            dims[ref] = (f"*{first}",)
+        elif factors[0] in names:
+            dims[ref] = ()
+    return replace(
+        pattern.with_dims(dims),
+        split=tuple(name for name in pattern.split if name not in others),
+        reductions=tuple(r for r in pattern.reductions if r.dim_name not in others),
+    )

@@ -1,190 +1,278 @@
-"""Find the dims of a bare op that split.
+"""Find the dims that split, for an op that has no spec.
 
-Changing the last slice of a dim shows which dims of the results follow it. That proposes which
-dims belong together, and the prover decides.
+Changing the last slice of an input's dim shows which dims of the results follow it. Input dims that
+the same result dims follow are likely one dim of the pattern. That only proposes candidates: a
+candidate is kept if its rule passes the tests of `Trial`.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from ..._errors import ShardingError, SpecError
+from ..._notation.binding import Factors
 from ..._notation.parser import parse
 from ..._notation.pattern import item_name
 from ..._notation.signature import set_item
-from .advice import with_split
+from .advice import try_split
 from .compare import gaps
-from .draft_pattern import DimRef, DraftPattern, Factors, shapes_of
+from .draft_pattern import DimRef, DraftPattern, Reduction, shapes_of
 from .sample_call import Sample
 from .trials import Trial
 
-_MOST_TRIES = 16  # for each dim
+#: For each input dim, so many groups of dims are ranked, and so many of the best are tried.
+_MAX_GROUPS_RANKED = 4096
+_MAX_GROUPS_TRIED = 16
 
 
 def index_inputs(sample: Sample) -> list[str]:
-    return [n for n, t in sample.tensors.items() if t.dtype in (torch.int32, torch.int64)]
+    """Return the names of the inputs whose dtype can hold indices."""
+    return [name for name, t in sample.tensors.items() if t.dtype in (torch.int32, torch.int64)]
 
 
 def find_splits(sample: Sample) -> DraftPattern:
-    """Without a reference, a dim must be one of each integer input's, which could else index it."""
-    pattern_draft, shapes = DraftPattern(sample, {}, {}), shapes_of(sample)
-    needed = set() if sample.under_test.reference else set(index_inputs(sample))
-    sites = [DimRef(n, d) for n in sample.tensors for d, size in enumerate(shapes[n]) if size > 1]
-    follows = {site: _followers(sample, site) for site in sites}
+    """Return a pattern that names the dims that split. All other dims keep the sample's sizes."""
+    shapes = shapes_of(sample)
+    # An integer input may index a dim that it does not have, and the sample's values may not show
+    # it. So without a reference, only dims that all such inputs have are split.
+    must_have_dim = set() if sample.under_test.reference else set(index_inputs(sample))
+    input_dims = [
+        DimRef(name, dim)
+        for name in sample.tensors
+        for dim, size in enumerate(shapes[name])
+        if size > 1
+    ]
+    followers = {ref: _result_dims_that_follow(sample, ref) for ref in input_dims}
+
+    pattern = DraftPattern(sample, {}, {})
     tried: set[frozenset[DimRef]] = set()
-    for seed in sorted(sites, key=lambda site: not follows[site]):
-        free = {site: found for site, found in follows.items() if site not in pattern_draft.dims}
-        for group in _groups(pattern_draft, seed, free) if seed in free else ():
-            if group not in tried and needed <= {site.holder for site in group}:
-                tried.add(group)
-                if found := _with_dim(pattern_draft, group):
-                    pattern_draft = found
-                    break
-    return pattern_draft
+    # Dims that some result follows go first.
+    for start in sorted(input_dims, key=lambda ref: not followers[ref]):
+        if start in pattern.dims:
+            continue
+        for group in _candidate_groups(pattern, start, followers):
+            if group in tried or not must_have_dim <= {ref.owner for ref in group}:
+                continue
+            tried.add(group)
+            extended = _with_split_dim(pattern, group)
+            if extended is not None:
+                pattern = extended
+                break
+    return pattern
 
 
-def _followers(sample: Sample, site: DimRef) -> set[DimRef] | None:
-    """Return the results' dims that change only at their end when this dim's last slice does.
+def _result_dims_that_follow(sample: Sample, ref: DimRef) -> set[DimRef]:
+    """Change the last slice of an input's dim, and return the result dims that keep their first.
 
-    None if nothing changes, or nothing can be told.
+    Only results that change at all count. So the set is empty for an input that is not a float,
+    which is left as it is.
     """
     arguments = dict(sample.arguments)
     for name, index, tensor in sample.signature.each_tensor(sample.arguments):
-        if item_name(name, index) == site.holder and tensor.is_floating_point():
-            values = tensor.detach().to(torch.float64, copy=True)
-            last = values.select(site.axis, -1)
-            last += (1 + torch.rand(last.shape, device="cpu").to(last)) * (
-                1 + values.abs().nan_to_num(0, 0).max()
-            )
-            set_item(
-                arguments, name, index, values.to(tensor.dtype).requires_grad_(tensor.requires_grad)
-            )
-    other, found = sample.with_arguments(arguments), None
-    for key, new in other.expected.items() if other else ():
+        if item_name(name, index) == ref.owner and tensor.is_floating_point():
+            set_item(arguments, name, index, _with_last_slice_raised(tensor, ref.dim))
+    changed = sample.with_arguments(arguments)
+    if changed is None:
+        return set()
+
+    followers = set()
+    for key, new in changed.expected.items():
         old = sample.expected.get(key)
-        is_alike = isinstance(old, Tensor) and isinstance(new, Tensor) and old.shape == new.shape
-        if is_alike and (moved := gaps(new, sample.expected[key]) > 0).any():
-            ends = {DimRef(key, d) for d in range(new.ndim) if not moved.select(d, 0).any()}
-            found = (found or set()) | ends
-    return found
+        if not (isinstance(old, Tensor) and isinstance(new, Tensor) and old.shape == new.shape):
+            continue
+        moved = gaps(new, old) > 0
+        if not moved.any():
+            continue
+        for dim in range(new.ndim):
+            if not moved.select(dim, 0).any():
+                followers.add(DimRef(key, dim))
+    return followers
 
 
-def _groups(
-    pattern_draft: DraftPattern, seed: DimRef, follows: Mapping[DimRef, set[DimRef] | None]
+def _with_last_slice_raised(tensor: Tensor, dim: int) -> Tensor:
+    """Add more than the tensor's largest magnitude to its last slice, so that a result shows it."""
+    values = tensor.detach().to(torch.float64, copy=True)
+    largest = values.abs().nan_to_num(nan=0, posinf=0).max()
+    last = values.select(dim, -1)
+    last += (1 + torch.rand(last.shape, device="cpu").to(last)) * (1 + largest)
+    return values.to(tensor.dtype).requires_grad_(tensor.requires_grad)
+
+
+def _candidate_groups(
+    pattern: DraftPattern, start: DimRef, followers: Mapping[DimRef, set[DimRef]]
 ) -> Iterator[frozenset[DimRef]]:
-    """Yield the sets of dims that may be one with `seed`, the likeliest first."""
-    shapes, own = shapes_of(pattern_draft.sample), follows[seed] or set()
-    size = shapes[seed.holder][seed.axis]
-    choices: list[Sequence[DimRef | None]] = []
-    for holder, shape in shapes.items():
-        if not isinstance(holder, str) or holder == seed.holder:
-            continue
-        sites = [DimRef(holder, d) for d, n in enumerate(shape) if n > 1 and math.gcd(n, size) > 1]
-        sites = [site for site in sites if site not in pattern_draft.dims]
-        equal = [site for site in sites if shape[site.axis] == size]
-        packed = [s for s in sites if size % shape[s.axis] == 0 or shape[s.axis] % size == 0]
-        linked = [site for site in sites if own & (follows.get(site) or set())]
-        if linked:
-            choices.append([site for site in linked if site in equal] or [*linked, None])
-        elif holder in pattern_draft.sample.tensors:
-            unknown = [site for site in packed if not follows[site] and site not in equal]
-            choices.append([*equal, None, *unknown])
-        else:
-            choices.append([None, *packed])
-    ranked = itertools.islice(itertools.product(*(enumerate(c) for c in choices)), 4096)
-    for picks in sorted(ranked, key=lambda picks: sum(n for n, _ in picks))[:_MOST_TRIES]:
-        yield frozenset([seed, *(site for _, site in picks if site)])
+    """Yield sets of dims that may split together with `start`, the likeliest first.
+
+    A set has at most one dim of each argument.
+    """
+    choices = [
+        _candidate_dims(pattern, start, owner, followers)
+        for owner in shapes_of(pattern.sample)
+        if isinstance(owner, str) and owner != start.owner
+    ]
+    # A combination is a position in each list of choices. Those near the lists' heads are likelier.
+    all_combinations = itertools.product(*(range(len(choice)) for choice in choices))
+    combinations = sorted(itertools.islice(all_combinations, _MAX_GROUPS_RANKED), key=sum)
+    for positions in combinations[:_MAX_GROUPS_TRIED]:
+        chosen = [choice[i] for choice, i in zip(choices, positions, strict=True)]
+        yield frozenset([start, *(ref for ref in chosen if ref is not None)])
 
 
-def _with_dim(pattern_draft: DraftPattern, group: frozenset[DimRef]) -> DraftPattern | None:
-    """Find the finest way in which these dims split together: plain, packed, or in blocks."""
-    shapes = shapes_of(pattern_draft.sample)
-    size = {site: shapes[site.holder][site.axis] for site in group}
-    if (results := _results_that_follow(pattern_draft.sample, size)) is None:
-        return None
-    if not pattern_draft.dims.keys().isdisjoint(results):
-        return None
-    size |= results
-    seed, longest = min(group, key=lambda site: list(shapes).index(site.holder)), max(size.values())
-    for blocks in (1, 2, 3):
-        lead = {site: blocks if n == longest else 1 for site, n in size.items()}
-        most = math.gcd(*(n // lead[site] for site, n in size.items()))
-        if most < 2 or longest % blocks:
+def _candidate_dims(
+    pattern: DraftPattern, start: DimRef, owner: str, followers: Mapping[DimRef, set[DimRef]]
+) -> list[DimRef | None]:
+    """Return the dims of one argument that may split with `start`, the likeliest first.
+
+    None stands for the choice that the argument stays whole.
+    """
+    shapes = shapes_of(pattern.sample)
+    start_size = shapes[start.owner][start.dim]
+    same_size = []
+    packed = []  # one of the two sizes is a multiple of the other
+    linked = []  # a result dim follows both
+    for dim, size in enumerate(shapes[owner]):
+        ref = DimRef(owner, dim)
+        if size < 2 or math.gcd(size, start_size) == 1 or ref in pattern.dims:
             continue
-        counts, found = [n for n in range(2, min(most, 65)) if most % n == 0], None
-        for count in (most, *counts):
-            is_last = seed.axis == len(shapes[seed.holder]) - 1 > 0
-            wanted = (
-                "h"
-                if blocks > 1
-                else "n"
-                if count < longest
-                else "d" * is_last or "b" * (seed.axis == 0)
-            )
-            name = pattern_draft.new_name(wanted)
-            dims: dict[DimRef, Factors] = {
-                site: tuple(f for f in (lead[site], name, n // lead[site] // count) if f != 1)
-                for site, n in size.items()
-            }
-            better = _proven(pattern_draft.plus(dims, {name: count}), dims, name)
-            found = better or found
-            if (better and count == most) or (not found and count < most):
-                break
-        if found:
-            return found
+        if size == start_size:
+            same_size.append(ref)
+        if start_size % size == 0 or size % start_size == 0:
+            packed.append(ref)
+        if followers[start] & followers.get(ref, set()):
+            linked.append(ref)
+
+    if linked:
+        best: list[DimRef | None] = [ref for ref in linked if ref in same_size]
+        return best or [*linked, None]
+    if owner in pattern.sample.tensors:
+        without_followers = [ref for ref in packed if not followers[ref] and ref not in same_size]
+        return [*same_size, None, *without_followers]
+    return [None, *packed]  # an int argument, which most often is no size
+
+
+def _with_split_dim(pattern: DraftPattern, group: frozenset[DimRef]) -> DraftPattern | None:
+    """Give a group of dims a name that splits, as finely as possible. Return None if none does.
+
+    Each dim is written as `(parts name block)`, without the factors that are 1. `parts` is 2 for
+    the two halves of a GLU's input, or 3 for a packed QKV. A block is never split.
+    """
+    shapes = shapes_of(pattern.sample)
+    sizes = {ref: shapes[ref.owner][ref.dim] for ref in group}
+    output_sizes = _output_dims_that_shrink(pattern.sample, sizes)
+    if output_sizes is None or any(ref in pattern.dims for ref in output_sizes):
+        return None
+    sizes |= output_sizes
+
+    owners = list(shapes)
+    first = min(group, key=lambda ref: owners.index(ref.owner))
+    for parts in (1, 2, 3):
+        if max(sizes.values()) % parts != 0:
+            continue
+        extended = _finest_split(pattern, sizes, first, parts)
+        if extended is not None:
+            return extended
     return None
 
 
-def _results_that_follow(sample: Sample, size: Mapping[DimRef, int]) -> dict[DimRef, int] | None:
-    """Run one shard, and return the results' dims that shrink as it does."""
-    common = math.gcd(*size.values())
-    for parts in [n for n in range(2, common + 1) if common % n == 0][:4]:
-        pattern_draft = DraftPattern(
-            sample, {site: ("n", n // parts) for site, n in size.items()}, {}
-        )
-        if shard := pattern_draft.resized({"n": 1}):
+def _finest_split(
+    pattern: DraftPattern, sizes: Mapping[DimRef, int], first: DimRef, parts: int
+) -> DraftPattern | None:
+    """Find the most blocks into which these dims split, if the longest have so many `parts`."""
+    longest = max(sizes.values())
+    parts_of = {ref: parts if size == longest else 1 for ref, size in sizes.items()}
+    most_blocks = math.gcd(*(size // parts_of[ref] for ref, size in sizes.items()))
+    if most_blocks < 2:
+        return None
+
+    def try_blocks(num_blocks: int) -> DraftPattern | None:
+        name = pattern.new_name(_preferred_name(pattern, first, parts, num_blocks < longest))
+        dims: dict[DimRef, Factors] = {}
+        for ref, size in sizes.items():
+            factors = (parts_of[ref], name, size // parts_of[ref] // num_blocks)
+            dims[ref] = tuple(factor for factor in factors if factor != 1)
+        return _if_it_splits(pattern.with_dims(dims, {name: num_blocks}), dims, name)
+
+    finest = try_blocks(most_blocks)
+    if finest is not None:
+        return finest
+    for num_blocks in range(2, min(most_blocks, 65)):
+        if most_blocks % num_blocks != 0:
+            continue
+        finer = try_blocks(num_blocks)
+        if finer is not None:
+            finest = finer
+        elif finest is None:  # not even the largest blocks split
+            break
+    return finest
+
+
+def _preferred_name(pattern: DraftPattern, first: DimRef, parts: int, has_blocks: bool) -> str:
+    """Return the name that a person would give the dim, or "" if any will do."""
+    if parts > 1:
+        return "h"
+    if has_blocks:
+        return "n"
+    if first.dim == 0:
+        return "b"
+    if first.dim == len(shapes_of(pattern.sample)[first.owner]) - 1:
+        return "d"
+    return ""
+
+
+def _output_dims_that_shrink(
+    sample: Sample, sizes: Mapping[DimRef, int]
+) -> dict[DimRef, int] | None:
+    """Run the op with these dims shortened. Return the full size of each output dim that shrinks.
+
+    Return None if the op refuses that, or if an output does not shrink as a shard would.
+    """
+    common_divisor = math.gcd(*sizes.values())
+    divisors = [n for n in range(2, common_divisor + 1) if common_divisor % n == 0]
+    for num_shards in divisors[:4]:
+        dims = {ref: ("n", size // num_shards) for ref, size in sizes.items()}
+        shard = DraftPattern(sample, dims, {}).resized({"n": 1})
+        if shard is not None:
             break
     else:
         return None
-    found: dict[DimRef, int] = {}
-    local = shapes_of(shard)
+
+    output_sizes = {}
+    local_shapes = shapes_of(shard)
     for key, shape in shapes_of(sample).items():
         if isinstance(key, str):
             continue
-        if len(local.get(key, ())) != len(shape):
+        local_shape = local_shapes.get(key, ())
+        if len(local_shape) != len(shape):
             return None
-        shrunk = [d for d, n in enumerate(shape) if n != local[key][d]]
-        if shrunk[1:] or any(shape[d] != parts * local[key][d] for d in shrunk):
+        shrunk = [dim for dim, size in enumerate(shape) if size != local_shape[dim]]
+        if len(shrunk) > 1:
             return None
-        found |= {DimRef(key, d): shape[d] for d in shrunk}
-    return found
+        for dim in shrunk:
+            if shape[dim] != num_shards * local_shape[dim]:
+                return None
+            output_sizes[DimRef(key, dim)] = shape[dim]
+    return output_sizes
 
 
-def _proven(
-    pattern_draft: DraftPattern, dims: Mapping[DimRef, Factors], name: str
+def _if_it_splits(
+    pattern: DraftPattern, dims: Mapping[DimRef, Factors], name: str
 ) -> DraftPattern | None:
+    """Test the split of one name. If it holds, add it to the pattern with its reductions."""
+    only_this_dim = DraftPattern(pattern.sample, dims, {})
     try:
-        advice = with_split(
-            Trial(pattern_draft.sample, DraftPattern(pattern_draft.sample, dims, {}).form()), name
-        )
+        advice = try_split(Trial(pattern.sample, only_this_dim.form()), name)
     except (SpecError, ShardingError):
         return None
     if advice is None:
         return None
-    pattern = parse(advice.form.pattern)
-    reductions = [
-        (o.label, name, word)
-        for o in (*pattern.inputs, *pattern.outputs)
-        for _, word in o.reductions
-    ]
-    return replace(
-        pattern_draft,
-        split=(*pattern_draft.split, name),
-        reductions=(*pattern_draft.reductions, *reductions),
-    )
+    advised = parse(advice.form.pattern)
+    reductions = list(pattern.reductions)
+    for operand in (*advised.inputs, *advised.outputs):
+        reductions += [Reduction(operand.label, name, word) for _, word in operand.reductions]
+    return replace(pattern, split=(*pattern.split, name), reductions=tuple(reductions))

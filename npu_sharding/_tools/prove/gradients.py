@@ -1,13 +1,12 @@
-"""The gradients' part of `check`.
+"""Compare the gradients through a plan's shards, or through the reference, with the op's own.
 
-On DTensors an op's derivative runs on DTensors too, so each op in it needs a rule, and `check`
-proves those that have a spec. It also differentiates through the shards of each plan.
+On DTensors an op's derivative runs on DTensors too, so each op that it calls needs a rule.
+`BackwardRecorder` notes those calls for `check`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -17,133 +16,209 @@ from ..._errors import SpecError
 from ..._notation.pattern import item_name
 from ..._notation.signature import Arguments, set_item
 from ..._planning.plan import Plan
-from .compare import compare
+from .compare import Difference, compare, is_wide_float
 from .findings import Failure, Report, caught
 from .sample_call import Sample
 from .simulate import Results, Simulation, results_of
 from .tolerance import gradient_tolerance
 from .tracing import tensors_in
-from .trials import failure
+from .trials import plan_failure
 
 
 class BackwardRecorder(ops.DispatchMode):
-    """Notes the custom ops that a derivative calls, and the tensors that it makes from nothing."""
+    """Watches a backward pass on plain tensors for what would fail on DTensors.
+
+    A tensor that the derivative makes from none of its inputs, as with `torch.ones(n)`, is plain
+    even when those are DTensors. DTensor refuses an op that mixes the two.
+
+    Attributes:
+        custom_op_calls: each call of an op from outside torch, with its arguments.
+        mixed_in_factory: the op that made a plain tensor which then met a would-be DTensor, such
+            as "aten::ones". Empty if there is none.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self.calls: list[tuple[ops.Op, Arguments]] = []
-        self.plain: dict[int, tuple[Tensor, str]] = {}
-        self.mixed = ""  # the op that made a plain tensor which then met a DTensor
+        self.custom_op_calls: list[tuple[ops.Op, Arguments]] = []
+        self.mixed_in_factory = ""
+        # By `id`: each such plain tensor, kept alive so that its id is not reused, and its factory.
+        self._plain: dict[int, tuple[Tensor, str]] = {}
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, inputs = func(*args, **(kwargs or {})), tensors_in((args, kwargs))
+    def __torch_dispatch__(
+        self,
+        func: ops.Op,
+        types: Sequence[type],
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        inputs = tensors_in((args, kwargs))
         if func.namespace not in ("aten", "prim", "profiler"):
             signature = ops.signature_of(func)
-            named = signature.name_arguments(args, kwargs or {})
-            self.calls.append((func, signature.defaults | named))
-        elif all(id(tensor) in self.plain for tensor in inputs):
-            maker = self.plain[id(inputs[0])][1] if inputs else func.name()
-            self.plain |= {id(tensor): (tensor, maker) for tensor in tensors_in(result)}
+            arguments = signature.defaults | signature.name_arguments(args, kwargs)
+            self.custom_op_calls.append((func, arguments))
+        elif all(id(tensor) in self._plain for tensor in inputs):
+            factory = self._factory_of(inputs[0]) if inputs else func.name()
+            for tensor in tensors_in(result):
+                self._plain[id(tensor)] = (tensor, factory)
         else:
-            self.meet(inputs)
+            self.note_use_with_dtensors(inputs)
         return result
 
-    def meet(self, tensors: list[Tensor]) -> None:
+    def note_use_with_dtensors(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
-            if id(tensor) in self.plain and tensor.numel() > 1:
-                self.mixed = self.plain[id(tensor)][1]
+            # DTensor accepts a plain tensor of one element, and takes it for replicated.
+            if id(tensor) in self._plain and tensor.numel() > 1:
+                self.mixed_in_factory = self._factory_of(tensor)
+
+    def _factory_of(self, tensor: Tensor) -> str:
+        return self._plain[id(tensor)][1]
 
 
 class Gradients:
-    """Raises if the op has no derivative. `is_required`: whether the sample itself requires one."""
+    """The gradients of a sample on whole tensors. The constructor raises if the op has none.
+
+    Attributes:
+        is_required: whether the user set `requires_grad` on an input, and so insists on gradients.
+        leaves: the inputs that are differentiated: those that require a gradient, or else all
+            floats.
+        arguments: the sample's arguments, with the leaves in them.
+        grad_outputs: a random incoming gradient for each differentiable result.
+        expected: the gradient of each leaf that gets one.
+        recorder: what the backward pass called.
+    """
 
     def __init__(self, sample: Sample) -> None:
-        self.sample, signature = sample, sample.signature
+        self.sample = sample
         self.is_required = any(tensor.requires_grad for tensor in sample.tensors.values())
-        self.arguments = signature.map_tensors(Tensor.detach, sample.arguments)
+        self.arguments = sample.signature.map_tensors(Tensor.detach, sample.arguments)
         self.leaves: dict[str, Tensor] = {}
-        for name, index, tensor in signature.each_tensor(sample.arguments):
-            is_float = tensor.is_floating_point() and tensor.itemsize > 1
-            if tensor.requires_grad or (is_float and not self.is_required):
-                self.leaves[item_name(name, index)] = leaf = tensor.detach().requires_grad_()
+        for name, index, tensor in sample.signature.each_tensor(sample.arguments):
+            if tensor.requires_grad or (is_wide_float(tensor) and not self.is_required):
+                leaf = tensor.detach().requires_grad_()
+                self.leaves[item_name(name, index)] = leaf
                 set_item(self.arguments, name, index, leaf)
-        results = self._run(sample.under_test.op)
-        outputs = {
-            k: v
-            for k, v in results.items()
-            if getattr(v, "requires_grad", False) and v.itemsize > 1
+
+        results = self._forward(sample.under_test.op)
+        outputs: Results = {
+            key: value
+            for key, value in results.items()
+            if getattr(value, "requires_grad", False) and value.itemsize > 1
         }
-        if any(v.grad_fn and "NotImplemented" in v.grad_fn.name() for v in outputs.values()):
-            raise NotImplementedError("no autograd formula is registered")
-        self.weights = {key: torch.randn(v.shape, device="cpu").to(v) for key, v in outputs.items()}
-        with BackwardRecorder() as self.recorder:
-            self.expected = self._of(outputs)
-        self.recorder.meet(list(self.expected.values()))
+        for output in outputs.values():
+            # torch gives an op without an autograd kernel a node that warns, or raises, later.
+            if output.grad_fn and "NotImplemented" in output.grad_fn.name():
+                raise NotImplementedError("no autograd formula is registered")
+        self.grad_outputs = {
+            key: torch.randn(output.shape, device="cpu").to(output)
+            for key, output in outputs.items()
+        }
+        self.recorder = BackwardRecorder()
+        with self.recorder:
+            self.expected = self._backward(outputs)
+        self.recorder.note_use_with_dtensors(list(self.expected.values()))
 
-    def _run(self, function: Callable[..., Any], device: Any = None) -> Results:
-        signature = self.sample.signature
-        copies = self.sample.under_test.mapped(lambda t: t.to(device, copy=True), self.arguments)
-        before = {name: t.grad_fn for name, t in self.sample.under_test.tensors(copies).items()}
-        results = results_of(signature, copies, function(**copies))
-        # A write that autograd does not record, as an optimizer's, has no derivative.
-        unrecorded = [n for n in before if n in results and results[n].grad_fn is before[n]]
-        return results | {name: results[name].detach() for name in unrecorded}
+    def _forward(self, function: Callable[..., object], device: str | None = None) -> Results:
+        """Call the op or its reference on copies of the leaves, which it may write to."""
+        under_test = self.sample.under_test
+        copies = under_test.map_tensors(lambda t: t.to(device, copy=True), self.arguments)
+        grad_fns = {name: tensor.grad_fn for name, tensor in under_test.tensors(copies).items()}
+        results = results_of(self.sample.signature, copies, function(**copies))
+        for name, grad_fn in grad_fns.items():
+            # A write that autograd does not record, such as an optimizer's, has no derivative.
+            if name in results and results[name].grad_fn is grad_fn:
+                results[name] = results[name].detach()
+        return results
 
-    def _of(self, results: Results) -> dict[str, Tensor]:
-        """Return the gradients that there are. A derivative may overwrite the ones that it gets."""
-        keys = [key for key in self.weights if results[key].requires_grad]
+    def _backward(self, results: Results) -> dict[str, Tensor]:
+        """Return the gradient of each leaf that gets one from these results."""
+        keys = [key for key in self.grad_outputs if results[key].requires_grad]
         if not keys:
             return {}
-        weights = [self.weights[key].to(results[key], copy=True) for key in keys]
-        outputs, leaves = [results[key] for key in keys], list(self.leaves.values())
-        found = torch.autograd.grad(outputs, leaves, weights, allow_unused=True)
-        return {name: g for name, g in zip(self.leaves, found, strict=True) if g is not None}
+        # They are copied, since a derivative may overwrite the gradients that it gets.
+        grad_outputs = [self.grad_outputs[key].to(results[key], copy=True) for key in keys]
+        outputs = [results[key] for key in keys]
+        leaves = list(self.leaves.values())
+        grads = torch.autograd.grad(outputs, leaves, grad_outputs, allow_unused=True)
+        by_name = zip(self.leaves, grads, strict=True)
+        return {name: grad for name, grad in by_name if grad is not None}
 
-    def _differences(self, found: dict[str, Tensor]) -> Iterator[tuple[str, str, int, float]]:
+    def _differences(self, grads: dict[str, Tensor]) -> Iterator[tuple[str, Difference]]:
+        """Yield each gradient that is not the expected one, with its name for a report."""
+        inputs = self.sample.tensors.values()
         for name, expected in self.expected.items():
-            actual = found[name] if name in found else torch.zeros_like(expected)
-            rtol = gradient_tolerance(expected, self.sample.tensors.values(), self.weights.values())
-            if not (d := compare(actual, expected, rtol)).ok:
-                yield str(d), f"the gradient of {name}", d.differing, d.absolute
+            actual = grads[name] if name in grads else torch.zeros_like(expected)
+            rtol = gradient_tolerance(expected, inputs, self.grad_outputs.values())
+            difference = compare(actual, expected, rtol)
+            if not difference.ok:
+                yield f"the gradient of {name}", difference
 
     def missing(self) -> Iterator[str]:
-        """Yield each input that gets no gradient, though a differentiable output follows it."""
-        sample = self.sample
-        for name in (name for name in self.leaves if self.weights and name not in self.expected):
-            other = sample.scaled([name], 1.25)
-            if other and not all(
-                sample.compare_result(k, other.expected[k]).ok for k in self.weights
+        """Yield each leaf that gets no gradient, though a differentiable result depends on it."""
+        if not self.grad_outputs:
+            return
+        for name in self.leaves:
+            if name in self.expected:
+                continue
+            scaled = self.sample.scaled([name], 1.25)
+            if scaled is None:
+                continue
+            if not all(
+                self.sample.compare_result(key, scaled.expected[key]).ok
+                for key in self.grad_outputs
             ):
                 yield name
 
-    def against(self, reference: Callable[..., Any]) -> list[Failure] | None:
-        """Hold the derivative against the reference's autograd. None if that cannot run."""
-        for device in (None, "cpu"):
+    def reference_failures(self, reference: Callable[..., object]) -> list[Failure] | None:
+        """Compare the derivative with autograd on the reference. Return None if that cannot run."""
+        for device in (None, "cpu"):  # a reference may not run on the sample's device
             with caught():
-                results = self._run(reference, device)
-                if not any(results[key].requires_grad for key in self.weights):
+                results = self._forward(reference, device)
+                if not any(results[key].requires_grad for key in self.grad_outputs):
                     return None
-                op, start = self.sample.signature.name, "the derivative is not the reference's"
                 return [
-                    Failure(op, f"{start}: {text}", output=name, differing=count, largest=largest)
-                    for text, name, count, largest in self._differences(self._of(results))
+                    Failure(
+                        self.sample.signature.name,
+                        f"the derivative is not the reference's: {difference}",
+                        output=name,
+                        differing=difference.differing,
+                        largest=difference.absolute,
+                    )
+                    for name, difference in self._differences(self._backward(results))
                 ]
         return None
 
     def applies_to(self, plan: Plan) -> bool:
-        """An op's bodies and kernels run below autograd, and a function's above it."""
-        is_below = self.sample.under_test.is_op and (plan.runs_body or plan.call.form.kernel)
-        return bool(self.weights) and not (is_below or plan.empty_shard_actions)
+        """Whether a backward pass through the simulated shards says anything about the plan.
+
+        An op's body and its `kernel=` run below autograd, so they are never differentiated. Those
+        of a function are. Plans with an empty shard are left out.
+        """
+        if not self.grad_outputs:
+            return False
+        if self.sample.under_test.is_op and (plan.runs_body or plan.call.form.kernel):
+            return False
+        return not plan.empty_shard_actions
 
     def failures(self, plan: Plan) -> list[Failure]:
+        """Differentiate through the shards of a plan, and return the gradients that are wrong."""
         with caught() as errors:
-            run = Simulation(self.sample.under_test.op, plan, self.arguments)
-            found = self._of({key: run.whole(key) for key in self.weights})
-            return [failure(plan, *difference) for difference in self._differences(found)]
-        return [failure(plan, f"the derivative raises {type(e).__name__}: {e}") for e in errors]
+            simulation = Simulation(self.sample.under_test.op, plan, self.arguments)
+            grads = self._backward({key: simulation.whole(key) for key in self.grad_outputs})
+            return [
+                plan_failure(plan, str(difference), name, difference.differing, difference.absolute)
+                for name, difference in self._differences(grads)
+            ]
+        (error,) = errors
+        return [plan_failure(plan, f"the derivative raises {type(error).__name__}: {error}")]
 
 
 def gradients_of(sample: Sample, report: Report) -> Gradients | None:
+    """Return the sample's gradients, or None if it has none. `report` gets what is wrong with them.
+
+    Most problems are failures only if an input has `requires_grad`, and notes otherwise.
+    """
     with caught() as errors:
         gradients = Gradients(sample)
         for name in gradients.missing():
@@ -154,6 +229,7 @@ def gradients_of(sample: Sample, report: Report) -> Gradients | None:
             else:
                 report.notes.append(problem)
         return gradients
+
     (error,) = errors
     reason = f"gradients were not checked: {error!r}"
     if isinstance(error, NotImplementedError) or "autograd formula" in str(error):

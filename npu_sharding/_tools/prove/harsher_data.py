@@ -1,6 +1,7 @@
-"""Other data in a sample's shapes, to trigger what the sample itself never does.
+"""Harsher data: other values in a sample's shapes, to reach code that the sample does not.
 
-An integer never leaves the range of its tensor, since a device may not survive a bad index.
+An integer stays between the least and the greatest value of its tensor, since an index out of
+range ends the process on a device. `_vary_integers` describes the one exception.
 """
 
 from __future__ import annotations
@@ -13,96 +14,141 @@ import torch
 from torch import Tensor
 
 Change = Callable[[Tensor], Tensor]
-#: Valid for a kernel that takes them, but a body may rely on the form of a mask or of an index.
-ODD_INTEGERS = "varied integers"
-_AT_BOTH_ENDS = {n: v for i, v in enumerate([torch.inf, torch.nan, -torch.inf]) for n in (i, ~i)}
+
+#: A kernel that accepts this data must be right on it. A body is not tried on it, since it may rely
+#: on the structure of a mask or of an index.
+VARIED_INTEGERS = "varied integers"
+
+#: Values by their position in the flattened tensor, so that the first and the last shard get each.
+_NON_FINITE_AT_BOTH_ENDS = {
+    0: torch.inf,
+    1: torch.nan,
+    2: -torch.inf,
+    -3: -torch.inf,
+    -2: torch.nan,
+    -1: torch.inf,
+}
 
 
-def changed(change: Change, tensor: Tensor) -> Tensor:
-    """Apply a change. It gets a CPU copy, of fp32 or wider if it is a float."""
-    is_narrow = tensor.is_floating_point() and tensor.itemsize < 4
-    values = tensor.detach().to("cpu", torch.float32 if is_narrow else None, copy=True)
-    with torch.device("cpu"):
-        values = change(values) if tensor.numel() else values
+def changes_for(tensors: Collection[Tensor]) -> Iterator[tuple[str, Change]]:
+    """Yield each way to make these tensors harsher, with the words for it in a report."""
+    if any(tensor.is_floating_point() for tensor in tensors):
+        yield "large values", _on_floats(lambda t: t * 2.0**6)
+        yield "large values", _on_floats(lambda t: t * 2.0**20)
+        yield "small values", _on_floats(lambda t: t * 2.0**-20)
+        yield "mixed signs and zeros", _on_floats(lambda t: t * torch.randint(-2, 3, t.shape))
+        yield "an Inf", _on_floats(partial(_set_elements, {-1: torch.inf}))
+        yield "a NaN", _on_floats(partial(_set_elements, {0: torch.nan}))
+        yield "many Infs and NaNs", _on_floats(partial(_set_elements, _NON_FINITE_AT_BOTH_ENDS))
+    if not all(tensor.is_floating_point() for tensor in tensors):
+        is_on_cpu = all(tensor.device.type == "cpu" for tensor in tensors)
+        yield "shuffled integers", _shuffle_integers
+        yield VARIED_INTEGERS, partial(_vary_integers, is_on_cpu=is_on_cpu, first_half=False)
+        if any(is_integer(tensor) and _is_constant(tensor) for tensor in tensors):
+            yield VARIED_INTEGERS, partial(_vary_integers, is_on_cpu=is_on_cpu, first_half=True)
+        yield VARIED_INTEGERS, _fill_with_max
+
+
+def apply_change(change: Change, tensor: Tensor) -> Tensor:
+    """Return a changed copy, with the tensor's dtype, device and `requires_grad`.
+
+    `change` gets a CPU copy that it may overwrite. A float of under 32 bits is upcast to fp32.
+    """
+    needs_fp32 = tensor.is_floating_point() and tensor.itemsize < 4
+    values = tensor.detach().to("cpu", torch.float32 if needs_fp32 else None, copy=True)
+    if tensor.numel() > 0:
+        with torch.device("cpu"):
+            values = change(values)
     return values.to(tensor).requires_grad_(tensor.requires_grad)
 
 
-def is_constant(tensor: Tensor) -> bool:
-    return tensor.numel() > 1 and bool((tensor == tensor.flatten()[0]).all())
+def add_noise_if_constant(tensor: Tensor) -> Tensor:
+    if tensor.is_floating_point() and _is_constant(tensor):
+        return tensor + torch.rand(tensor.shape)
+    return tensor
+
+
+def resample(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """Return a tensor of this shape, whose elements are drawn at random from the given one's."""
+    device = "meta" if tensor.is_meta else "cpu"
+    picks = torch.randint(tensor.numel(), (math.prod(shape),), device=device).to(tensor.device)
+    values = tensor.detach().flatten()[picks]
+    return values.view(tuple(shape)).requires_grad_(tensor.requires_grad)
 
 
 def is_integer(tensor: Tensor) -> bool:
     return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
 
 
-def on_floats(change: Change) -> Change:
-    return lambda t: change(t) if t.is_floating_point() else t
-
-
-def variants(tensors: Collection[Tensor]) -> Iterator[tuple[str, Change]]:
-    if any(tensor.is_floating_point() for tensor in tensors):
-        yield "large values", on_floats(lambda t: t * 2.0**6)
-        yield "large values", on_floats(lambda t: t * 2.0**20)
-        yield "small values", on_floats(lambda t: t * 2.0**-20)
-        yield "mixed signs and zeros", on_floats(lambda t: t * torch.randint(-2, 3, t.shape))
-        yield "an Inf", on_floats(partial(_planted, {-1: torch.inf}))
-        yield "a NaN", on_floats(partial(_planted, {0: torch.nan}))
-        yield "many Infs and NaNs", on_floats(partial(_planted, _AT_BOTH_ENDS))
-    if not all(tensor.is_floating_point() for tensor in tensors):
-        yield "shuffled integers", _shuffled
-        is_on_cpu = all(t.device.type == "cpu" for t in tensors)
-        yield ODD_INTEGERS, partial(_varied, is_on_cpu, False)
-        if any(is_integer(tensor) and is_constant(tensor) for tensor in tensors):
-            yield ODD_INTEGERS, partial(_varied, is_on_cpu, True)
-        yield ODD_INTEGERS, lambda t: t.fill_(t.max()) if may_repeat(t) else t
-
-
-def _planted(values: dict[int, float], tensor: Tensor) -> Tensor:
-    """A single value, such as a scale, is left alone: it would spoil every result."""
-    flat = tensor.flatten()
-    for place, value in values.items():
-        if 2 * max(place, ~place) + 1 < len(flat):
-            flat[place] = value
-    return flat.view(tensor.shape)
-
-
-def _may_move(tensor: Tensor) -> bool:
-    return is_integer(tensor) and not may_be_offsets(tensor)
-
-
 def may_be_offsets(tensor: Tensor) -> bool:
-    """Whether it is a sorted vector of integers. One of many zeros and ones is a mask."""
-    if not (is_integer(tensor) and tensor.ndim == 1):
+    """Whether it is a sorted vector of integers. Three or more zeros and ones count as a mask."""
+    if not is_integer(tensor) or tensor.ndim != 1:
         return False
     is_mask = len(tensor) > 2 and bool(((tensor == 0) | (tensor == 1)).all())
     return not is_mask and bool((tensor[1:] >= tensor[:-1]).all())
 
 
-def may_repeat(tensor: Tensor) -> bool:
-    """Distinct values may be a permutation, or slots to write to."""
-    return _may_move(tensor) and len(tensor.unique()) < tensor.numel()
+def may_repeat_values(tensor: Tensor) -> bool:
+    """Whether these integers may be drawn anew, with repeats.
+
+    Integers that are all distinct may not: they could be a permutation, or indices to write to.
+    """
+    return _may_reorder(tensor) and len(tensor.unique()) < tensor.numel()
 
 
-def _shuffled(tensor: Tensor) -> Tensor:
-    if not _may_move(tensor):
+def _may_reorder(tensor: Tensor) -> bool:
+    return is_integer(tensor) and not may_be_offsets(tensor)
+
+
+def _is_constant(tensor: Tensor) -> bool:
+    return tensor.numel() > 1 and bool((tensor == tensor.flatten()[0]).all())
+
+
+def _on_floats(change: Change) -> Change:
+    return lambda tensor: change(tensor) if tensor.is_floating_point() else tensor
+
+
+def _set_elements(values: dict[int, float], tensor: Tensor) -> Tensor:
+    """Write values at positions of the flattened tensor, each only within its own half.
+
+    So a tensor of one element, such as a scale, stays as it is. A NaN there would make every
+    result a NaN, and leave nothing to compare.
+    """
+    flat = tensor.flatten()
+    for position, value in values.items():
+        distance_from_end = position if position >= 0 else -position - 1
+        if distance_from_end < len(flat) // 2:
+            flat[position] = value
+    return flat.view(tensor.shape)
+
+
+def _shuffle_integers(tensor: Tensor) -> Tensor:
+    if not _may_reorder(tensor):
         return tensor
     return tensor.flatten()[torch.randperm(tensor.numel())].view(tensor.shape)
 
 
-def redrawn(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """Return a tensor of this shape, with values drawn from the given one."""
-    device = "meta" if tensor.is_meta else "cpu"
-    picks = torch.randint(tensor.numel(), (math.prod(shape),), device=device).to(tensor.device)
-    return tensor.detach().flatten()[picks].view(tuple(shape)).requires_grad_(tensor.requires_grad)
+def _vary_integers(tensor: Tensor, *, is_on_cpu: bool, first_half: bool) -> Tensor:
+    """Draw bools and repeating integers anew. Of a constant tensor, change one half by 1.
 
-
-def _varied(is_on_cpu: bool, in_front: bool, tensor: Tensor) -> Tensor:
-    """Half of a constant tensor changes. Only the CPU is trusted with a 1 where all were 0."""
+    A positive constant goes down, so it stays a valid index. Any other goes up, and only on the
+    CPU, where an index out of range raises an error.
+    """
     if tensor.dtype == torch.bool:
         return torch.rand(tensor.shape) < 0.5
-    if is_integer(tensor) and is_constant(tensor):
+    if is_integer(tensor) and _is_constant(tensor):
         flat = tensor.flatten()
-        half = flat[: len(flat) // 2] if in_front else flat[len(flat) // 2 :]
-        half += -1 if flat[0] > 0 else int(is_on_cpu)
+        middle = len(flat) // 2
+        half = flat[:middle] if first_half else flat[middle:]
+        if flat[0] > 0:
+            half -= 1
+        elif is_on_cpu:
+            half += 1
         return flat.view(tensor.shape)
-    return redrawn(tensor, tensor.shape) if may_repeat(tensor) else tensor
+    if may_repeat_values(tensor):
+        return resample(tensor, tensor.shape)
+    return tensor
+
+
+def _fill_with_max(tensor: Tensor) -> Tensor:
+    return tensor.fill_(tensor.max()) if may_repeat_values(tensor) else tensor

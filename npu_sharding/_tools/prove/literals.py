@@ -6,58 +6,81 @@ import enum
 import inspect
 import json
 import math
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 
-#: Where people take functions from. `F.gelu` itself names a private module.
+#: The public modules in which a function is looked up. Its own `__module__` may be a private one,
+#: as that of `F.gelu` is.
 _NAMESPACES = (torch.nn.functional, torch.nn, torch, math)
+_WRITTEN_BY_REPR = (int, complex, type(None), torch.dtype, torch.layout, torch.memory_format)
 
 
-def literal(value: Any) -> str | None:
-    """Return an expression for the value; None if it has none, as a lambda or a module has not."""
+def literal(value: object) -> str | None:
+    """Return an expression for a value, or None if there is none, as for a lambda or a module."""
     if isinstance(value, enum.Enum):
-        owner = literal(type(value))
-        return owner and f"{owner}.{value.name}"
-    if isinstance(value, (dict, list, tuple)):
-        return _container(value)
+        enum_name = literal(type(value))
+        return None if enum_name is None else f"{enum_name}.{value.name}"
+    if isinstance(value, dict):
+        return _dict_literal(value)
+    if isinstance(value, (list, tuple)):
+        return _sequence_literal(value)
     if isinstance(value, str):
-        return json.dumps(value)
+        return json.dumps(value)  # for double quotes
     if isinstance(value, float):
         return repr(float(value)) if math.isfinite(value) else f'float("{value}")'
     if isinstance(value, torch.device):
         return f'torch.device("{value}")'
-    if isinstance(
-        value, (int, complex, type(None), torch.dtype, torch.layout, torch.memory_format)
-    ):
+    if isinstance(value, _WRITTEN_BY_REPR):
         return repr(value)
-    return _name_of(value)
-
-
-def _container(value: dict[Any, Any] | list[Any] | tuple[Any, ...]) -> str | None:
-    leaves = [x for pair in value.items() for x in pair] if isinstance(value, dict) else value
-    words = [word for word in map(literal, leaves) if word is not None]
-    if len(words) < len(leaves):
+    if inspect.ismethod(value):  # its name would not say to which object it is bound
         return None
-    if isinstance(value, dict):
-        pairs = zip(words[::2], words[1::2], strict=True)
-        return "{" + ", ".join(f"{key}: {item}" for key, item in pairs) + "}"
-    if isinstance(value, list):
-        return f"[{', '.join(words)}]"
-    return f"({words[0]},)" if len(words) == 1 else f"({', '.join(words)})"
+    if callable(value) and (inspect.isroutine(value) or inspect.isclass(value)):
+        return _public_name(value) or own_name(value)
+    return None
 
 
-def _name_of(value: Any) -> str | None:
-    if inspect.ismethod(value) or not (inspect.isroutine(value) or inspect.isclass(value)):
+def _literals(values: Iterable[object]) -> list[str] | None:
+    """Return an expression for each value, or None if one of them has none."""
+    texts = []
+    for value in values:
+        text = literal(value)
+        if text is None:
+            return None
+        texts.append(text)
+    return texts
+
+
+def _dict_literal(mapping: Mapping[object, object]) -> str | None:
+    keys = _literals(mapping.keys())
+    values = _literals(mapping.values())
+    if keys is None or values is None:
         return None
-    name = value.__name__
+    items = [f"{key}: {value}" for key, value in zip(keys, values, strict=True)]
+    return "{" + ", ".join(items) + "}"
+
+
+def _sequence_literal(sequence: list[object] | tuple[object, ...]) -> str | None:
+    items = _literals(sequence)
+    if items is None:
+        return None
+    if isinstance(sequence, list):
+        return f"[{', '.join(items)}]"
+    if len(items) == 1:
+        return f"({items[0]},)"
+    return f"({', '.join(items)})"
+
+
+def _public_name(function: Callable[..., object]) -> str | None:
+    name = function.__name__
     for namespace in _NAMESPACES:
-        if vars(namespace).get(name) is value:
+        if vars(namespace).get(name) is function:
             return f"{namespace.__name__}.{name}"
-    return own_name(value)
+    return None
 
 
-def own_name(function: Any) -> str | None:
-    """Return what a function or a class is called in the file that defines it."""
-    name = getattr(function, "__qualname__", function.__name__).rpartition("<locals>.")[2]
+def own_name(function: Callable[..., object]) -> str | None:
+    """Return the name of a function or a class in its own scope, or None for a lambda."""
+    qualified_name = getattr(function, "__qualname__", function.__name__)
+    name = qualified_name.rpartition("<locals>.")[2]
     return name if all(part.isidentifier() for part in name.split(".")) else None

@@ -1,7 +1,7 @@
-"""Calls that a sample's pattern describes too: other sizes, other ranks, and optional tensors.
+"""Other calls that a sample's pattern describes: other sizes, other ndims, and optional tensors.
 
-Each function returns the arguments that change, or None if it cannot make them up. No dim gets
-shorter, so an index stays in range.
+Each `with_` function gives all arguments of the new call, or None if it cannot make them up. No dim
+that remains gets shorter, so the sample's indices stay in range.
 """
 
 from __future__ import annotations
@@ -13,194 +13,261 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..._notation.binding import Factors, Slot, expand_axes
 from ..._notation.checked import check_form
 from ..._notation.expansion import Slot, expand_axes
 from ..._notation.form import Form
 from ..._notation.pattern import ANY, Axis, Operand
-from ..._notation.rules import REPLICATE
 from ..._notation.signature import Arguments, get_item, set_item
 from . import harsher_data
 from .trials import Trial
 
-_MOST_NEW_ELEMENTS = 2**22
-_UNKNOWN_SIZE = 3
+#: No larger tensor is made up.
+_MAX_NEW_ELEMENTS = 2**22
+#: The first size that is tried for a dim that the sample does not have.
+_DEFAULT_SIZE = 3
+
+
+# Other sizes
 
 
 def equal_dims(trial: Trial) -> Iterator[tuple[str, list[str]]]:
-    """Yield each named dim that has the size of others, with those."""
-    sizes = {name: size for name, size in trial.binding.sizes.items() if name[0] != ANY}
+    """Yield each named dim that has the same size as others, with the names of those."""
+    sizes = {name: size for name, size in trial.binding.sizes.items() if not name.startswith(ANY)}
     for name, size in sizes.items():
-        if others := [other for other in sizes if other != name and sizes[other] == size]:
+        others = [other for other in sizes if other != name and sizes[other] == size]
+        if others:
             yield name, others
 
 
 def with_size(trial: Trial, dim: str, size: int) -> Arguments | None:
-    sizes, arguments = trial.binding.sizes | {dim: size}, trial.sample.arguments
-    call = trial.call((1,), ((REPLICATE,),) * len(trial.sample.tensors))
-    changed = arguments | call.size_arguments(sizes)
+    """Give a dim a larger size, in every tensor and size argument that has it."""
+    sizes = trial.binding.sizes | {dim: size}
+    call = trial.replicated_call()
+    arguments = trial.sample.arguments | call.size_arguments(sizes)
     for i, slot in enumerate(call.expanded.inputs):
-        tensor, shape = get_item(arguments, slot.key, slot.index), call.input_shape(i, sizes)
-        if list(tensor.shape) != shape:
-            if (grown := _refilled(tensor, shape)) is None:
-                return None
-            set_item(changed, slot.key, slot.index, grown)
-    return changed
+        tensor = get_item(trial.sample.arguments, slot.key, slot.index)
+        shape = call.input_shape(i, sizes)
+        if list(tensor.shape) == shape:
+            continue
+        grown = _grown(tensor, shape)
+        if grown is None:
+            return None
+        set_item(arguments, slot.key, slot.index, grown)
+    return arguments
+
+
+def _grown(tensor: Tensor, shape: Sequence[int]) -> Tensor | None:
+    """Return a tensor of this shape with values like the given one's, or None if it cannot."""
+    numel = math.prod(shape)
+    if numel == tensor.numel():
+        return tensor.detach().reshape(shape).requires_grad_(tensor.requires_grad)
+    if not 0 < tensor.numel() < numel <= _MAX_NEW_ELEMENTS:
+        return None
+    if harsher_data.is_integer(tensor) and not harsher_data.may_repeat_values(tensor):
+        return None
+    grown = harsher_data.resample(tensor, shape)
+    if tensor.is_floating_point() and 2 * len(tensor.detach().float().unique()) > tensor.numel():
+        # Most of the sample's values are distinct. Resampling repeats them, which would make ties
+        # in a maximum or a sort, so each is moved a little.
+        return harsher_data.apply_change(lambda t: t * (1 - torch.rand(t.shape) / 8), grown)
+    return grown
+
+
+# Runs with more or fewer dims
 
 
 def run_lengths(trial: Trial) -> dict[str, int]:
     """Return the number of dims in each named run. The items of a list may each have their own."""
-    return {name: n for name, n in trial.binding.expanded.runs.items() if name[0] != ANY}
+    runs = trial.binding.expanded.runs
+    return {name: length for name, length in runs.items() if not name.startswith(ANY)}
 
 
 def with_longer_run(trial: Trial, run: str, size: int) -> Arguments | None:
     """Put a dim of this size in front of the run."""
-    changed = _with_dim_arguments_shifted(trial, run, 1)
-    for slot, start, is_ones in _starts(trial, run):
-        value, new = get_item(changed, slot.key, slot.index), 1 if is_ones else size
-        if not isinstance(value, Tensor):
-            changed[slot.key] = [*value[:start], new, *value[start:]]
+    arguments = _with_dim_arguments_shifted(trial, run, 1)
+    for slot, position in _occurrences(trial, run):
+        value = get_item(arguments, slot.key, slot.index)
+        start = position.start
+        new_size = 1 if position.axis.kind == "ones" else size
+        if not isinstance(value, Tensor):  # a size argument
+            arguments[slot.key] = [*value[:start], new_size, *value[start:]]
             continue
-        shape = [*value.shape[:start], new, *value.shape[start:]]
-        if (grown := _refilled(value, shape)) is None:
+        grown = _grown(value, [*value.shape[:start], new_size, *value.shape[start:]])
+        if grown is None:
             return None
-        set_item(changed, slot.key, slot.index, grown)
-    return changed
+        set_item(arguments, slot.key, slot.index, grown)
+    return arguments
 
 
 def with_shorter_run(trial: Trial, run: str) -> Arguments:
-    """Keep the first slice of the run's first dim."""
-    changed = _with_dim_arguments_shifted(trial, run, -1)
-    for slot, start, _ in _starts(trial, run):
-        value = get_item(changed, slot.key, slot.index)
+    """Remove the run's first dim, by taking index 0 of it."""
+    arguments = _with_dim_arguments_shifted(trial, run, -1)
+    for slot, position in _occurrences(trial, run):
+        value = get_item(arguments, slot.key, slot.index)
+        start = position.start
         if isinstance(value, Tensor):
             first = value.detach().select(start, 0).clone(memory_format=torch.contiguous_format)
-            set_item(changed, slot.key, slot.index, first.requires_grad_(value.requires_grad))
-        else:
-            changed[slot.key] = [*value[:start], *value[start + 1 :]]
-    return changed
+            set_item(arguments, slot.key, slot.index, first.requires_grad_(value.requires_grad))
+        else:  # a size argument
+            arguments[slot.key] = [*value[:start], *value[start + 1 :]]
+    return arguments
 
 
-class _Position(NamedTuple):
-    """Where an axis of the pattern lies in a tensor. `run` is empty for a single dim."""
+class _AxisPosition(NamedTuple):
+    """Where one word of a shape in the pattern lies among a tensor's dims."""
 
     axis: Axis
-    run: str
-    start: int  # negative if the tensor leaves out leading dims that broadcast
+    run: str  # the name of the run that it stands for, or "" if it is no named run
+    start: int  # its first dim; negative if the tensor leaves out leading dims that broadcast
 
 
-def _positions(trial: Trial, slot: Slot) -> list[_Position]:
-    runs, axes = trial.binding.expanded.runs, slot.operand.axes
-    names, lengths = [], []
-    for axis in axes:
+def _axis_positions(trial: Trial, slot: Slot) -> list[_AxisPosition]:
+    runs = trial.binding.expanded.runs
+    axes = slot.operand.axes
+    run_names = []
+    lengths = []
+    unnamed_runs = []
+    for i, axis in enumerate(axes):
         name = str(axis.factors[0])
-        name = next((own for own in (f"{name}#{slot.index}", name) if own in runs), "")
-        names.append(name)
-        lengths.append(runs[name] if name else int(axis.kind != "run"))
-    rest = len(slot.dims) - sum(lengths)
-    unnamed = [n for n, axis in enumerate(axes) if axis.kind == "run" and not names[n]]
-    if unnamed:
-        lengths[unnamed[0]], rest = rest, 0
-    return [_Position(axis, names[n], rest + sum(lengths[:n])) for n, axis in enumerate(axes)]
+        if f"{name}#{slot.index}" in runs:  # in a list marked `each`, every item has its own
+            name = f"{name}#{slot.index}"
+        if name in runs:
+            run_names.append(name)
+            lengths.append(runs[name])
+        elif axis.kind == "run":
+            run_names.append("")
+            lengths.append(0)
+            unnamed_runs.append(i)
+        else:
+            run_names.append("")
+            lengths.append(1)
+
+    # A `*?` takes all the dims that are left over.
+    start = len(slot.dims) - sum(lengths)
+    if unnamed_runs:
+        lengths[unnamed_runs[0]] = start
+        start = 0
+
+    positions = []
+    for axis, run_name, length in zip(axes, run_names, lengths, strict=True):
+        positions.append(_AxisPosition(axis, run_name, start))
+        start += length
+    return positions
 
 
-def _starts(trial: Trial, run: str) -> Iterator[tuple[Slot, int, bool]]:
-    """Yield where the run starts in each input and size argument, and whether it is `ones(run)`.
+def _occurrences(trial: Trial, run: str) -> Iterator[tuple[Slot, _AxisPosition]]:
+    """Yield where a run lies in each input and size argument, also as `ones(run)`.
 
-    Later places come first, so that a change of one leaves the others where they are.
+    Within a tensor the last comes first, so that a dim added there does not move the others.
     """
     expanded = trial.binding.expanded
     for slot in (*expanded.inputs, *expanded.sizes):
-        for axis, name, start in reversed(_positions(trial, slot)):
-            if name == run and start >= 0:
-                yield slot, start, axis.kind == "ones"
+        for position in reversed(_axis_positions(trial, slot)):
+            if position.run == run and position.start >= 0:
+                yield slot, position
 
 
-def _with_dim_arguments_shifted(trial: Trial, run: str, by: int) -> Arguments:
-    """Keep an argument such as the `dim` of `h@dim` pointing at its axis."""
-    arguments, moved = trial.sample.arguments, {}
+def _with_dim_arguments_shifted(trial: Trial, run: str, added_dims: int) -> Arguments:
+    """Keep an argument such as the `dim` of `h@dim` pointing at `h` when a run changes length."""
+    arguments = trial.sample.arguments
+    shifted = {}
     for slot in trial.binding.expanded.inputs:
-        positions = _positions(trial, slot)
-        for n, position in enumerate(positions):
-            if name := position.axis.at:
-                before = sum(other.run == run for other in positions[:n])
-                after = sum(other.run == run for other in positions[n + 1 :])
-                moved[name] = arguments[name] + by * (before if arguments[name] >= 0 else -after)
-    return arguments | moved
+        positions = _axis_positions(trial, slot)
+        runs = [position.run for position in positions]
+        for i, position in enumerate(positions):
+            name = position.axis.at
+            if not name:
+                continue
+            if arguments[name] >= 0:
+                shifted[name] = arguments[name] + added_dims * runs[:i].count(run)
+            else:  # it counts from the end
+                shifted[name] = arguments[name] - added_dims * runs[i + 1 :].count(run)
+    return arguments | shifted
 
 
-def _refilled(tensor: Tensor, shape: Sequence[int]) -> Tensor | None:
-    """Return a tensor of this shape, with values like the given one's."""
-    if math.prod(shape) == tensor.numel():
-        return tensor.detach().reshape(shape).requires_grad_(tensor.requires_grad)
-    if not 0 < tensor.numel() < math.prod(shape) <= _MOST_NEW_ELEMENTS:
-        return None
-    if harsher_data.is_integer(tensor) and not harsher_data.may_repeat(tensor):
-        return None
-    drawn = harsher_data.redrawn(tensor, shape)
-    if tensor.is_floating_point() and 2 * len(tensor.detach().float().unique()) > tensor.numel():
-        # Without this, the draw would hold ties that the sample does not have.
-        return harsher_data.changed(lambda t: t * (1 - torch.rand(t.shape) / 8), drawn)
-    return drawn
+# Optional tensors
 
 
 def with_tensor(trial: Trial, forms: Sequence[Form], name: str) -> Iterator[Arguments]:
-    """Yield values for an absent tensor, in each shape that a case gives it, and several dtypes."""
+    """Yield calls that pass an absent tensor, in each shape of any case and in several dtypes."""
     sample = trial.sample
     tensors = list(sample.tensors.values())
-    floats = [t for t in tensors if t.is_floating_point()]
-    device = (floats or tensors)[0].device
-    dtypes = [*(t.dtype for t in floats), torch.float32, torch.bool]
-    dtypes += [torch.int64, torch.int32] if device.type == "cpu" else []
+    floats = [tensor for tensor in tensors if tensor.is_floating_point()]
+    device = floats[0].device if floats else tensors[0].device
+    dtypes = [*(tensor.dtype for tensor in floats), torch.float32, torch.bool]
+    if device.type == "cpu":  # on a device, an index out of range would end the process
+        dtypes += [torch.int64, torch.int32]
     is_list = sample.signature.parameters[name].kind == "tensors"
+
     seen = []
-    for shapes in (s for form in (trial.form, *forms) for s in _shapes_in(form, name, trial)):
-        if shapes not in seen and max(map(math.prod, shapes)) <= _MOST_NEW_ELEMENTS:
+    for form in (trial.form, *forms):
+        for shapes in _candidate_shapes(form, name, trial):
+            if shapes in seen or max(map(math.prod, shapes)) > _MAX_NEW_ELEMENTS:
+                continue
             seen.append(shapes)
             for dtype in dict.fromkeys(dtypes):
-                made = [_made_up(shape, dtype, device) for shape in shapes]
-                yield sample.arguments | {name: made if is_list else made[0]}
+                items = [_random_tensor(shape, dtype, device) for shape in shapes]
+                yield sample.arguments | {name: items if is_list else items[0]}
 
 
-def _shapes_in(form: Form, name: str, trial: Trial) -> Iterator[list[list[int]]]:
-    """Yield the shape of each item. A dim that the sample lacks tries each size that it has."""
+def _candidate_shapes(form: Form, name: str, trial: Trial) -> Iterator[list[list[int]]]:
+    """Yield the shapes that a case may give an argument: one for a tensor, or one for each item.
+
+    For the dims that the sample lacks, `_DEFAULT_SIZE` is tried, and then each size in the sample.
+    """
     if name not in form.pattern:
         return
-    binding, checked = trial.binding, check_form(trial.sample.signature, form)
-    operands = [o for o in checked.inputs.values() if o.name == name and o.role == "tensor"]
-    items = _items(operands, binding.expanded.items)
+    binding = trial.binding
+    checked = check_form(trial.sample.signature, form)
+    operands = [
+        operand
+        for operand in checked.inputs.values()
+        if operand.name == name and operand.role == "tensor"
+    ]
+    items = _list_items(operands, binding.expanded.items)
+    if not items:
+        return
     runs = dict.fromkeys([*checked.runs, ANY], 1) | binding.expanded.runs
-    for unknown in dict.fromkeys([_UNKNOWN_SIZE, *binding.sizes.values()]) if items else ():
+    for default_size in dict.fromkeys([_DEFAULT_SIZE, *binding.sizes.values()]):
         shapes = []
         for operand, index in items:
-            dims, _ = expand_axes(operand.axes, checked, runs | _of_item(runs, index))
-            sizes = binding.sizes | _of_item(binding.sizes, index)
-            shapes.append([math.prod(_size(f, sizes, unknown) for f in dim) for dim in dims])
+            dims, _ = expand_axes(operand.axes, checked, runs | _of_list_item(runs, index))
+            sizes = binding.sizes | _of_list_item(binding.sizes, index)
+            shapes.append([_dim_size(factors, sizes, default_size) for factors in dims])
         yield shapes
 
 
-def _items(operands: Sequence[Operand], count: int) -> list[tuple[Operand, int]]:
-    """Return the operand and the index of each item of a list, or of the one tensor."""
+def _list_items(operands: Sequence[Operand], length: int) -> list[tuple[Operand, int]]:
+    """Return the operand and the index of each item of a list. A single tensor is item 0."""
     if operands and operands[0].each:
-        return [(operands[0], index) for index in range(count)]
-    return [(o, o.index or 0) for o in sorted(operands, key=lambda o: o.index or 0)]
+        return [(operands[0], index) for index in range(length)]
+    items = [(operand, operand.index or 0) for operand in operands]
+    return sorted(items, key=lambda item: item[1])
 
 
-def _of_item(values: Mapping[str, int], index: int) -> dict[str, int]:
-    """Return the dims or runs of one item of the lists, under their names in the pattern."""
+def _of_list_item(values: Mapping[str, int], index: int) -> dict[str, int]:
+    """Return the sizes or run lengths of one item of an `each` list, with `d` for `d#3`."""
     suffix = f"#{index}"
-    own = (name for name in values if name.partition("[")[0].endswith(suffix))
-    return {name.replace(suffix, ""): values[name] for name in own}
+    return {
+        name.replace(suffix, ""): value
+        for name, value in values.items()
+        if name.partition("[")[0].endswith(suffix)
+    }
 
 
-def _size(factor: str | int, sizes: Mapping[str, int], unknown: int) -> int:
-    return factor if isinstance(factor, int) else sizes.get(factor, unknown)
+def _dim_size(factors: Factors, sizes: Mapping[str, int], default_size: int) -> int:
+    return math.prod(
+        factor if isinstance(factor, int) else sizes.get(factor, default_size) for factor in factors
+    )
 
 
-def _made_up(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Floats are positive, which suits a weight or a scale as well as a bias.
+def _random_tensor(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return zeros and ones, or positive floats, which suit a weight, a scale and a bias alike.
 
-    They require a gradient, since a backward op may leave out one that nothing requires.
+    Floats require a gradient, since a backward op may leave out a gradient that nothing requires.
     """
     values = torch.rand(tuple(shape), device="cpu")
-    values = values + 0.5 if dtype.is_floating_point else values < 0.5
-    return values.to(device, dtype).requires_grad_(dtype.is_floating_point and dtype.itemsize > 1)
+    if not dtype.is_floating_point:
+        return (values < 0.5).to(device, dtype)
+    return (values + 0.5).to(device, dtype).requires_grad_(dtype.itemsize > 1)

@@ -6,7 +6,6 @@ import enum
 import re
 import typing
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 from ..._adapter import ops
 from ..._notation.form import Form
@@ -14,40 +13,49 @@ from ..._notation.signature import Arguments
 from .findings import caught
 from .sample_call import Sample
 
-_MODE = re.compile("train|eval|dropout|rand|stochastic|determin|nois", re.IGNORECASE)
+_RANDOMNESS_FLAG = re.compile("train|eval|dropout|rand|stochastic|determin|nois", re.IGNORECASE)
 
 
-def other_values(sample: Sample, forms: Sequence[Form], name: str) -> list[Any]:
-    """Return the values that the argument is known to take, besides the sample's."""
-    value, parameter = sample.arguments[name], sample.signature.parameters[name]
-    known = [*_by_type(value, sample), *_in_spec(forms, name), *_in_annotation(sample, name)]
+def other_values(sample: Sample, forms: Sequence[Form], name: str) -> list[object]:
+    """Return the values that an argument is known to take, besides the sample's."""
+    value = sample.arguments[name]
+    candidates = [
+        *_values_by_type(value, sample),
+        *_values_in_spec(forms, name),
+        *_values_in_annotation(sample, name),
+    ]
+    parameter = sample.signature.parameters[name]
     if not parameter.required and not isinstance(parameter.default, float):
-        known.append(parameter.default)
-    found = [value]
-    for other in known:
-        if not any(_is_same(other, seen) for seen in found):
-            found.append(other)
-    return found[1:]
+        candidates.append(parameter.default)
+
+    others: list[object] = []
+    for candidate in candidates:
+        if not any(_is_same(candidate, seen) for seen in (value, *others)):
+            others.append(candidate)
+    return others
 
 
 def randomness_switches(arguments: Arguments) -> Arguments:
-    """A rate of 0 or 1, or a flag such as `training`, may have turned randomness off."""
+    """Return another value for each argument that may have turned randomness off.
+
+    Those are a rate of 0 or 1, and a flag with a name such as `training`.
+    """
     switches: Arguments = {}
     for name, value in arguments.items():
         if isinstance(value, float) and value in (0, 1):
             switches[name] = 0.5
-        elif isinstance(value, bool) and _MODE.search(name):
+        elif isinstance(value, bool) and _RANDOMNESS_FLAG.search(name):
             switches[name] = not value
     return switches
 
 
-def _is_same(a: Any, b: Any) -> bool:
+def _is_same(a: object, b: object) -> bool:
     if isinstance(a, (list, tuple)) and isinstance(b, (list, tuple)):
         return len(a) == len(b) and all(map(_is_same, a, b))
-    return a is b or (a == b) is True
+    return a is b or (a == b) is True  # `==` gives no bool for an array
 
 
-def _by_type(value: Any, sample: Sample) -> list[Any]:
+def _values_by_type(value: object, sample: Sample) -> list[object]:
     if isinstance(value, bool):
         return [not value]
     if isinstance(value, enum.Enum):
@@ -59,28 +67,40 @@ def _by_type(value: Any, sample: Sample) -> list[Any]:
     return []
 
 
-def _in_spec(forms: Sequence[Form], name: str) -> Iterator[Any]:
+def _values_in_spec(forms: Sequence[Form], name: str) -> Iterator[object]:
+    """Yield the values that a `when=` or a `layouts=` names."""
     for form in forms:
         if isinstance(form.when, Mapping) and name in form.when:
             wanted = form.when[name]
-            yield from wanted if isinstance(wanted, tuple) else [wanted]
-        yield from (form.layouts or {}).get(name, ())
+            if isinstance(wanted, tuple):
+                yield from wanted
+            else:
+                yield wanted
+        if form.layouts:
+            yield from form.layouts.get(name, ())
 
 
-def _in_annotation(sample: Sample, name: str) -> list[Any]:
-    """Read a function's `bool`, `Literal[...]` or enum, also where it may be None."""
-    op, hint = sample.under_test.op, None
+def _values_in_annotation(sample: Sample, name: str) -> list[object]:
+    """Return the values of a `bool`, a `Literal[...]` or an enum, also where it is optional."""
+    op = sample.under_test.op
+    hint: object = None
     if isinstance(op, ops.Function):
         with caught():  # an annotation may name what only a type checker imports
             hint = typing.get_type_hints(op.function).get(name)
     elif isinstance(op, ops.Op) and re.search(rf"\bbool\? {name}\b", ops.schema_text(op)):
         hint = bool
-    found: list[Any] = []
-    for option in (hint, *typing.get_args(hint)) if type(None) in typing.get_args(hint) else [hint]:
+
+    types = [hint]
+    is_optional = type(None) in typing.get_args(hint)
+    if is_optional:
+        types += typing.get_args(hint)
+
+    values: list[object] = []
+    for option in types:
         if option is bool:
-            found += [False, True]
+            values += [False, True]
         elif typing.get_origin(option) is typing.Literal:
-            found += typing.get_args(option)
+            values += typing.get_args(option)
         elif isinstance(option, enum.EnumMeta):
-            found += list(option)
-    return found
+            values += list(option)
+    return values

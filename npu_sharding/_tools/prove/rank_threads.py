@@ -1,10 +1,14 @@
-"""Run the ranks of a mesh in turns, in one process, and carry out their collectives."""
+"""Run the ranks of a mesh in one process, and carry out their collectives.
+
+Each rank has a thread, so that it can wait for a collective in the middle of a body. Only one
+thread runs at a time, in an order that never varies, so the results are repeatable.
+"""
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,99 +20,139 @@ from .shards import Rank, ranks_of, reduce
 
 
 class _Request(NamedTuple):
+    """A collective that a rank has called."""
+
     tensor: Tensor
-    op: str
-    m: int
+    reduce_op: str  # "gather" for an all-gather
+    mesh_dim: int
 
 
-class _Abandoned(BaseException):
-    """Unwinds a rank whose peers will never come."""
+class _Cancelled(BaseException):
+    """Ends the thread of a rank whose collective will never finish.
+
+    It is no `Exception`, so that a body's `except Exception` does not stop it.
+    """
 
 
 class SimulatedRank:
-    """One rank's `Collectives`. It has a thread, so that it can wait in the middle of a body."""
+    """The thread of one rank, and the `Collectives` that the rank calls.
 
-    def __init__(self, mesh: MeshShape, rank: Rank, work: Callable[[SimulatedRank], Any]) -> None:
-        self.mesh, self.rank, self.work = mesh, rank, work
-        self.sent = 0
-        self.offer: _Request | None = None
-        self.result: Any = None
-        self._answer: Tensor | None = None
+    Attributes:
+        sent_bytes: what its collectives would have sent so far.
+        request: the collective that it waits for. None once it has finished.
+    """
+
+    def __init__(self, mesh: MeshShape, rank: Rank, work: Callable[[SimulatedRank], None]) -> None:
+        self.mesh = mesh
+        self.rank = rank
+        self.sent_bytes = 0
+        self.request: _Request | None = None
+        self._work = work
+        self._collective_result: Tensor | None = None
         self._error: BaseException | None = None
-        self._go, self._paused = threading.Semaphore(0), threading.Semaphore(0)
+        self._resumed = threading.Semaphore(0)
+        self._paused = threading.Semaphore(0)
 
-    def all_reduce(self, tensor: Tensor, op: str, m: int) -> Tensor:
-        self.sent += all_reduce_bytes(tensor.nbytes, self.mesh[m])
-        return self._wait(_Request(tensor, op, m))
+    # These run on the rank's thread.
 
-    def all_gather(self, tensor: Tensor, m: int) -> Tensor:
-        self.sent += tensor.nbytes * (self.mesh[m] - 1)
-        return self._wait(_Request(tensor, "gather", m))
+    def all_reduce(self, tensor: Tensor, op: str, mesh_dim: int) -> Tensor:
+        self.sent_bytes += all_reduce_bytes(tensor.nbytes, self.mesh[mesh_dim])
+        return self._wait_for(_Request(tensor, op, mesh_dim))
 
-    def _wait(self, offer: _Request) -> Tensor:
-        self.offer = offer
+    def all_gather(self, tensor: Tensor, mesh_dim: int) -> Tensor:
+        self.sent_bytes += tensor.nbytes * (self.mesh[mesh_dim] - 1)
+        return self._wait_for(_Request(tensor, "gather", mesh_dim))
+
+    def _wait_for(self, request: _Request) -> Tensor:
+        self.request = request
         self._paused.release()
-        self._go.acquire()
-        if self._answer is None:
-            raise _Abandoned
-        return self._answer.clone()
+        self._resumed.acquire()
+        if self._collective_result is None:
+            raise _Cancelled
+        return self._collective_result.clone()
+
+    def _main(self, device: torch.device, is_grad_enabled: bool) -> None:
+        """A new thread inherits neither the current device nor the grad mode, so both are set."""
+        try:
+            if device.index is not None and device.type != "cpu":
+                torch.get_device_module(device).set_device(device)
+            with torch.set_grad_enabled(is_grad_enabled):
+                self._work(self)
+        except BaseException as error:
+            self._error = error
+        self._paused.release()
+
+    # These run on the caller's thread. Each returns when the rank reaches a collective or its end,
+    # and raises what the rank has raised.
 
     def start(self, device: torch.device) -> None:
-        def main(with_grad: bool) -> None:
-            try:
-                if device.index is not None and device.type != "cpu":
-                    torch.get_device_module(device).set_device(device)
-                with torch.set_grad_enabled(with_grad):
-                    self.result = self.work(self)
-            except BaseException as error:
-                self._error = error
-            self._paused.release()
-
-        self._thread = threading.Thread(target=main, args=(torch.is_grad_enabled(),), daemon=True)
+        self._thread = threading.Thread(
+            target=self._main, args=(device, torch.is_grad_enabled()), daemon=True
+        )
         self._thread.start()
-        self._await_pause()
+        self._wait_until_paused()
 
-    def resume(self, answer: Tensor | None) -> None:
-        """Let the rank run to its next collective, or to its end. None abandons a collective."""
-        self.offer, self._answer = None, answer
-        self._go.release()
-        self._await_pause()
+    def resume(self, collective_result: Tensor | None) -> None:
+        """Give the rank the result of its collective. None cancels the collective."""
+        self.request = None
+        self._collective_result = collective_result
+        self._resumed.release()
+        self._wait_until_paused()
 
-    def _await_pause(self) -> None:
+    def _wait_until_paused(self) -> None:
         self._paused.acquire()
-        if self.offer is None:
+        if self.request is None:
             self._thread.join()
-        if self._error is not None and not isinstance(self._error, _Abandoned):
+        if self._error is not None and not isinstance(self._error, _Cancelled):
             raise self._error
 
 
 def run_ranks(
-    mesh: MeshShape, work: Callable[[SimulatedRank], Any], device: torch.device
+    mesh: MeshShape, work: Callable[[SimulatedRank], None], device: torch.device
 ) -> list[SimulatedRank]:
-    """Run `work` once on each rank. Only one runs at a time, in an order that never varies."""
-    peers = {rank: SimulatedRank(mesh, rank, work) for rank in ranks_of(mesh)}
+    """Run `work` once on each rank, to its end.
+
+    Raises:
+        SpecError: if the ranks' collectives do not match, so that real ranks would hang.
+    """
+    threads = {rank: SimulatedRank(mesh, rank, work) for rank in ranks_of(mesh)}
     try:
-        for peer in peers.values():
-            peer.start(device)
-        while any(peer.offer for peer in peers.values()):
-            if not sum(_try_collective(peer, peers) for peer in peers.values()):
+        for thread in threads.values():
+            thread.start(device)
+        while any(thread.request for thread in threads.values()):
+            completed = [_try_collective(thread, threads) for thread in threads.values()]
+            if not any(completed):
                 raise SpecError("the ranks of its body make different collectives, and would hang")
     finally:
-        for peer in peers.values():
-            while peer.offer:
-                peer.resume(None)
-    return list(peers.values())
+        for thread in threads.values():
+            while thread.request:
+                thread.resume(None)
+    return list(threads.values())
 
 
-def _try_collective(peer: SimulatedRank, peers: dict[Rank, SimulatedRank]) -> bool:
-    if peer.offer is None or peer.rank[peer.offer.m] > 0:
+def _try_collective(first: SimulatedRank, threads: dict[Rank, SimulatedRank]) -> bool:
+    """Carry out the collective that `first` waits for, if all of its group wait for the same.
+
+    It does nothing unless `first` is rank 0 of that group. Returns whether the collective ran.
+    """
+    if first.request is None:
         return False
-    first, op, m = peer.offer
-    group = [peers[(*peer.rank[:m], i, *peer.rank[m + 1 :])] for i in range(peer.mesh[m])]
-    tensors = [p.offer.tensor for p in group if p.offer and p.offer[1:] == (op, m)]
-    if sum((t.shape, t.dtype) == (first.shape, first.dtype) for t in tensors) < len(group):
+    tensor, reduce_op, mesh_dim = first.request
+    if first.rank[mesh_dim] > 0:
         return False
-    answer = reduce(tensors, op)
+
+    before, after = first.rank[:mesh_dim], first.rank[mesh_dim + 1 :]
+    group = [threads[(*before, i, *after)] for i in range(first.mesh[mesh_dim])]
+    tensors = []
     for member in group:
-        member.resume(answer)
+        request = member.request
+        if request is None or request.reduce_op != reduce_op or request.mesh_dim != mesh_dim:
+            return False
+        if request.tensor.shape != tensor.shape or request.tensor.dtype != tensor.dtype:
+            return False
+        tensors.append(request.tensor)
+
+    result = reduce(tensors, reduce_op)
+    for member in group:
+        member.resume(result)
     return True

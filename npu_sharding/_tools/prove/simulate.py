@@ -13,148 +13,208 @@ from ..._errors import SpecError
 from ..._notation.pattern import item_name
 from ..._notation.rules import PlacementInfos
 from ..._notation.signature import Arguments, Signature, get_item, set_item
+from ..._planning.chunks import MeshShape
 from ..._planning.plan import Plan
 from ..._runtime.local_call import LocalCall, slot_number
 from ..._runtime.redistribution import repeat_slices
 from . import shards
 from .compare import Difference, Key, each_return, is_identical, is_left_out
-from .rank_threads import run_ranks
+from .rank_threads import SimulatedRank, run_ranks
 from .shards import Rank
 
-Results = dict[Key | str, Any]  # the returns, and the inputs that the op writes to
-SEED = 0x5EED  # not one that users pick, or our random numbers would be their sample's
+#: A call's results: each output under its `Key`, and each input that the op writes to under its
+#: name. A value is a tensor, None, or whatever else the op returns.
+Results = dict[Key | str, Any]
+
+#: Not a seed that users pick. With the same seed, our random numbers would repeat their sample's.
+SEED = 0x5EED
 
 
 class Sharded(NamedTuple):
+    """A DTensor of a simulation: every rank's local tensor, the placements and the global shape."""
+
     parts: dict[Rank, Tensor]
     placements: PlacementInfos
     shape: tuple[int, ...]
 
 
 def fresh(tensor: Tensor) -> Tensor:
+    """Return a copy that is a leaf of autograd, with the same `requires_grad`."""
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
-def results_of(signature: Signature, arguments: Arguments, result: Any) -> Results:
-    found: Results = {**dict(each_return(signature.as_tuple(result)))}
-    for position in signature.returned_inputs:
-        del found[position, None]
+def results_of(signature: Signature, arguments: Arguments, returned: object) -> Results:
+    """Collect the results of a call that took `arguments` and gave `returned`."""
+    results: Results = {}
+    for key, value in each_return(signature.as_tuple(returned)):
+        results[key] = value
+    for position in signature.returned_inputs:  # an in-place op's input is listed once, by name
+        del results[position, None]
     for name, index, tensor in signature.each_tensor(arguments):
         if signature.parameters[name].mutated:
-            found[item_name(name, index)] = tensor
-    return found
+            results[item_name(name, index)] = tensor
+    return results
 
 
-def run_whole(op: Callable[..., Any], signature: Signature, arguments: Arguments) -> Results:
-    """Call a kernel on copies of the arguments."""
+def run_whole(op: Callable[..., object], signature: Signature, arguments: Arguments) -> Results:
+    """Call an op on copies of the whole tensors, without autograd."""
     copies = signature.map_tensors(fresh, arguments)
     with torch.no_grad():
         return results_of(signature, copies, op(**copies))
 
 
 def name_of(plan: Plan | None, key: Key | str) -> str:
+    """Return a result's name for a message: the one in the plan's pattern, if it has one."""
     if isinstance(key, str):
         return key
-    try:
-        slot = plan.call.expanded.outputs[slot_number(plan, *key)] if plan else None
-    except SpecError:  # not a tensor
-        slot = None
-    return slot.name if slot else item_name(f"output {key[0]}", key[1])
+    position, index = key
+    if plan is not None:
+        try:
+            return plan.call.expanded.outputs[slot_number(plan, position, index)].name
+        except SpecError:  # the output is not a tensor
+            pass
+    return item_name(f"output {position}", index)
+
+
+class _InputCopy(NamedTuple):
+    """The copy of a local tensor that ranks get. It differs afterwards if one wrote to it."""
+
+    name: str
+    original: Tensor
+    copy: Tensor
 
 
 class Simulation:
-    """`sent` counts the bytes of the first rank's collectives. `overwritten` names the inputs that
-    a rank wrote to, though the op does not declare it."""
+    """Splits the whole `arguments` as the plan places them, and runs the op on every rank.
 
-    def __init__(self, op: Callable[..., Any], plan: Plan, arguments: Arguments) -> None:
-        self.op, self.plan, self.arguments = op, plan, arguments
-        self.mesh, self.signature = plan.call.mesh, plan.call.signature
+    Attributes:
+        results: a `Sharded` for each result that is a tensor. For any other, a list of the ranks'
+            values.
+        sent_bytes: what the first rank's collectives would have sent.
+        overwritten: the inputs that a rank wrote to, though the op does not declare that.
+    """
+
+    def __init__(self, op: Callable[..., object], plan: Plan, arguments: Arguments) -> None:
+        self.op = op
+        self.plan = plan
+        self.arguments = arguments
+        self.mesh = plan.call.mesh
+        self.signature = plan.call.signature
         self.ranks = shards.ranks_of(self.mesh)
-        self.sent = 0
+        self.sent_bytes = 0
         self._local_calls: dict[Rank, LocalCall] = {}
-        self._copies: dict[int, tuple[str, Tensor, Tensor]] = {}  # of the inputs that are just read
-        generator = torch.Generator().manual_seed(SEED)
+        self._input_copies: dict[int, _InputCopy] = {}  # by the `id` of the original
+
         wholes = [get_item(arguments, slot.key, slot.index) for slot in plan.call.expanded.inputs]
         for i, repeat in plan.repeats.items():
             wholes[i] = repeat_slices(wholes[i], repeat)
-        self._inputs = [
+        generator = torch.Generator().manual_seed(SEED)
+        self._local_inputs = [
             shards.scatter(whole, placements, self.mesh, generator)
             for whole, placements in zip(wholes, plan.inputs, strict=True)
         ]
+
         if plan.runs_body or plan.borrowed_dims:
-            peers = run_ranks(self.mesh, lambda p: self._run_rank(p.rank, p), wholes[0].device)
-            done, self.sent = {peer.rank: peer.result for peer in peers}, peers[0].sent
+            by_rank = self._run_with_collectives(wholes[0].device)
         else:
-            done = {rank: self._run_rank(rank, None) for rank in self.ranks}
-        self.results = {key: self._collect(key, done) for key in done[self.ranks[0]]}
-        copies = self._copies.values()
-        self.overwritten = sorted({name for name, old, new in copies if not is_identical(old, new)})
-        del self._inputs, self._copies
+            by_rank = {rank: self._run_rank(rank, None) for rank in self.ranks}
 
-    def _run_rank(self, rank: Rank, peers: Any) -> Results:
-        local = dict(self.arguments)
-        for slot, parts in zip(self.plan.call.expanded.inputs, self._inputs, strict=True):
-            part = parts[rank]
+        self.results = {key: self._collect(key, by_rank) for key in by_rank[self.ranks[0]]}
+        overwritten = set()
+        for name, original, copy in self._input_copies.values():
+            if not is_identical(original, copy):
+                overwritten.add(name)
+        self.overwritten = sorted(overwritten)
+        del self._local_inputs, self._input_copies  # to save memory
+
+    def _run_with_collectives(self, device: torch.device) -> dict[Rank, Results]:
+        by_rank = {}
+
+        def work(thread: SimulatedRank) -> None:
+            by_rank[thread.rank] = self._run_rank(thread.rank, thread)
+
+        threads = run_ranks(self.mesh, work, device)
+        self.sent_bytes = threads[0].sent_bytes
+        return {rank: by_rank.pop(rank) for rank in self.ranks}
+
+    def _run_rank(self, rank: Rank, collectives: Any) -> Results:
+        """`collectives` is the rank's `SimulatedRank`, or None for a plan that makes none."""
+        arguments = dict(self.arguments)
+        slots = self.plan.call.expanded.inputs
+        for slot, local_tensors in zip(slots, self._local_inputs, strict=True):
+            local = local_tensors[rank]
             if self.signature.parameters[slot.key].mutated or torch.is_grad_enabled():
-                tensor = part.clone()
-            elif id(part) in self._copies:  # replicas share one copy, to save memory
-                tensor = self._copies[id(part)][2]
+                tensor = local.clone()
             else:
-                tensor = part.clone()
-                self._copies[id(part)] = slot.name, part, tensor
-            if not torch.is_grad_enabled():
-                tensor.requires_grad_(get_item(local, slot.key, slot.index).requires_grad)
-            set_item(local, slot.key, slot.index, tensor)
-        self._local_calls[rank] = share = LocalCall(self.plan, rank, peers)
-        return results_of(self.signature, local, share.run(self.op, dict(local)))
+                tensor = self._read_only_copy(slot.name, local)
+            if not torch.is_grad_enabled():  # then `clone` drops it, and a kernel may ask for it
+                whole = get_item(arguments, slot.key, slot.index)
+                tensor.requires_grad_(whole.requires_grad)
+            set_item(arguments, slot.key, slot.index, tensor)
+        local_call = LocalCall(self.plan, rank, collectives)
+        self._local_calls[rank] = local_call
+        returned = local_call.run(self.op, dict(arguments))
+        return results_of(self.signature, arguments, returned)
 
-    def _collect(self, key: Key | str, done: dict[Rank, Results]) -> Any:
-        values = {rank: results[key] for rank, results in done.items()}
+    def _read_only_copy(self, name: str, local: Tensor) -> Tensor:
+        """Copy an input that the op only reads. All replicas get one copy, to save memory."""
+        if id(local) not in self._input_copies:
+            self._input_copies[id(local)] = _InputCopy(name, local, local.clone())
+        return self._input_copies[id(local)].copy
+
+    def _collect(self, key: Key | str, by_rank: dict[Rank, Results]) -> Sharded | list[object]:
+        values = {rank: results[key] for rank, results in by_rank.items()}
         if not all(isinstance(value, Tensor) for value in values.values()):
             return list(values.values())
         if isinstance(key, str):
             i = [slot.name for slot in self.plan.call.expanded.inputs].index(key)
             return Sharded(values, self.plan.inputs[i], self.plan.call.inputs[i].shape)
         outputs = {
-            r: self._local_calls[r].describe_output(*key, value) for r, value in values.items()
+            rank: self._local_calls[rank].describe_output(*key, value)
+            for rank, value in values.items()
         }
         _, placements, shape = outputs[self.ranks[0]]
         return Sharded({rank: output.local for rank, output in outputs.items()}, placements, shape)
 
-    def whole(self, key: Key | str) -> Any:
-        found = self.results[key]
-        if not isinstance(found, Sharded):
-            return found[0]
-        return next(shards.assemble(found.parts, found.placements, self.mesh, found.shape))
+    def whole(self, key: Key | str) -> object:
+        """Return one result as `full_tensor()` would on the first rank."""
+        result = self.results[key]
+        if not isinstance(result, Sharded):
+            return result[0]
+        return next(shards.assemble(result.parts, result.placements, self.mesh, result.shape))
 
     def differences(
-        self, expected: Results, judge_of: Callable[..., Difference]
+        self, expected: Results, compare_result: Callable[..., Difference]
     ) -> Iterator[tuple[Key | str, Difference]]:
-        """Yield each result that is not the expected one, by `judge_of(key, actual, terms=)`."""
-        for key, wanted in expected.items():
-            judge = partial(judge_of, key)
-            found = self.results.get(key, [None])
-            if isinstance(found, Sharded):
-                verdict = compare_shards(found, self.mesh, judge)
-                found = list(found.parts.values())
+        """Yield each result that fails `compare_result(key, actual, terms=)` on any replica."""
+        for key, expected_value in expected.items():
+            compare_with_expected = partial(compare_result, key)
+            result = self.results.get(key, [None])
+            local_values: Sequence[object]
+            if isinstance(result, Sharded):
+                difference = compare_shards(result, self.mesh, compare_with_expected)
+                local_values = list(result.parts.values())
             else:
-                verdict = worst([judge(value) for value in found])
-            if not verdict.ok and not all(is_left_out(value, wanted) for value in found):
-                yield key, verdict
+                difference = worst([compare_with_expected(value) for value in result])
+                local_values = result
+            if difference.ok or all(is_left_out(value, expected_value) for value in local_values):
+                continue
+            yield key, difference
 
 
 def worst(differences: Sequence[Difference]) -> Difference:
+    """Return a mismatch if there is one, or else the difference with the most wrong elements."""
     return max(differences, key=lambda d: (bool(d.mismatch), d.differing, d.absolute))
 
 
 def compare_shards(
-    sharded: Sharded, mesh: tuple[int, ...], judge: Callable[..., Difference]
+    sharded: Sharded, mesh: MeshShape, compare_with_expected: Callable[..., Difference]
 ) -> Difference:
-    parts, placements, shape = sharded
+    """Assemble each replica, and return the worst of `compare_with_expected(whole, terms=)`."""
+    local_tensors, placements, shape = sharded
     try:
-        terms = shards.magnitudes(parts, placements, mesh, shape)
-        return worst(
-            [judge(t, terms=terms) for t in shards.assemble(parts, placements, mesh, shape)]
-        )
+        terms = shards.sum_of_abs_terms(local_tensors, placements, mesh, shape)
+        replicas = shards.assemble(local_tensors, placements, mesh, shape)
+        return worst([compare_with_expected(whole, terms=terms) for whole in replicas])
     except shards.ShapeMismatch as error:
         return Difference(0, 0, mismatch=str(error))

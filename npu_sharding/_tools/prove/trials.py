@@ -1,4 +1,4 @@
-"""Try the rules of one form on one sample. Nothing here needs a registered spec."""
+"""Try the rules of one case on one sample. Nothing here needs a registered spec."""
 
 from __future__ import annotations
 
@@ -11,186 +11,298 @@ import torch
 from torch import Tensor
 
 from ..._adapter.meta_run import MetaRun
-from ..._notation.binding import bind
+from ..._notation.binding import Slot, bind
 from ..._notation.checked import check_form
 from ..._notation.form import Form
-from ..._notation.rules import PlacementInfos, Rule, rules_of
+from ..._notation.rules import REPLICATE, PlacementInfos, Rule, rules_of
 from ..._planning.call import GlobalCall
 from ..._planning.chunks import MeshShape, distinct_sizes
 from ..._planning.plan import Plan
+from .compare import is_wide_float
 from .findings import Failure, Report, caught
-from .harsher_data import ODD_INTEGERS
+from .harsher_data import VARIED_INTEGERS
 from .sample_call import Sample
 from .simulate import Simulation, name_of
 from .structure import UnreadableReference, find_violation
 
-_MOST_RANKS = 64
+#: No larger mesh is simulated.
+_MAX_RANKS = 256
+#: The search for a mesh that separates neighbouring indices stays below this size.
+_MAX_RANKS_TO_SEPARATE = 64
+#: The ranks' unsharded outputs may take this many bytes together, however small the sample is.
+_MIN_MEMORY_BUDGET = 2**23
 
 
 class Trial:
-    """Raises `SpecError` or `ShardingError` if the form does not fit. `report` gets the counts."""
+    """A case of a spec, bound to a sample. Its methods make plans of its rules, and test them.
+
+    Attributes:
+        rules: the case's rules on this sample, without the one that replicates everything.
+        report: gets the counts, the notes and the basis. Failures are returned to the caller.
+        reference_unreadable: whether some rule could not be followed through the reference.
+
+    Raises:
+        SpecError, ShardingError: if the case does not fit the op, or the sample's shapes.
+    """
 
     def __init__(self, sample: Sample, form: Form, report: Report | None = None) -> None:
-        self.sample, self.form = sample, form
+        self.sample = sample
+        self.form = form
         self.report = Report(sample.signature.name) if report is None else report
         self.binding = bind(check_form(sample.signature, form), sample.infos)
         self.rules = rules_of(self.binding)[1:]
-        self.reference_unreadable = False  # whether the reference could not be read for a rule
-
-    def call(self, mesh: MeshShape, placements: tuple[PlacementInfos, ...]) -> GlobalCall:
-        dry = MetaRun(self.sample.under_test.op)
-        return GlobalCall(self.form, self.binding, self.sample.infos, mesh, placements, dry)
-
-    def plan(self, rules: Sequence[Rule], mesh: MeshShape) -> Plan | None:
-        """Return the plan for inputs that fit these rules, unless the spec refuses it."""
-        placements = tuple(zip(*(rule.inputs for rule in rules), strict=True))
-        plan = Plan(self.call(mesh, placements), rules)
-        return None if plan.why_invalid() else plan
+        self.reference_unreadable = False
 
     def size(self, rule: Rule) -> int:
+        """Return the size of the shortest dim that a rule splits. Below 2 it proves nothing.
+
+        A linear rule splits no dim, and counts as 2.
+        """
         return min((self.binding.sizes[dim] for dim in rule.dims), default=2)
-
-    def plans_of(self, rule: Rule) -> Iterator[Plan]:
-        """Yield 1-D plans: even, uneven, empty and strided shards, or sums and averages."""
-        if rule.dim is None:
-            tries = [(rule, 2)] if self.sample.is_large else [(rule, 2), (rule, 3)]
-            inputs = zip(self.sample.tensors.values(), rule.inputs, strict=True)
-            if all(t.is_floating_point() and t.itemsize > 1 for t, p in inputs if p.kind == "P"):
-                tries.append((rule.averaged(), 2))
-        else:
-            is_packed = any(map(self.binding.must_divide, rule.dims))
-            tries = [(rule, ranks) for ranks in _rank_counts(self.size(rule), is_packed)]
-            if not rule.body or (self.form.body and self.form.body.strided):
-                tries.append((rule.strided(2), 2))
-        for tried, ranks in tries:
-            if ranks > 3 and not self._fits_in_memory(rule, ranks):
-                self.note(rule, f"was not tried on {ranks} ranks. Add a smaller sample.")
-            elif plan := self.plan([tried], (ranks,)):
-                yield plan
-
-    def _fits_in_memory(self, rule: Rule, ranks: int) -> bool:
-        """Each rank has a result of its own for an output that is not sharded."""
-        outputs = zip(self.binding.expanded.outputs, rule.outputs, strict=True)
-        whole = {slot.key for slot, placement in outputs if placement.kind != "S"}
-        results = self.sample.expected.items()
-        size = sum(v.nbytes for k, v in results if k[0] in whole and isinstance(v, Tensor))
-        return ranks <= 4 * _MOST_RANKS and ranks * size <= max(2**23, 3 * self.sample.bytes)
-
-    def pairs(self, rules: Sequence[Rule]) -> Iterator[Plan]:
-        mesh = (2, 2) if self.sample.is_large else (2, 3)
-        for pair in itertools.combinations_with_replacement(rules, 2):
-            if plan := self.plan(pair, mesh) or self.plan(pair, (2, 2)):
-                yield plan
-
-    def refute(self, rule: Rule, with_harsher_data: bool = True) -> list[Failure] | None:
-        """Return the first evidence against a rule: none if it holds, None if it was not tried."""
-        first = None
-        for plan in self.plans_of(rule):
-            first = first or plan
-            if failures := self.failures(plan):
-                return failures
-        if first is None or self.size(rule) < 2:
-            self.note(rule, "was not tried: this sample is too small for it.")
-            return None
-        if (in_fp32 := self.sample.in_fp32) is not self.sample:
-            finer = Trial(in_fp32, self.form, self.report)
-            plans = list(itertools.islice(finer.plans_of(rule), 2))
-            if failures := finer.first_failures(plans):
-                return failures
-            first = plans[0] if plans else first
-        for sample in in_fp32.harsher_samples() if with_harsher_data else ():
-            if not (rule.body and sample.kind == ODD_INTEGERS):
-                self.report.basis.append(sample.kind)
-                if failures := self.failures(first, sample):
-                    return failures
-        return self.structure_failures(first)
-
-    def structure_failures(self, plan: Plan) -> list[Failure]:
-        """Follow the rule of a 1-D plan through the reference, if there is one."""
-        (rule,), reference = plan.rules, self.sample.under_test.reference
-        if reference is not None and rule.body:
-            self.note(rule, "rests on values alone, as every body does.")
-        elif reference is not None:
-            try:
-                with torch.device("cpu"):
-                    found = find_violation(reference, plan, self.sample.arguments)
-                if found:
-                    return [failure(plan, found[1], name_of(plan, found[0]))]
-                self.report.basis.append("the structure of the reference")
-            except UnreadableReference as error:
-                self.reference_unreadable = True
-                self.note(rule, f"rests on values alone: {error}")
-        return []
 
     def note(self, rule: Rule, text: str) -> None:
         self.report.notes.append(f"'{rule.name}' of {self.sample.signature.name} {text}")
 
+    # Making plans
+
+    def _global_call(self, mesh: MeshShape, placements: tuple[PlacementInfos, ...]) -> GlobalCall:
+        meta_run = MetaRun(self.sample.under_test.op)
+        return GlobalCall(self.form, self.binding, self.sample.infos, mesh, placements, meta_run)
+
+    def replicated_call(self, num_ranks: int = 1) -> GlobalCall:
+        """Return the sample as the planner sees it, with all inputs replicated on a 1-D mesh."""
+        placements = ((REPLICATE,),) * len(self.binding.expanded.inputs)
+        return self._global_call((num_ranks,), placements)
+
+    def plan(self, rules: Sequence[Rule], mesh: MeshShape) -> Plan | None:
+        """Return the plan with one rule for each mesh dim, or None if the spec refuses it.
+
+        The inputs are already placed as the rules need them, so nothing is redistributed.
+        """
+        placements = tuple(zip(*(rule.inputs for rule in rules), strict=True))
+        plan = Plan(self._global_call(mesh, placements), rules)
+        return None if plan.why_invalid() else plan
+
+    def plans_of(self, rule: Rule) -> Iterator[Plan]:
+        """Yield the plans on 1-D meshes that test a rule."""
+        is_linear = rule.dim is None
+        candidates = self._linear_candidates(rule) if is_linear else self._split_candidates(rule)
+        for variant, num_ranks in candidates:
+            if num_ranks > 3 and not self._fits_in_memory(rule, num_ranks):
+                self.note(rule, f"was not tried on {num_ranks} ranks. Add a smaller sample.")
+            elif plan := self.plan([variant], (num_ranks,)):
+                yield plan
+
+    def _linear_candidates(self, rule: Rule) -> list[tuple[Rule, int]]:
+        """Return rules and numbers of ranks that give `Partial` sums and averages."""
+        candidates = [(rule, 2)]
+        if not self.sample.is_large:
+            candidates.append((rule, 3))
+        inputs = zip(self.sample.tensors.values(), rule.inputs, strict=True)
+        partial_inputs = [tensor for tensor, placement in inputs if placement.kind == "P"]
+        if all(map(is_wide_float, partial_inputs)):
+            candidates.append((rule.averaged(), 2))
+        return candidates
+
+    def _split_candidates(self, rule: Rule) -> list[tuple[Rule, int]]:
+        """Return rules and numbers of ranks that give even, uneven, empty and strided shards."""
+        is_packed = any(map(self.binding.must_divide, rule.dims))
+        candidates = [(rule, num_ranks) for num_ranks in _mesh_sizes(self.size(rule), is_packed)]
+        if not rule.body or (self.form.body and self.form.body.strided):
+            candidates.append((rule.strided(2), 2))
+        return candidates
+
+    def _fits_in_memory(self, rule: Rule, num_ranks: int) -> bool:
+        """Each rank holds a full-size tensor for every output that is not sharded."""
+        outputs = zip(self.binding.expanded.outputs, rule.outputs, strict=True)
+        unsharded = {slot.key for slot, placement in outputs if placement.kind != "S"}
+        bytes_per_rank = sum(
+            value.nbytes
+            for key, value in self.sample.expected.items()
+            if key[0] in unsharded and isinstance(value, Tensor)
+        )
+        budget = max(_MIN_MEMORY_BUDGET, 3 * self.sample.nbytes)
+        return num_ranks <= _MAX_RANKS and num_ranks * bytes_per_rank <= budget
+
+    def plans_of_pairs(self, rules: Sequence[Rule]) -> Iterator[Plan]:
+        """Yield a plan on a 2-D mesh for each pair of the rules, and for each rule with itself."""
+        mesh = (2, 2) if self.sample.is_large else (2, 3)
+        for pair in itertools.combinations_with_replacement(rules, 2):
+            plan = self.plan(pair, mesh) or self.plan(pair, (2, 2))
+            if plan is not None:
+                yield plan
+
+    # Testing them
+
+    def refute(self, rule: Rule, with_harsher_data: bool = True) -> list[Failure] | None:
+        """Test a rule on the sample, in fp32, on harsher data and against the reference.
+
+        Returns:
+            The failures of the first test that fails, or `[]` if none does. None if the sample is
+            too small to test the rule.
+        """
+        first_plan = None
+        for plan in self.plans_of(rule):
+            if first_plan is None:
+                first_plan = plan
+            if failures := self.failures(plan):
+                return failures
+        if first_plan is None or self.size(rule) < 2:
+            self.note(rule, "was not tried: this sample is too small for it.")
+            return None
+
+        fp32_sample = self.sample.in_fp32
+        if fp32_sample is not self.sample:
+            fp32_trial = Trial(fp32_sample, self.form, self.report)
+            fp32_plans = list(itertools.islice(fp32_trial.plans_of(rule), 2))
+            if failures := fp32_trial.first_failures(fp32_plans):
+                return failures
+            if fp32_plans:
+                first_plan = fp32_plans[0]
+
+        if with_harsher_data:
+            for sample in fp32_sample.harsher_samples():
+                if rule.body and sample.description == VARIED_INTEGERS:
+                    continue
+                self.report.basis.append(sample.description)
+                if failures := self.failures(first_plan, sample):
+                    return failures
+        return self.structure_failures(first_plan)
+
+    def structure_failures(self, plan: Plan) -> list[Failure]:
+        """Follow the rule of a 1-D plan through the ATen ops of the reference, if there is one."""
+        (rule,) = plan.rules
+        reference = self.sample.under_test.reference
+        if reference is None:
+            return []
+        if rule.body:
+            self.note(rule, "rests on values alone, as every body does.")
+            return []
+        try:
+            with torch.device("cpu"):
+                violation = find_violation(reference, plan, self.sample.arguments)
+        except UnreadableReference as error:
+            self.reference_unreadable = True
+            self.note(rule, f"rests on values alone: {error}")
+            return []
+        if violation is not None:
+            return [plan_failure(plan, violation.problem, name_of(plan, violation.result))]
+        self.report.basis.append("the structure of the reference")
+        return []
+
     def first_failures(self, plans: Iterable[Plan]) -> list[Failure]:
-        return next(filter(None, map(self.failures, plans)), [])
+        """Return the failures of the first plan that has any."""
+        for plan in plans:
+            if failures := self.failures(plan):
+                return failures
+        return []
 
     def failures(self, plan: Plan, sample: Sample | None = None) -> list[Failure]:
-        sample = sample or self.sample
-        self.report.cases += any(self.size(rule) > 1 for rule in plan.rules)
-        data = f"with {sample.kind}, " if sample.kind else ""
-        judge = partial(
-            sample.compare_result, may_spread=plan.runs_body and "values" not in sample.kind
-        )
-        aliases = [s.key for s in self.binding.expanded.outputs if s.operand.role == "alias"]
+        """Simulate a plan, and return what it gets wrong.
+
+        `sample` has other values in the shapes of the trial's own sample, which is the default.
+        """
+        if sample is None:
+            sample = self.sample
+        if any(self.size(rule) > 1 for rule in plan.rules):
+            self.report.cases += 1
+        prefix = f"with {sample.description}, " if sample.description else ""
+
+        # A body's collectives may carry an Inf or a NaN to more elements than the kernel does. But
+        # on "large values" and "small values" it must not overflow where the kernel does not.
+        allow_non_finite = plan.runs_body and "values" not in sample.description
+        compare_result = partial(sample.compare_result, allow_non_finite=allow_non_finite)
+        outputs = self.binding.expanded.outputs
+        aliases = [slot.key for slot in outputs if slot.operand.role == "alias"]
+
+        failures = []
         with caught() as errors, torch.no_grad():
-            run = Simulation(sample.under_test.op, plan, sample.arguments)
-            found = [
-                failure(plan, f"{data}{d}", name_of(plan, key), d.differing, d.absolute)
-                for key, d in run.differences(sample.expected, judge)
-                if sample.expected[key] is not None or key[0] not in aliases
-            ]
-        for error in errors:
-            return [failure(plan, f"{data}a rank raises {type(error).__name__}: {error}")]
-        for name in run.overwritten:
-            found.append(failure(plan, f"a rank writes to the input '{name}'. Work on a copy."))
+            simulation = Simulation(sample.under_test.op, plan, sample.arguments)
+            for key, difference in simulation.differences(sample.expected, compare_result):
+                if sample.expected[key] is None and key[0] in aliases:
+                    continue  # the kernel leaves out an output that only repeats an input
+                problem = f"{prefix}{difference}"
+                output = name_of(plan, key)
+                failures.append(
+                    plan_failure(plan, problem, output, difference.differing, difference.absolute)
+                )
+        if errors:
+            (error,) = errors
+            return [plan_failure(plan, f"{prefix}a rank raises {type(error).__name__}: {error}")]
+
+        for name in simulation.overwritten:
+            problem = f"a rank writes to the input '{name}'. Work on a copy."
+            failures.append(plan_failure(plan, problem))
         declared = sum(transfer.bytes for transfer in plan.body_transfers())
         if plan.why_unmeasured:
             self.report.notes.append(f"{sample.signature.name}: {plan.why_unmeasured}.")
-        elif run.sent != declared:
-            problem = f"its body sends {run.sent} bytes, and all_reduces= says {declared}"
-            found.append(failure(plan, problem))
-        return found
+        elif simulation.sent_bytes != declared:
+            problem = (
+                f"its body sends {simulation.sent_bytes} bytes, and all_reduces= says {declared}"
+            )
+            failures.append(plan_failure(plan, problem))
+        return failures
 
 
-def failure(
+def plan_failure(
     plan: Plan, problem: str, output: str = "", differing: int = 0, largest: float = 0.0
 ) -> Failure:
+    """Return a `Failure` that names the plan's rules, its mesh and its placements."""
     expanded = plan.call.expanded
-    sides = [
-        ", ".join(
-            f"{slot.name}: {' '.join(map(str, p))}"
-            for slot, p in zip(slots, placements, strict=True)
-        )
-        for slots, placements in ((expanded.inputs, plan.inputs), (expanded.outputs, plan.outputs))
-    ]
-    rule = " with ".join(f"'{rule.name}'" for rule in plan.rules)
+    inputs = _format_placements(expanded.inputs, plan.inputs)
+    outputs = _format_placements(expanded.outputs, plan.outputs)
+    rules = " with ".join(f"'{rule.name}'" for rule in plan.rules)
     for i, repeat in plan.repeats.items():
-        rule += f", '{expanded.inputs[i].name}' repeated {repeat.times} times"
-    name, mesh = plan.call.signature.name, plan.call.mesh
-    return Failure(name, problem, rule, mesh, " -> ".join(sides), output, differing, largest)
+        rules += f", '{expanded.inputs[i].name}' repeated {repeat.times} times"
+    return Failure(
+        op=plan.call.signature.name,
+        problem=problem,
+        rule=rules,
+        mesh=plan.call.mesh,
+        placements=f"{inputs} -> {outputs}",
+        output=output,
+        differing=differing,
+        largest=largest,
+    )
 
 
-def _rank_counts(size: int, is_packed: bool) -> list[int]:
-    """Return the fewest ranks that give even shards, uneven ones and an empty one.
+def _format_placements(slots: Sequence[Slot], placements: Sequence[PlacementInfos]) -> str:
+    return ", ".join(
+        f"{slot.name}: {' '.join(map(str, of_slot))}"
+        for slot, of_slot in zip(slots, placements, strict=True)
+    )
 
-    Then add ranks until no block of several items could have survived all of the cuts.
+
+def _mesh_sizes(size: int, is_packed: bool) -> list[int]:
+    """Return the numbers of ranks on which to split a dim of this size.
+
+    They include the fewest ranks that give even shards, uneven shards, and an empty shard.
     """
-    kinds: dict[str, int] = {}
-    for ranks in range(2, size + 3):
-        sizes = distinct_sizes(size, [(1, ranks)])
-        kinds.setdefault("empty" if 0 in sizes else "uneven" if sizes[1:] else "even", ranks)
-        if "empty" in kinds and ranks > 16:
+    fewest_ranks: dict[str, int] = {}
+    for num_ranks in range(2, size + 3):
+        shard_sizes = distinct_sizes(size, [(1, num_ranks)])
+        if 0 in shard_sizes:
+            fewest_ranks.setdefault("empty", num_ranks)
+        elif len(shard_sizes) > 1:
+            fewest_ranks.setdefault("uneven", num_ranks)
+        else:
+            fewest_ranks.setdefault("even", num_ranks)
+        if "empty" in fewest_ranks and num_ranks > 16:
             break
-    counts = set(kinds.values())
-    if is_packed:
-        return sorted(counts | {max(size, 2)})
-    block = math.gcd(*(-(-size // ranks) for ranks in counts))
-    for ranks in range(2, _MOST_RANKS):
-        if (smaller := math.gcd(block, -(-size // ranks))) < block:
-            counts.add(ranks)
-            block = smaller
-    return sorted(counts)
+    mesh_sizes = set(fewest_ranks.values())
+
+    if is_packed:  # it only splits evenly, so add the mesh that gives each rank one index
+        return sorted(mesh_sizes | {max(size, 2)})
+
+    # An op that mixes neighbours, as in pairs, passes if every shard starts at a multiple of 2.
+    # So add meshes until the shards' lengths have no common divisor.
+    def shard_length(num_ranks: int) -> int:
+        return (size + num_ranks - 1) // num_ranks
+
+    common_divisor = math.gcd(*map(shard_length, mesh_sizes))
+    for num_ranks in range(2, _MAX_RANKS_TO_SEPARATE):
+        smaller = math.gcd(common_divisor, shard_length(num_ranks))
+        if smaller < common_divisor:
+            mesh_sizes.add(num_ranks)
+            common_divisor = smaller
+    return sorted(mesh_sizes)

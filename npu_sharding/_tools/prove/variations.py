@@ -6,7 +6,7 @@ import copy
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..._adapter.registry_entry import RegistryEntry
 from ..._errors import ShardingError, SpecError
@@ -30,48 +30,65 @@ _NO_VALUE = "not varied, since no other value is known; add a sample for each th
 
 
 class Variation(NamedTuple):
-    """One way to differ from the sample. The first of `calls` that the op takes is tried."""
+    """One way in which a call can differ from the sample.
+
+    Attributes:
+        name: the words for it in a report, as in "'bias' given".
+        calls: calls that differ in this way, with None for one that could not be made up. Only
+            the first that the op and the spec accept is tried.
+        when: a `when=` that covers the sample and none of these calls, if there is one.
+        reason_if_no_call: what the report says if there is no call.
+    """
 
     name: str
     calls: Iterable[Arguments | None]
-    guard: Arguments | None = None  # a `when=` that tells the sample from these calls
-    if_no_call: str = _NO_CALL
+    when: Arguments | None = None
+    reason_if_no_call: str = _NO_CALL
 
 
 class Coverage:
-    """Which variations were tried on an op's samples, and why the others were not."""
+    """Which variations were tried on an op's samples, and why the others were not.
+
+    Attributes:
+        tried: by a variation's name, the cases of the samples on which it was tried.
+        untried: by a variation's name, why it was not tried on some sample.
+    """
 
     def __init__(self) -> None:
-        self.tried: dict[str, list[Form]] = {}  # with the cases of the samples that were varied
+        self.tried: dict[str, list[Form]] = {}
         self.untried: dict[str, str] = {}
 
     def notes(self) -> list[str]:
-        names: dict[str, list[str]] = {}
+        """Return a note for each reason, with the variations that no sample has tried."""
+        names_by_reason: dict[str, list[str]] = {}
         for name, reason in self.untried.items():
             if name not in self.tried:
-                names.setdefault(reason, []).append(name)
-        return [f"{reason}: {'; '.join(group)}." for reason, group in names.items()]
+                names_by_reason.setdefault(reason, []).append(name)
+        return [f"{reason}: {'; '.join(names)}." for reason, names in names_by_reason.items()]
 
 
 class _Untried(Exception):
-    """A varied call cannot speak for or against the spec. The message is the reason."""
+    """A variation could not test the spec. The message says why."""
 
 
 def try_variations(entry: RegistryEntry, trial: Trial, coverage: Coverage) -> None:
-    """Add what fails to the trial's report, and stop at the first variation that does."""
-    report, in_fp32 = trial.report, trial.sample.in_fp32
+    """Try each variation of the trial's sample until one fails, and add that to its report."""
+    report = trial.report
+    fp32_sample = trial.sample.in_fp32
     with caught():
-        if entry.spec.form_for(in_fp32.infos) == trial.form:
-            trial = Trial(in_fp32, trial.form, report)
+        if entry.spec.form_for(fp32_sample.infos) == trial.form:
+            trial = Trial(fp32_sample, trial.form, report)
+
     for name, tensor in trial.sample.tensors.items():
         if harsher_data.may_be_offsets(tensor) and len(tensor.unique()) > 1:
             coverage.untried[f"the values of '{name}'"] = _MAY_BE_OFFSETS
+
     for variation in _variations(trial, entry.spec.forms):
         if trial.form in coverage.tried.get(variation.name, ()):
             continue
         try:
-            varied = _first_trial(entry, variation, report)
-            report.failures += _failures(varied, variation)
+            varied_trial = _first_accepted_call(entry, variation, report)
+            report.failures += _failures(varied_trial, variation)
         except _Untried as reason:
             coverage.untried.setdefault(variation.name, str(reason))
             continue
@@ -81,89 +98,121 @@ def try_variations(entry: RegistryEntry, trial: Trial, coverage: Coverage) -> No
             return
 
 
+# Listing the variations
+
+
 def _variations(trial: Trial, forms: Sequence[Form]) -> Iterator[Variation]:
-    yield from _of_scalars(trial, forms)
-    yield from _of_optional_tensors(trial, forms)
-    for variation in (*_of_runs(trial), *_of_sizes(trial)):
-        yield variation if trial.sample.survives_bad_indices else variation._replace(calls=())
+    yield from _scalar_variations(trial, forms)
+    yield from _optional_tensor_variations(trial, forms)
+    for variation in (*_run_variations(trial), *_size_variations(trial)):
+        if trial.sample.survives_bad_indices:
+            yield variation
+        else:  # it stays in the list, so that the report names it as untried
+            yield variation._replace(calls=())
 
 
-def _of_scalars(trial: Trial, forms: Sequence[Form]) -> Iterator[Variation]:
-    sample, arguments = trial.sample, trial.sample.arguments
+def _scalar_variations(trial: Trial, forms: Sequence[Form]) -> Iterator[Variation]:
+    """Vary each argument that is no tensor and no size, and then all switches of randomness."""
+    sample = trial.sample
+    arguments = sample.arguments
 
     def with_values(values: Arguments) -> Variation:
         name = ", ".join(f"{key}={value!r}" for key, value in values.items())
-        return Variation(name, [arguments | values], {key: arguments[key] for key in values})
+        return Variation(name, [arguments | values], when={key: arguments[key] for key in values})
 
     for name in arguments:
-        if name not in sample.signature.tensors and name not in trial.form.sizes:
-            values = other_values(sample, forms, name)
-            yield from (with_values({name: value}) for value in values)
-            if not values:
-                yield Variation(f"'{name}'", (), if_no_call=_NO_VALUE)
-    if len(switches := randomness_switches(arguments)) > 1:
+        if name in sample.signature.tensors or name in trial.form.sizes:
+            continue
+        values = other_values(sample, forms, name)
+        for value in values:
+            yield with_values({name: value})
+        if not values:
+            yield Variation(f"'{name}'", (), reason_if_no_call=_NO_VALUE)
+
+    # Dropout may need both a rate and `training=True` before it draws anything.
+    switches = randomness_switches(arguments)
+    if len(switches) > 1:
         yield with_values(switches)
 
 
-def _of_optional_tensors(trial: Trial, forms: Sequence[Form]) -> Iterator[Variation]:
-    sample, slots = trial.sample, trial.binding.expanded.inputs
+def _optional_tensor_variations(trial: Trial, forms: Sequence[Form]) -> Iterator[Variation]:
+    """Pass each tensor that the sample leaves out, and leave out each optional one that it has."""
+    sample = trial.sample
     for name in sample.signature.tensors:
-        own = [slot for slot in slots if slot.key == name]
-        is_in_a_guard = any(isinstance(form.when, dict) and name in form.when for form in forms)
-        if not own:
-            calls = other_shapes.with_tensor(trial, forms, name)
-            yield Variation(f"'{name}' given", calls, {name: False})
-        elif is_in_a_guard or any(slot.operand.optional for slot in own):
-            nothing: list[Any] = [None] if own[0].index is None else [None, []]
-            calls = (sample.arguments | {name: value} for value in nothing)
-            yield Variation(f"'{name}' absent", calls, {name: True})
+        slots = [slot for slot in trial.binding.expanded.inputs if slot.key == name]
+        is_in_a_when = any(isinstance(form.when, dict) and name in form.when for form in forms)
+        if not slots:
+            with_tensor = other_shapes.with_tensor(trial, forms, name)
+            yield Variation(f"'{name}' given", with_tensor, when={name: False})
+        elif is_in_a_when or any(slot.operand.optional for slot in slots):
+            calls = [sample.arguments | {name: None}]
+            is_list = slots[0].index is not None
+            if is_list:
+                calls.append(sample.arguments | {name: []})
+            yield Variation(f"'{name}' absent", calls, when={name: True})
 
 
-def _of_runs(trial: Trial) -> Iterator[Variation]:
+def _run_variations(trial: Trial) -> Iterator[Variation]:
+    """Give each run, such as `*b`, one dim more and one dim fewer."""
     for run, length in other_shapes.run_lengths(trial).items():
-        # A new dim of 1 keeps the values, for integers that may not be drawn anew.
+        # The new dim has size 2 if possible. Size 1 needs no new values, so it also suits integers
+        # that may not be drawn anew.
         longer = map(partial(other_shapes.with_longer_run, trial, run), (2, 1))
-        yield Variation(f"'*{run}' of {_dims(length + 1)}", longer)
-        # Without its dims, a run that has the only rules leaves nothing to try.
-        has_rules = length > 1 or any(rule.dim != f"{run}[0]" for rule in trial.rules)
-        if length and has_rules and trial.binding.sizes.get(f"{run}[0]"):
+        yield Variation(f"'*{run}' of {_format_dim_count(length + 1)}", longer)
+
+        first_dim = f"{run}[0]"
+        leaves_a_rule = length > 1 or any(rule.dim != first_dim for rule in trial.rules)
+        if length > 0 and leaves_a_rule and trial.binding.sizes.get(first_dim, 0) > 0:
             shorter = other_shapes.with_shorter_run(trial, run)
-            yield Variation(f"'*{run}' of {_dims(length - 1)}", [shorter])
+            yield Variation(f"'*{run}' of {_format_dim_count(length - 1)}", [shorter])
 
 
-def _dims(count: int) -> str:
+def _format_dim_count(count: int) -> str:
     return "1 dim" if count == 1 else f"{count} dims"
 
 
-def _of_sizes(trial: Trial) -> Iterator[Variation]:
-    """A multiple suits dims of which one must divide the other, as grouped heads do."""
+def _size_variations(trial: Trial) -> Iterator[Variation]:
+    """Lengthen each dim that has the same size as another.
+
+    The new size is a multiple of the old one, since one dim may have to divide the other, as the
+    key heads divide the query heads.
+    """
     for dim, others in other_shapes.equal_dims(trial):
         size = trial.binding.sizes[dim]
         calls = map(partial(other_shapes.with_size, trial, dim), (3 * size, 2 * size))
         yield Variation(f"'{dim}' longer than {' and '.join(map(repr, others))}", calls)
 
 
-def _first_trial(entry: RegistryEntry, variation: Variation, report: Report) -> Trial:
-    reason = variation.if_no_call
-    for arguments in filter(None, variation.calls):
+# Trying one
+
+
+def _first_accepted_call(entry: RegistryEntry, variation: Variation, report: Report) -> Trial:
+    """Return the trial of the first call that the op and the spec accept, or raise `_Untried`."""
+    reason = variation.reason_if_no_call
+    for arguments in variation.calls:
+        if arguments is None:
+            continue
         try:
-            return _trial(entry, arguments, variation.name, report)
+            return _varied_trial(entry, arguments, variation.name, report)
         except _Untried as error:
-            reason = _UNCOVERED if reason == _UNCOVERED else str(error)
+            if reason != _UNCOVERED:  # that one tells the user most, so it is kept
+                reason = str(error)
     raise _Untried(reason)
 
 
-def _trial(entry: RegistryEntry, arguments: Arguments, name: str, report: Report) -> Trial:
-    """The spec is asked first, so that a kernel never sees shapes that the pattern rules out."""
+def _varied_trial(entry: RegistryEntry, arguments: Arguments, name: str, report: Report) -> Trial:
+    # The spec is asked first, so that a kernel never sees shapes that the pattern rules out.
     with caught() as errors:
         infos = entry.spec.infos(arguments)
-        if (form := entry.spec.form_for(infos)) is None:
-            raise _Untried(_UNCOVERED)
-        entry.spec.bind(form, infos)
-        sample = _whole_call(entry, arguments, name, report)
-    for error in errors:
-        raise error if isinstance(error, _Untried) else _Untried(_REFUSED)
-    assert form is not None
+        form = entry.spec.form_for(infos)
+        if form is not None:
+            entry.spec.bind(form, infos)
+            sample = _varied_sample(entry, arguments, name, report)
+    if errors:
+        raise _Untried(_REFUSED)
+    if form is None:
+        raise _Untried(_UNCOVERED)
+
     try:
         trial = Trial(sample, form)
     except (SpecError, ShardingError):
@@ -173,50 +222,63 @@ def _trial(entry: RegistryEntry, arguments: Arguments, name: str, report: Report
     return trial
 
 
-def _whole_call(entry: RegistryEntry, arguments: Arguments, name: str, report: Report) -> Sample:
-    """A device may not survive a bad call, so there the reference must take it first."""
-    under_test, expected = OpUnderTest.of(entry, arguments), None
+def _varied_sample(entry: RegistryEntry, arguments: Arguments, name: str, report: Report) -> Sample:
+    """Run the varied call on whole tensors. The sample drops a reference that does not match."""
+    under_test = OpUnderTest.of(entry, arguments)
     is_on_a_device = any(t.device.type != "cpu" for t in under_test.tensors(arguments).values())
+    reference_results = None
     if entry.reference and (under_test.reference or is_on_a_device):
         with caught() as errors:
-            expected = run_whole(
-                entry.reference, under_test.signature, under_test.on("cpu", arguments)
-            )
+            on_cpu = under_test.to_device("cpu", arguments)
+            reference_results = run_whole(entry.reference, under_test.signature, on_cpu)
+        # A bad call may end the process on a device, so it gets none that the reference refuses.
         if errors and is_on_a_device:
             raise _Untried(_REFUSED)
+
     sample = Sample(under_test, arguments)
-    if expected is None or sample.uses_rng:
-        sample.under_test = under_test._replace(reference=None)
-    elif any(kernel_failures(sample, expected, "")):
+    if reference_results is None or sample.uses_rng:
+        sample.under_test = under_test.without_reference()
+    elif any(kernel_failures(sample, reference_results, "")):
         report.notes.append(f"with {name}, the kernel is not the reference.")
-        sample.under_test = under_test._replace(reference=None)
+        sample.under_test = under_test.without_reference()
     return sample
 
 
 def _failures(trial: Trial, variation: Variation) -> list[Failure]:
-    sample, guard = trial.sample, variation.guard
+    sample = trial.sample
+    when = variation.when
     if sample.is_random():
-        if not (sample.uses_rng or (guard and randomness_switches(guard))):
-            raise _Untried(_UNSTABLE)  # as where it leaves an output unwritten
+        switched_on_randomness = bool(when and randomness_switches(when))
+        if not (sample.uses_rng or switched_on_randomness):
+            raise _Untried(_UNSTABLE)  # such as an output that the kernel leaves unwritten
         problem = (
             f"with {variation.name} it draws random numbers, and the spec splits that call too. "
-            f"Cover only the calls that draw none, with when={guard or '...'}."
+            f"Cover only the calls that draw none, with when={when or '...'}."
         )
         return [Failure(sample.signature.name, problem)]
-    shapes = ", ".join(f"{name} {list(t.shape)}" for name, t in sample.tensors.items())
-    return _rule_failures(trial, variation.name if guard else f"{variation.name} ({shapes})")
+
+    description = variation.name
+    if not when:
+        shapes = ", ".join(f"{name} {list(t.shape)}" for name, t in sample.tensors.items())
+        description += f" ({shapes})"
+    return _rule_failures(trial, description)
 
 
-def _rule_failures(trial: Trial, words: str) -> list[Failure]:
-    """One plan tries a rule. Dims that split together may part on some numbers of ranks only."""
-    # Nobody chose these values, so they are judged as harsher data is: an overflow is no verdict.
-    made_up = copy.copy(trial.sample)
-    made_up.kind = words
+def _rule_failures(trial: Trial, description: str) -> list[Failure]:
+    """Try each rule in the forward pass, and return the first failures."""
+    # Nobody chose these values, so they are compared as harsher data is: an overflow is skipped.
+    described = copy.copy(trial.sample)
+    described.description = description
     for rule in trial.rules:
-        plans = list(islice(trial.plans_of(rule), None if len(rule.dims) > 1 else 1))
+        # One plan is enough, unless the rule splits several dims together, as `h+g` does. Their
+        # shards may line up on some numbers of ranks and not on others.
+        max_plans = None if len(rule.dims) > 1 else 1
+        plans = list(islice(trial.plans_of(rule), max_plans))
         for plan in plans:
-            if failures := trial.failures(plan, made_up):
+            if failures := trial.failures(plan, described):
                 return failures
-        if plans and trial.size(rule) > 1 and (failures := trial.structure_failures(plans[0])):
-            return [failure.given(words) for failure in failures]
+        if plans and trial.size(rule) > 1:
+            failures = trial.structure_failures(plans[0])
+            if failures:
+                return [failure.given(description) for failure in failures]
     return []
