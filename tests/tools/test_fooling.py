@@ -18,6 +18,7 @@ _numbers = itertools.count()
 
 
 def make_op(function, schema="(Tensor x) -> Tensor", backward=None):
+    """Register a function as a custom op under a new name."""
     written = [name for name in ("p", "x") if f"(a!) {name}" in schema]
     name = f"fooling::op{next(_numbers)}"
     op = torch.library.custom_op(name, function, mutates_args=written, schema=schema)
@@ -33,6 +34,7 @@ def leaf(*shape):
 
 
 def problems(op, *sample):
+    """Return the text of the failures of a check that must fail."""
     report = check(op, *sample)
     assert not report.ok
     return "\n".join(map(str, report.failures))
@@ -68,7 +70,7 @@ def test_flag_for_an_overflow_is_a_maximum(test):
     assert check(op, torch.randn(6)).ok
 
 
-def test_small_update_in_place_is_judged_by_the_change():
+def test_small_update_in_place_is_compared_relative_to_the_change():
     def step(p, g):
         p -= 1e-4 * g / g.norm()
 
@@ -102,7 +104,7 @@ def test_packed_dim_is_tried_with_one_item_on_each_rank():
     assert "on a mesh of 8" in problems(op, torch.randn(2, 24))
 
 
-def test_pairs_are_cut_apart_though_the_fewest_ranks_keep_them():
+def test_pairs_are_split_apart_though_the_fewest_ranks_keep_them():
     op = make_op(lambda x: x.view(-1, 2).flip(1).flatten() if len(x) % 2 == 0 else x + 0)
     spec(op, "x: n -> y: n", split="n")
     assert "'split n' is wrong" in problems(op, torch.randn(16))
@@ -148,17 +150,17 @@ def test_all_reduce_in_fp64_is_not_taken_for_fp32():
 
 
 @pytest.mark.parametrize(
-    ("off", "guard"), [((0.0, True), {"p": 0.0}), ((0.1, False), {"training": False})]
+    ("off", "when"), [((0.0, True), {"p": 0.0}), ((0.1, False), {"training": False})]
 )
-def test_dropout_is_not_proven_by_turning_it_off(off, guard):
+def test_dropout_is_not_proven_by_turning_it_off(off, when):
     op = make_op(
         lambda x, p, training: F.dropout(x, p, training) + 0,
         "(Tensor x, float p, bool training) -> Tensor",
     )
     spec(op, ROWS, split="b")
     assert "draws random numbers" in problems(op, torch.randn(4, 3), 0.1, True)
-    assert f"when={guard}" in problems(op, torch.randn(4, 3), *off)
-    spec(op, ROWS, split="b", when=guard)
+    assert f"when={when}" in problems(op, torch.randn(4, 3), *off)
+    spec(op, ROWS, split="b", when=when)
     assert check(op, torch.randn(4, 3), *off).ok
 
 
@@ -214,6 +216,8 @@ def test_running_out_of_memory_is_no_verdict(rows):
 
 
 class PeakMemory(ops.DispatchMode):
+    """Tracks the most bytes that the results of ops held at one time."""
+
     def __init__(self):
         super().__init__()
         self.live, self.peak = {}, 0
@@ -223,7 +227,8 @@ class PeakMemory(ops.DispatchMode):
         for tensor in result if isinstance(result, (list, tuple)) else [result]:
             if isinstance(tensor, Tensor) and not tensor.is_meta:
                 storage = tensor.untyped_storage()
-                if (address := storage.data_ptr()) not in self.live:
+                address = storage.data_ptr()
+                if address not in self.live:
                     self.live[address] = storage.nbytes()
                     weakref.finalize(storage, self.live.pop, address)
         self.peak = max(self.peak, sum(self.live.values()))
@@ -299,7 +304,7 @@ def test_structure_of_the_reference_refutes_what_no_value_shows(function, reason
         lambda x: x.T.contiguous().cumsum(0).T.contiguous(),
     ],
 )
-def test_structure_bears_out_a_right_rule(function):
+def test_right_rule_follows_from_the_structure_of_the_reference(function):
     spec(op := make_op(function), ROWS, split="b", reference=function)
     report = check(op, torch.randn(3, 4))
     assert report.ok, report
@@ -314,7 +319,7 @@ def test_report_says_what_it_rests_on_and_what_was_not_tried():
     assert "'split a' of tests::softmax was not tried" in str(report)
 
 
-def test_kernel_and_derivative_are_held_to_the_reference():
+def test_kernel_and_derivative_are_compared_with_the_reference():
     spec(my.softmax, ROWS, split="b", reference=lambda x: x.softmax(0))
     assert "the kernel is not the reference" in problems(my.softmax, torch.randn(4, 4))
     op = make_op(lambda x: x * x, backward=lambda ctx, dy: dy * ctx.saved_tensors[0])
@@ -322,7 +327,7 @@ def test_kernel_and_derivative_are_held_to_the_reference():
     assert "the derivative is not the reference's" in problems(op, leaf(4, 3))
 
 
-def test_reference_that_is_not_plain_pytorch_is_no_witness():
+def test_reference_that_calls_a_custom_op_leaves_the_rule_to_values_alone():
     spec(my.softmax, ROWS, split="b", reference=lambda x: my.softmax(x))
     report = check(my.softmax, torch.randn(4, 3))
     assert report.ok

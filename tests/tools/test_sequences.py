@@ -24,16 +24,21 @@ def test_repeated_heads_are_proved(function, is_right):
     assert check(sharded(GROUPED, **options)(function), *sample).ok
     report = check(sharded(GROUPED, sequence="s t", **options)(function), *sample)
     assert report.ok == is_right
-    assert is_right or "'k' repeated 2 times" in str(report)
+    if not is_right:
+        assert "'k' repeated 2 times" in str(report)
 
 
 def test_head_tail_order_is_proved():
-    """This body is right for contiguous and strided shards, which have runs in equal steps."""
+    """This body is right for contiguous and strided shards, whose ranges start in equal steps."""
 
     def add_positions(part, x):
-        runs, step = part.runs("s"), part.size("s") // 2
-        starts = [runs[0][0] + n * step for n in range(len(runs))]
-        return x + torch.cat([a + torch.arange(n) for a, (_, n) in zip(starts, runs, strict=True)])
+        ranges = part.ranges("s")
+        first_start = ranges[0][0]
+        step = part.size("s") // 2
+        positions = [
+            first_start + i * step + torch.arange(length) for i, (_, length) in enumerate(ranges)
+        ]
+        return x + torch.cat(positions)
 
     def function(x):
         return x + torch.arange(len(x))

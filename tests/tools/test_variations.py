@@ -16,12 +16,13 @@ from npu_sharding._tools.prove.samples import check_samples
 ROWS = "x: b d -> y: b d"
 
 
-def verdict(function, pattern, *sample, **options):
+def check_function(function, pattern, *sample, **options):
     return check(sharded(pattern, **options)(function), *sample)
 
 
-def problem(*args, **options):
-    report = verdict(*args, **options)
+def first_failure(*args, **options):
+    """Return the text of the first failure of a check that must fail."""
+    report = check_function(*args, **options)
     assert not report.ok
     return str(report.failures[0])
 
@@ -35,21 +36,26 @@ LINEAR = "x: b k, w: n k, bias?: n -> y: b n | sum k"
 
 def test_absent_bias_is_given():
     sample = torch.randn(4, 6), torch.randn(5, 6)
-    assert "'split k' is wrong" in (text := problem(linear, LINEAR, *sample, split="b k"))
+    text = first_failure(linear, LINEAR, *sample, split="b k")
+    assert "'split k' is wrong" in text
     assert "with 'bias' given" in text
-    assert verdict(linear, LINEAR, *sample, split="b n").ok
+    assert check_function(linear, LINEAR, *sample, split="b n").ok
 
 
 def test_absent_tensor_takes_its_shape_from_the_case_that_has_it():
     cases = [Form("x: b k, w: n k -> y: b n | sum k", when={"bias": False}), Form(LINEAR)]
-    assert "'bias' given" in problem(linear, cases, torch.randn(4, 6), torch.randn(5, 6), split="k")
+    assert "'bias' given" in first_failure(
+        linear, cases, torch.randn(4, 6), torch.randn(5, 6), split="k"
+    )
 
 
 def test_absent_mask_gets_the_dtype_that_the_op_takes():
     def masked(x, mask=None):
         return x * 1 if mask is None else x.masked_fill(mask, 0).cumsum(0)
 
-    assert "'mask' given" in problem(masked, "x: b, mask?: b -> y: b", torch.randn(9), split="b")
+    assert "'mask' given" in first_failure(
+        masked, "x: b, mask?: b -> y: b", torch.randn(9), split="b"
+    )
 
 
 def test_absent_list_gets_an_item_for_each_of_the_others():
@@ -58,7 +64,7 @@ def test_absent_list_gets_an_item_for_each_of_the_others():
 
     pattern = "each xs: *p, each shifts?: *p -> each ys: *p"
     sample = [torch.randn(4), torch.randn(3, 5)]
-    assert "'shifts' given" in problem(shifted, pattern, sample, split="p")
+    assert "'shifts' given" in first_failure(shifted, pattern, sample, split="p")
 
 
 def test_given_tensor_is_left_out():
@@ -66,8 +72,10 @@ def test_given_tensor_is_left_out():
         return x - (x.mean(0) if mean is None else mean)
 
     sample = torch.randn(4, 6), torch.randn(6)
-    assert "'mean' absent" in problem(centred, "x: b d, mean?: d -> y: b d", *sample, split="b")
-    assert verdict(centred, "x: b d, mean: d -> y: b d", *sample, split="b").ok
+    assert "'mean' absent" in first_failure(
+        centred, "x: b d, mean?: d -> y: b d", *sample, split="b"
+    )
+    assert check_function(centred, "x: b d, mean: d -> y: b d", *sample, split="b").ok
 
 
 @pytest.mark.parametrize(
@@ -78,7 +86,7 @@ def test_given_tensor_is_left_out():
     ],
 )
 def test_run_gets_other_lengths(function, shape, words):
-    assert words in problem(function, "x: *b d -> y: *b d", torch.randn(shape), split="b")
+    assert words in first_failure(function, "x: *b d -> y: *b d", torch.randn(shape), split="b")
 
 
 def test_run_grows_beside_a_permutation():
@@ -86,7 +94,7 @@ def test_run_grows_beside_a_permutation():
         return x.softmax(1).gather(-1, ids.unsqueeze(-1)).squeeze(-1)
 
     sample = torch.randn(4, 6), torch.tensor([2, 0, 3, 1])
-    assert "ids [1, 4]" in problem(picked, "x: *b d, ids: *b -> y: *b", *sample, split="b")
+    assert "ids [1, 4]" in first_failure(picked, "x: *b d, ids: *b -> y: *b", *sample, split="b")
 
 
 @pytest.mark.parametrize("dim", [1, -2])
@@ -99,7 +107,7 @@ def test_sizes_broadcasts_and_a_dim_argument_follow_a_run(dim):
 
     pattern, sizes = "x: *a h@dim *b, scale: *#b -> y: *a h *b", {"shape": "*a h *b"}
     sample = torch.randn(3, 7, 4), torch.randn(4), [3, 7, 4], dim
-    report = verdict(
+    report = check_function(
         scaled, pattern, *sample, split="a b", sizes=sizes, when={"dim": (-3, -2, -1, 1, 2)}
     )
     assert report.ok, report
@@ -112,7 +120,7 @@ def test_dims_of_equal_size_are_made_unequal(heads):
         return q * k.repeat_interleave(len(q) // max(len(k), 1), 0)
 
     sample = torch.randn(2, heads, 5)
-    text = problem(grouped, "k: h d, q: g d -> y: g d", *sample, split="h+g")
+    text = first_failure(grouped, "k: h d, q: g d -> y: g d", *sample, split="h+g")
     assert "'g' longer than 'h'" in text
 
 
@@ -147,15 +155,15 @@ def by_literal(x, flag: Literal["rows", "columns"]):
 )
 def test_flag_takes_each_of_its_values(function, safe, unsafe, options):
     x = torch.randn(4, 6)
-    assert f"with flag={unsafe!r}" in problem(function, ROWS, x, safe, split="b", **options)
-    assert verdict(function, ROWS, x, safe, split="b", when={"flag": safe}).ok
+    assert f"with flag={unsafe!r}" in first_failure(function, ROWS, x, safe, split="b", **options)
+    assert check_function(function, ROWS, x, safe, split="b", when={"flag": safe}).ok
 
 
 def test_reference_is_followed_under_a_flag_too():
     def capped(x, cap):
         return x * ((x > 0).cumsum(0) < 1000) if cap else x * 1
 
-    text = problem(capped, ROWS, torch.randn(4, 6), False, split="b", reference=capped)
+    text = first_failure(capped, ROWS, torch.randn(4, 6), False, split="b", reference=capped)
     assert "with cap=True, the reference computes cumsum" in text
 
 
@@ -165,7 +173,9 @@ def test_sorted_mask_is_not_taken_for_offsets(values):
         return x * (mask.cumsum(0) + 1)
 
     sample = torch.randn(len(values)), torch.tensor(values)
-    assert "'split b' is wrong" in problem(counted, "x: b, mask: b -> y: b", *sample, split="b")
+    assert "'split b' is wrong" in first_failure(
+        counted, "x: b, mask: b -> y: b", *sample, split="b"
+    )
 
 
 def test_what_was_not_varied_is_noted_and_is_no_failure():
@@ -177,7 +187,7 @@ def test_what_was_not_varied_is_noted_and_is_no_failure():
         return x.softmax(0 if exact else 1) + (next(calls) if unwritten else 0)
 
     pattern, sample = "x: *b d, ends: e, table?: - -> y: *b d", torch.randn(4, 6)
-    report = verdict(
+    report = check_function(
         picky, pattern, sample, torch.tensor([2, 3, 6]), split="b", when={"exact": False}
     )
     assert report.ok, report
