@@ -23,7 +23,7 @@ from ._tools.watch.traffic import Traffic, refuse_communication
 __all__ = ["check_accuracy", "fallback", "log_plans", "strict", "traffic"]
 
 
-def _known(ops: Iterable[Any] | str) -> list[str]:
+def _checked_names(ops: Iterable[Any] | str) -> list[str]:
     names = split_names(ops)
     for name in names:
         entries_named(name)
@@ -50,14 +50,14 @@ def check_accuracy(
         replay_mib: the largest replay file to write.
     """
     return switches.watching(
-        Path(report_dir), _known(ops), every, Tolerance(rtol, atol), replay_mib
+        Path(report_dir), _checked_names(ops), every, Tolerance(rtol, atol), replay_mib
     )
 
 
 def fallback(*ops: Any) -> AbstractContextManager[None]:
     """Run these ops, or `"all"`, fully replicated: slow, and certainly right."""
     lists = [op if isinstance(op, (list, tuple)) else [op] for op in ops]
-    return switches.falling_back(_known([op for items in lists for op in items]))
+    return switches.falling_back(_checked_names([op for items in lists for op in items]))
 
 
 def strict() -> AbstractContextManager[None]:

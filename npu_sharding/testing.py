@@ -22,7 +22,7 @@ from ._tools.harness.ranks import default_device, world
 __all__ = ["assert_matches_whole", "distribute", "make_mesh", "mesh"]
 
 
-class _SharedVerdicts:
+class _FailTogetherPlugin:
     """Makes a test that uses a mesh fail on every rank if it fails on one."""
 
     @pytest.hookimpl(wrapper=True)
@@ -32,16 +32,16 @@ class _SharedVerdicts:
         try:
             result = yield
         except (Exception, pytest.fail.Exception):
-            _share(traceback.format_exc(limit=-2))
+            _exchange_failures(traceback.format_exc(limit=-2))
             raise
         except pytest.skip.Exception:
-            _share(None)
+            _exchange_failures(None)
             raise
-        _share(None)
+        _exchange_failures(None)
         return result
 
 
-def _share(failure: str | None) -> None:
+def _exchange_failures(failure: str | None) -> None:
     if dist.is_initialized():
         first = world.first_failure(range(dist.get_world_size()), failure, ends_test=True)
         if first:
@@ -51,11 +51,11 @@ def _share(failure: str | None) -> None:
                 raise AssertionError(first) from None
 
 
-def _maker(request: pytest.FixtureRequest) -> Callable[..., DeviceMesh]:
+def _mesh_factory(request: pytest.FixtureRequest) -> Callable[..., DeviceMesh]:
     if "WORLD_SIZE" not in os.environ:
         pytest.skip("needs ranks: torchrun --standalone --nproc-per-node 4 -m pytest")
-    if not request.config.pluginmanager.has_plugin("npu_sharding.verdicts"):
-        request.config.pluginmanager.register(_SharedVerdicts(), "npu_sharding.verdicts")
+    if not request.config.pluginmanager.has_plugin("npu_sharding.fail_together"):
+        request.config.pluginmanager.register(_FailTogetherPlugin(), "npu_sharding.fail_together")
     ranks = int(os.environ["WORLD_SIZE"])
 
     def make(
@@ -79,10 +79,10 @@ def make_mesh(request: pytest.FixtureRequest) -> Callable[..., DeviceMesh]:
     `device` is NPU_SHARDING_TEST_DEVICE unless given, and "cpu" if that is not set.
     `timeout` is how many seconds a collective waits for a rank that has failed.
     """
-    return _maker(request)
+    return _mesh_factory(request)
 
 
 @pytest.fixture
 def mesh(request: pytest.FixtureRequest) -> DeviceMesh:
     """A 1-D mesh of all ranks, as `make_mesh()`. Parametrize it indirectly for another shape."""
-    return _maker(request)(*getattr(request, "param", ()))
+    return _mesh_factory(request)(*getattr(request, "param", ()))

@@ -12,7 +12,7 @@ from npu_sharding import SpecError, debug, spec
 from npu_sharding._adapter import hooks, registry
 from npu_sharding._tools.cli import main
 from npu_sharding._tools.watch import environment
-from npu_sharding._tools.watch.sheet import Sheet
+from npu_sharding._tools.watch.sheet import CsvReport
 
 #: A file of format version 1, which every later release must replay.
 VERSION_1 = {
@@ -123,7 +123,7 @@ def test_variables_are_read_as_people_type_them(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setattr(hooks, "call_hooks", [])
     with ExitStack() as stack:
-        environment._enter(stack)
+        environment._enter_switches(stack)
         spec(softmax, "x: b d -> y: b d", split="b")
         replicated = {e.spec.signature.name for e in registry.entries.values() if e.is_replicated}
         assert replicated == {"npu::npu_rms_norm", "tests::softmax"}
@@ -132,7 +132,7 @@ def test_variables_are_read_as_people_type_them(monkeypatch, tmp_path):
 
 def test_misspelt_own_op_is_named_at_the_first_call(monkeypatch):
     monkeypatch.setattr(hooks, "call_hooks", [])
-    environment._ops("sofmax")
+    environment._parse_op_names("sofmax")
     with pytest.raises(SpecError, match="no op named 'sofmax'"):
         hooks.call_hooks[0](None, None, None)
 
@@ -142,7 +142,7 @@ def test_jobs_that_start_together_take_a_report_each(tmp_path):
 
     def job(_):
         start.wait()
-        return [Sheet(tmp_path, 0).path for _ in range(8)]
+        return [CsvReport(tmp_path, 0).path for _ in range(8)]
 
     with ThreadPoolExecutor(8) as pool:
         paths = [path for own in pool.map(job, range(8)) for path in own]

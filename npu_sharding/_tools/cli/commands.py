@@ -29,20 +29,20 @@ from ..watch.replay import replay
 from ..watch.replay_file import ReplayError
 from .drafting import EXAMPLE, add_arguments, run_draft
 from .listing import format_records, record_of
-from .targets import Targets, UsageError
+from .targets import TargetLoader, UsageError
 from .typed_call import parse_call, parse_mesh
 
 Outcome = tuple[int, str, Any]  # the exit code, the text, and the same as data
 
 
-def _chip(text: str) -> str:
+def _chip_name(text: str) -> str:
     """Take a chip's name in any case, and the names that `npu-smi` and the data sheets give it."""
     name = re.sub(r"^(ASCEND|ATLAS)|[\s_-]", "", text.strip().upper())
     models = {"A2": r"910B\d?C?", "A3": r"910C|91093\d*", "950": r"950\w*|91095\d*"}
     return next((chip for chip, model in models.items() if re.fullmatch(model, name)), name)
 
 
-def _usable(device: str) -> str:
+def _usable_device(device: str) -> str:
     device = device.strip().lower()
     try:
         torch.zeros(1, device=device).cpu()
@@ -77,7 +77,7 @@ def _explain(options: argparse.Namespace) -> Outcome:
 
 
 def _check(options: argparse.Namespace) -> Outcome:
-    device = _usable(options.device)
+    device = _usable_device(options.device)
     entries = list(
         dict.fromkeys(
             e for target in options.targets or ["all"] for e in options.loaded.specs(target)
@@ -100,7 +100,7 @@ def _check(options: argparse.Namespace) -> Outcome:
 
 
 def _replay(options: argparse.Namespace) -> Outcome:
-    found = replay(options.file.expanduser(), _usable(options.device), max(options.top, 0))
+    found = replay(options.file.expanduser(), _usable_device(options.device), max(options.top, 0))
     return int(bool(found.cause)), str(found), found.to_dict()
 
 
@@ -152,9 +152,9 @@ def _parser() -> argparse.ArgumentParser:
         "--device", default="cpu", help="npu or cuda: also compare its kernels with the references"
     )
     sub.add_argument(
-        "--chip", type=_chip, choices=CHIPS, help="make the references as strict as this chip"
+        "--chip", type=_chip_name, choices=CHIPS, help="make the references as strict as this chip"
     )
-    add_arguments(command("draft", partial(run_draft, _usable), "write a spec", EXAMPLE))
+    add_arguments(command("draft", partial(run_draft, _usable_device), "write a spec", EXAMPLE))
     sub = command("replay", _replay, "run the accuracy watch's failing call again")
     sub.add_argument("file", type=Path)
     sub.add_argument("--device", default="cpu", help="where to run the kernel")
@@ -162,7 +162,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _cause(error: BaseException) -> str:
+def _error_message(error: BaseException) -> str:
     """What a user's samples or formula raises is given with its line."""
     if isinstance(error, (UsageError, SpecError, ShardingError, ReplayError)):
         return str(error)
@@ -181,13 +181,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         words += rest
     try:
         with contextlib.redirect_stdout(sys.stderr):  # a user's prints must not break the JSON
-            options.loaded = Targets()
+            options.loaded = TargetLoader()
             for target in options.imports:
                 options.loaded.module(target)
             code, text, data = options.run(options)
     except (Exception, SystemExit) as error:  # 0 and 1 are verdicts, and this run has none
-        print(f"npu-sharding: {_cause(error)}", file=sys.stderr)
-        code, text, data = 2, "", {"ok": False, "error": _cause(error)}
+        print(f"npu-sharding: {_error_message(error)}", file=sys.stderr)
+        code, text, data = 2, "", {"ok": False, "error": _error_message(error)}
     if options.json:  # JSON has no NaN or Infinity
         data = pytree.tree_map_only(float, lambda x: x if math.isfinite(x) else str(x), data)
         text = json.dumps(data, indent=2, default=str)

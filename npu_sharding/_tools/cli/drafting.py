@@ -26,10 +26,10 @@ from ..prove.draft import draft
 from ..prove.findings import caught
 from ..prove.subject import seeded
 from .targets import split_member
-from .typed_call import half_width, parse_call
+from .typed_call import normalize_width, parse_call
 
 EXAMPLE = "Example: my_ops.py:norm x=4,6,8:bf16 w=8:bf16 eps=1e-5 --reference norm_formula"
-_MOST_READINGS = 256
+_MAX_GUESSES = 256
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,11 +48,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_draft(usable: Callable[[str], str], options: argparse.Namespace) -> tuple[int, str, Any]:
-    device, home = usable(options.device), split_member(options.op)[0]
+    device, op_source = usable(options.device), split_member(options.op)[0]
 
     def find(text: str) -> Any:
         source, name = split_member(text)
-        if not (source := source or home or next(reversed(options.imports), "")):
+        if not (source := source or op_source or next(reversed(options.imports), "")):
             raise ShardingError(f"nothing says where '{text}' is. Write FILE.py:{text}.")
         return options.loaded.member(source, name)
 
@@ -61,9 +61,9 @@ def run_draft(usable: Callable[[str], str], options: argparse.Namespace) -> tupl
             raise ShardingError(f"'{text}' is a {type(found).__name__}. Name a function.")
         return found
 
-    op = function(options.op) if home else _op_named(options.op)
+    op = function(options.op) if op_source else _op_named(options.op)
     with seeded(-1):
-        samples = _listed(options.samples, find(options.samples)) if options.samples else []
+        samples = _calls_from(options.samples, find(options.samples)) if options.samples else []
         samples += [_typed_sample(op, options.arguments, device)] if options.arguments else []
     if not samples:
         raise ShardingError("draft needs a call. Write NAME=VALUE for each argument, or --samples.")
@@ -72,7 +72,7 @@ def run_draft(usable: Callable[[str], str], options: argparse.Namespace) -> tupl
     return 0, str(found), found.to_dict()
 
 
-def _listed(name: str, source: Any) -> list[Any]:
+def _calls_from(name: str, source: Any) -> list[Any]:
     calls = source() if callable(source) else source
     if not isinstance(calls, Iterable) or isinstance(calls, (str, dict, torch.Tensor)):
         raise ShardingError(
@@ -110,15 +110,15 @@ def _sample_of_function(function: Any, words: Sequence[str], device: str) -> Arg
     shapes or ints: of these, as few are tensors as let the function run.
     """
     signature = signature_of(function, "->")
-    shaped, doubtful = [], []
-    for name, _, text in (half_width(word).replace(" ", "").partition("=") for word in words):
+    shaped, ambiguous = [], []
+    for name, _, text in (normalize_width(word).replace(" ", "").partition("=") for word in words):
         parameter = signature.parameters.get(name)
         if parameter is None or parameter.kind != "other":
             continue
         if re.match(r"\d+[,xX*\u00d7]|torch\.Size|[\d,\[\]()]*:", text):
             shaped.append(name)
         elif re.fullmatch(r"\d+|[\[(][\d,]+[\])]", text) and parameter.default is None:
-            doubtful.append(name)
+            ambiguous.append(name)
 
     def call_with(tensors: Sequence[str]) -> Arguments:
         parameters = {
@@ -134,10 +134,10 @@ def _sample_of_function(function: Any, words: Sequence[str], device: str) -> Arg
             return any(isinstance(leaf, torch.Tensor) for leaf in pytree.tree_leaves(call))
         return False
 
-    readings = (c for count in range(len(doubtful) + 1) for c in combinations(doubtful, count))
-    calls = map(call_with, islice(readings, _MOST_READINGS) if doubtful else ())
-    call = next(filter(runs, calls), None) or call_with(doubtful)
-    for name in doubtful:
+    readings = (c for count in range(len(ambiguous) + 1) for c in combinations(ambiguous, count))
+    calls = map(call_with, islice(readings, _MAX_GUESSES) if ambiguous else ())
+    call = next(filter(runs, calls), None) or call_with(ambiguous)
+    for name in ambiguous:
         print(f"'{name}' is read as {_reading(name, call[name])}", file=sys.stderr)
     return call
 

@@ -28,7 +28,7 @@ def split_member(text: str) -> tuple[str, str]:
     return (found[1], found[2]) if found and not is_file(text) else ("", text)
 
 
-class Targets:
+class TargetLoader:
     """Imports each file or module once for a command, and keeps the specs that it registers."""
 
     def __init__(self) -> None:

@@ -39,12 +39,16 @@ def distribute(tensor: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]
         if hasattr(p, "dim")
     ):
         raise ValueError(f"the tensor has {tensor.ndim} dims, so it cannot be {placements}.")
-    places = tuple(dtensors.to_placement_info(placement, tensor.ndim) for placement in placements)
+    placement_infos = tuple(
+        dtensors.to_placement_info(placement, tensor.ndim) for placement in placements
+    )
     whole, rank = tensor.detach().to(mesh.device_type), mesh.get_coordinate()
     with torch.device("cpu"):  # the generator's, whatever the default is
-        parts = shards.scatter(whole, places, tuple(mesh.shape), torch.Generator().manual_seed(0))
+        parts = shards.scatter(
+            whole, placement_infos, tuple(mesh.shape), torch.Generator().manual_seed(0)
+        )
     local = whole.new_empty(0) if rank is None else parts[tuple(rank)].contiguous().clone()
-    spec = dtensors.make_dtensor_spec(mesh, places, tensor.shape, tensor.dtype)
+    spec = dtensors.make_dtensor_spec(mesh, placement_infos, tensor.shape, tensor.dtype)
     return dtensors.wrap(local, spec).requires_grad_(tensor.requires_grad)  # type: ignore[return-value]
 
 
@@ -72,7 +76,7 @@ def assert_matches_whole(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -
         failure = traceback.format_exc()
     if failure := world.first_failure(mesh.mesh.flatten().tolist(), failure):
         raise AssertionError(failure)
-    given, found = _collect(call, found, mesh)
+    given, found = _gather_shards(call, found, mesh)
     wholes = pytree.tree_map(partial(_whole, mesh), call, given)
     with modules.without_dtensor_hooks():
         expected = _run(op, modules, wholes)[1]
@@ -82,7 +86,7 @@ def assert_matches_whole(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -
     return result
 
 
-class _Box:
+class _AllShards:
     """Keeps a `Sharded`, which is a tuple, in one piece inside a pytree."""
 
     def __init__(self, sharded: Sharded) -> None:
@@ -117,7 +121,7 @@ def _both_passes(op: Callable[..., Any], leaves: Any) -> tuple[Any, dict[str, An
     }
     wanted = {name: tensor for name, tensor in inputs.items() if tensor.requires_grad}
     if outputs and wanted:
-        weights = [_weights(output, seed) for seed, output in outputs.items()]
+        weights = [_random_grad_output(output, seed) for seed, output in outputs.items()]
         grads = torch.autograd.grad(
             list(outputs.values()), list(wanted.values()), weights, allow_unused=True
         )
@@ -134,17 +138,19 @@ def _copy(tensor: Tensor) -> Tensor:
     return copy.requires_grad_(tensor.requires_grad)
 
 
-def _weights(output: Tensor, seed: int) -> Tensor:
+def _random_grad_output(output: Tensor, seed: int) -> Tensor:
     generator = torch.Generator().manual_seed(seed)
     whole = torch.randn(output.shape, generator=generator, device="cpu").to(output.dtype)
     if not isinstance(output, DTensor):
         return whole.to(output.device)
-    places = dtensors.placement_infos_of(dtensors.dtensor_spec_of(output))
-    placements = [Replicate() if p.kind == "P" else dtensors.to_placement(p) for p in places]
+    placement_infos = dtensors.placement_infos_of(dtensors.dtensor_spec_of(output))
+    placements = [
+        Replicate() if p.kind == "P" else dtensors.to_placement(p) for p in placement_infos
+    ]
     return distribute(whole, output.device_mesh, placements)
 
 
-def _collect(call: Any, found: dict[str, Any], mesh: DeviceMesh) -> Any:
+def _gather_shards(call: Any, found: dict[str, Any], mesh: DeviceMesh) -> Any:
     """Replace each DTensor by the local tensors of all ranks."""
     tensors = [t for t in pytree.tree_leaves((call, found)) if isinstance(t, DTensor)]
     packed = [_pack(collectives.wait(dtensors.local_of(t))) for t in tensors]
@@ -157,10 +163,10 @@ def _collect(call: Any, found: dict[str, Any], mesh: DeviceMesh) -> Any:
     columns = zip(*every_packed, strict=True)
     ranks = shards.ranks_of(tuple(mesh.shape))
 
-    def box(tensor: DTensor) -> _Box:
-        places = dtensors.placement_infos_of(dtensors.dtensor_spec_of(tensor))
+    def box(tensor: DTensor) -> _AllShards:
+        placement_infos = dtensors.placement_infos_of(dtensors.dtensor_spec_of(tensor))
         parts = {rank: _unpack(*part) for rank, part in zip(ranks, next(columns), strict=True)}
-        return _Box(Sharded(parts, places, tuple(tensor.shape)))
+        return _AllShards(Sharded(parts, placement_infos, tuple(tensor.shape)))
 
     return pytree.tree_map_only(DTensor, box, (call, found))
 
@@ -178,10 +184,10 @@ def _unpack(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> Tens
 
 
 def _whole(mesh: DeviceMesh, original: Any, given: Any) -> Any:
-    if not isinstance(given, _Box):
+    if not isinstance(given, _AllShards):
         return original
-    parts, places, shape = given.sharded
-    whole = next(shards.assemble(parts, places, tuple(mesh.shape), shape))
+    parts, placement_infos, shape = given.sharded
+    whole = next(shards.assemble(parts, placement_infos, tuple(mesh.shape), shape))
     return whole.to(original.device).clone().requires_grad_(original.requires_grad)
 
 
@@ -197,8 +203,10 @@ def _problems(
             rtol = result_tolerance(wanted, inputs.values())
         before = inputs.get(name.removesuffix(" after the call"))
         judge = partial(compare, expected=wanted, rtol=rtol, before=before)
-        if isinstance(value, _Box):
-            difference = compare_shards(value.sharded, tuple(mesh.shape), _sparing(judge, wanted))
+        if isinstance(value, _AllShards):
+            difference = compare_shards(
+                value.sharded, tuple(mesh.shape), _skipping_identical(judge, wanted)
+            )
             value = next(iter(value.sharded.parts.values()))
         else:
             difference = judge(value)
@@ -206,7 +214,7 @@ def _problems(
             yield f"  {name}: {difference}"
 
 
-def _sparing(judge: Callable[..., Difference], wanted: Any) -> Callable[..., Difference]:
+def _skipping_identical(judge: Callable[..., Difference], wanted: Any) -> Callable[..., Difference]:
     """Most replicas equal the expected tensor, or one that has passed, in every bit."""
     passed = [wanted.cpu()] if isinstance(wanted, Tensor) and wanted.itemsize > 1 else []
 

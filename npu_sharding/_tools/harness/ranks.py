@@ -21,7 +21,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from ..._adapter import internals, registry
 
-_LEFT = "npu_sharding/left"
+_TEST_FAILED_KEY = "npu_sharding/test_failed"
 
 
 def default_device() -> str:
@@ -49,7 +49,7 @@ class World:
         self._meshes: dict[Any, DeviceMesh] = {}
         self._rounds: Counter[Any] = Counter()
         self._rendezvous: Any = None
-        self._epoch = 0
+        self._restarts = 0
 
     def mesh(
         self, device: str, shape: tuple[int, ...], names: tuple[str, ...] | None, timeout: timedelta
@@ -94,7 +94,7 @@ class World:
             self._rendezvous = next(dist.rendezvous("env://"))
             atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
         store, rank, size = self._rendezvous
-        store = dist.PrefixStore(f"npu_sharding/{self._epoch}", store)
+        store = dist.PrefixStore(f"npu_sharding/{self._restarts}", store)
         store.set(f"here/{rank}", "")  # a short timeout must not count the wait for a late rank
         store.wait([f"here/{other}" for other in range(size)])
         dist.init_process_group(backend, None, self.timeout, size, rank, store)
@@ -102,12 +102,12 @@ class World:
     def restart(self) -> None:
         """Drop groups that may hold half a collective. The next mesh makes new ones."""
         if self._rendezvous is None:  # the user made the groups, and keeps them
-            internals.default_store().delete_key(_LEFT)
+            internals.default_store().delete_key(_TEST_FAILED_KEY)
         else:
             dist.destroy_process_group()
             self._meshes.clear()
             registry.changed(())
-        self._epoch += 1
+        self._restarts += 1
         self._rounds.clear()
 
     def first_failure(
@@ -116,18 +116,18 @@ class World:
         """Wait for all of `ranks`, and return the first failure. The rest are its echo."""
         store, scope = internals.default_store(), (ends_test, *ranks)
         self._rounds[scope] += 1
-        prefix = f"npu_sharding/{self._epoch}/{hash(scope)}/{self._rounds[scope]}"
+        prefix = f"npu_sharding/{self._restarts}/{hash(scope)}/{self._rounds[scope]}"
         message = failure and f"rank {dist.get_rank()}: {failure}"
         store.set(
             f"{prefix}/{dist.get_rank()}", json.dumps([store.add("npu_sharding/clock", 1), message])
         )
         if message and ends_test:
-            store.set(_LEFT, message)
+            store.set(_TEST_FAILED_KEY, message)
         keys = [f"{prefix}/{rank}" for rank in ranks]
         deadline = time.monotonic() + 3 * self.timeout.total_seconds()
         while not store.check(keys) and time.monotonic() < deadline:
-            if not ends_test and store.check([_LEFT]):
-                return str(store.get(_LEFT).decode())
+            if not ends_test and store.check([_TEST_FAILED_KEY]):
+                return str(store.get(_TEST_FAILED_KEY).decode())
             time.sleep(0.002)
         verdicts: list[Any] = [
             json.loads(store.get(key))

@@ -30,7 +30,7 @@ from ..prove.simulate import Results, name_of, results_of, run_whole, worst
 from ..prove.tolerance import replica_tolerance, result_tolerance
 
 
-class Verdict(NamedTuple):
+class CheckResult(NamedTuple):
     status: str  # PASS, FAIL or SKIP
     cause: str = ""
     tensor: str = ""
@@ -79,16 +79,16 @@ class Diagnosis:
             lambda t: gather(t).requires_grad_(t.requires_grad), arguments
         )
         self.evidence = Evidence(arguments=whole)
-        drifts = [
-            self._drift(item_name(name, index), tensor, m)
+        replica_failures = [
+            self._compare_replicas(item_name(name, index), tensor, m)
             for name, index, tensor in signature.each_tensor(arguments)
             if name not in unwritten(prepared.plan)
             for m, placement in enumerate(getattr(tensor, "placements", ()))
             if placement.is_replicate() and prepared.mesh.size(m) > 1
         ]
-        self.drift = next(filter(None, drifts), None)
+        self.replica_failure = next(filter(None, replica_failures), None)
 
-    def _drift(self, name: str, tensor: Tensor, m: int) -> Verdict | None:
+    def _compare_replicas(self, name: str, tensor: Tensor, m: int) -> CheckResult | None:
         local = dtensors.local_of(tensor).detach()
         if local.numel() == 0:
             return None
@@ -99,28 +99,30 @@ class Diagnosis:
         if self.evidence.actual is None:
             self.evidence.actual, self.evidence.expected = local.clone(), first
         detail = f"it is marked Replicate on mesh dim {m}, but differs between those ranks"
-        return Verdict("FAIL", "replicas", name, detail, difference)
+        return CheckResult("FAIL", "replicas", name, detail, difference)
 
-    def verdict(self, result: Any, is_random: bool) -> Verdict:
+    def verdict(self, result: Any, is_random: bool) -> CheckResult:
         plan, whole = self.prepared.plan, self.evidence.arguments
-        sharded = judged(plan, results_of(self.signature, self.arguments, result))
+        sharded = without_unwritten(plan, results_of(self.signature, self.arguments, result))
         actual = {key: gather(value) for key, value in sharded.items()}
         terms = {key: _magnitudes(value) for key, value in sharded.items()}
         inputs = {item_name(n, i): t for n, i, t in self.signature.each_tensor(whole)}
-        if found := self.drift or non_finite(judged(plan, inputs), "an input"):
+        if found := self.replica_failure or non_finite(without_unwritten(plan, inputs), "an input"):
             return found
         outputs = {name_of(plan, key): value for key, value in actual.items()}
         if is_random:
-            return bad_output(outputs, inputs) or Verdict(
+            return non_finite_output(outputs, inputs) or CheckResult(
                 "SKIP", "random", detail="the op draws random numbers"
             )
         try:
             expected = run_reference(self.prepared.entry, whole)
         except NotImplementedError as error:
-            return bad_output(outputs, inputs) or Verdict("SKIP", "no reference", detail=str(error))
+            return non_finite_output(outputs, inputs) or CheckResult(
+                "SKIP", "no reference", detail=str(error)
+            )
         key, difference = worst_of(actual, expected, whole, self.tolerance, terms)
         if difference.ok:
-            return bad_output(outputs, inputs) or Verdict(
+            return non_finite_output(outputs, inputs) or CheckResult(
                 "PASS", tensor=name_of(plan, key), difference=difference
             )
         if isinstance(actual[key], Tensor) and not difference.mismatch:
@@ -130,7 +132,7 @@ class Diagnosis:
             cause, detail = "rule", "the kernel on whole tensors agrees with the reference"
         else:
             cause, detail = "kernel", "the kernel on whole tensors differs from the reference too"
-        return Verdict("FAIL", cause, name_of(plan, key), detail, difference)
+        return CheckResult("FAIL", cause, name_of(plan, key), detail, difference)
 
 
 def run_reference(entry: RegistryEntry, arguments: Arguments) -> Results:
@@ -176,18 +178,18 @@ def unwritten(plan: Plan | None) -> list[Key | str]:
     return [*names, *((s.key, s.index) for s in slots)]
 
 
-def judged(plan: Plan | None, tensors: dict[Any, Any]) -> dict[Any, Any]:
+def without_unwritten(plan: Plan | None, tensors: dict[Any, Any]) -> dict[Any, Any]:
     left_out = unwritten(plan)
     return {key: value for key, value in tensors.items() if key not in left_out}
 
 
-def bad_output(outputs: dict[str, Any], inputs: dict[str, Any]) -> Verdict | None:
+def non_finite_output(outputs: dict[str, Any], inputs: dict[str, Any]) -> CheckResult | None:
     """An input's -inf is a fault only once it leads to a NaN or a +inf."""
     found = non_finite(outputs, "an output")
     return found and (non_finite(inputs, "an input", may_mask=False) or found)
 
 
-def non_finite(tensors: dict[str, Any], what: str, may_mask: bool = True) -> Verdict | None:
+def non_finite(tensors: dict[str, Any], what: str, may_mask: bool = True) -> CheckResult | None:
     """-inf is how logits and scores are masked, so it passes if they `may_mask`."""
     for name, tensor in tensors.items():
         if not (isinstance(tensor, Tensor) and is_inexact(tensor)):
@@ -198,5 +200,5 @@ def non_finite(tensors: dict[str, Any], what: str, may_mask: bool = True) -> Ver
             at = index_of(int(bad.int().argmax()), tensor.shape)
             detail = f"{what} holds {values[at].item()} at {list(at)}"
             difference = Difference(int(bad.sum()), tensor.numel(), torch.inf, at, torch.inf, at)
-            return Verdict("FAIL", "non-finite", name, detail, difference)
+            return CheckResult("FAIL", "non-finite", name, detail, difference)
     return None

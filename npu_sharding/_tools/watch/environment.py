@@ -34,13 +34,13 @@ def _read(name: str, parse: Callable[[str], Any], default: Any = None) -> Any:
         raise kind(f"{_PREFIX}{name}={text}: {error}") from None
 
 
-def _flag(text: str) -> bool:
+def _parse_flag(text: str) -> bool:
     if text.lower() not in ("1", "true", "on", "yes", "0", "false", "off", "no"):
         raise ValueError("set it to 1 or 0.")
     return text.lower() in ("1", "true", "on", "yes")
 
 
-def _ops(text: str) -> list[str]:
+def _parse_op_names(text: str) -> list[str]:
     """A user's ops are registered after this import, so their names wait for the first call."""
     names = split_names(text)
     later = [name for name in names if not name.lower().startswith(("npu_", "npu."))]
@@ -69,26 +69,26 @@ def apply() -> None:
             hint = suggest(name, (_PREFIX + known for known in _NAMES))
             warnings.warn(f"{name} is no switch of npu_sharding. {hint}", stacklevel=2)
     with ExitStack() as stack:
-        _enter(stack)
+        _enter_switches(stack)
         atexit.register(stack.pop_all().close)
 
 
-def _enter(stack: ExitStack) -> None:
+def _enter_switches(stack: ExitStack) -> None:
     is_first_rank = os.environ.get("RANK", "0") == "0"
-    if names := _read("FALLBACK_LIST", _ops):
+    if names := _read("FALLBACK_LIST", _parse_op_names):
         stack.enter_context(switches.falling_back(names))
-    if _read("LOG", _flag) and is_first_rank:
+    if _read("LOG", _parse_flag) and is_first_rank:
         stack.enter_context(debug.log_plans())
-    if _read("TRAFFIC", _flag) and is_first_rank:
+    if _read("TRAFFIC", _parse_flag) and is_first_rank:
         stack.callback(print, stack.enter_context(debug.traffic()), file=sys.stderr)
-    if _read("CHECK_ACCURACY", _flag):
+    if _read("CHECK_ACCURACY", _parse_flag):
         watching = switches.watching(
             Path(_read("REPORT_DIR", str, switches.REPORT_DIR)),
-            _read("CHECK_OPS", _ops, ["all"]),
+            _read("CHECK_OPS", _parse_op_names, ["all"]),
             _read("CHECK_EVERY", int, 1),
             Tolerance(_read("RTOL", float), _read("ATOL", float)),
             _read("REPLAY_MIB", float, switches.REPLAY_MIB),
         )
         stack.enter_context(watching)
-    if _read("STRICT", _flag):
+    if _read("STRICT", _parse_flag):
         stack.enter_context(debug.strict())

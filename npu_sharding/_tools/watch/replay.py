@@ -16,12 +16,19 @@ from ..._notation.rules import REPLICATE, PlacementInfo, format_table
 from ..._notation.signature import Arguments, TensorInfo
 from ..._planning.plan import Plan
 from ..._planning.search import choose
-from ..given import fits, type_of
 from ..prove.compare import Difference, gaps, index_of
 from ..prove.samples import to_device
 from ..prove.simulate import Simulation, name_of, run_whole
+from ..validation import has_schema_type, schema_type_of
 from . import replay_file
-from .diagnosis import Tolerance, bad_output, judged, non_finite, run_reference, worst_of
+from .diagnosis import (
+    Tolerance,
+    non_finite,
+    non_finite_output,
+    run_reference,
+    without_unwritten,
+    worst_of,
+)
 from .replay_file import ReplayError
 
 
@@ -63,7 +70,7 @@ def replay(path: Path, device: str = "cpu", top: int = 10) -> Replay:
     for name, value in record["arguments"].items():
         if name not in signature.parameters:
             raise ReplayError(f"{path} has an argument {name!r}, which its op lacks here.")
-        if not fits(value, kind := type_of(entry, name), name):
+        if not has_schema_type(value, kind := schema_type_of(entry, name), name):
             raise ReplayError(f"{path} is damaged: its argument '{name}' is no {kind}.")
     arguments = to_device(entry, signature.bind((), record["arguments"]), device)
     found = Replay(record["op"], f"{record['cause']} ('{record['tensor']}': {record['detail']})")
@@ -113,10 +120,10 @@ def _rerun(
     """Fill in what goes wrong now, and return the two tensors that differ."""
     signature = entry.spec.signature
     inputs = {item_name(name, index): t for name, index, t in signature.each_tensor(arguments)}
-    if bad := non_finite(judged(plan, inputs), "an input"):
+    if bad := non_finite(without_unwritten(plan, inputs), "an input"):
         found.cause, found.finding = bad.cause, f"The fault is in '{bad.tensor}': {bad.detail}."
         return None
-    expected = judged(plan, run_reference(entry, arguments))
+    expected = without_unwritten(plan, run_reference(entry, arguments))
     runs = {"kernel": run_whole(entry.op, signature, arguments)}
     if plan:
         with torch.no_grad():
@@ -127,7 +134,7 @@ def _rerun(
         return worst_of({key: actual}, expected, arguments, tolerance, {key: terms})[1]
 
     for cause, actual in runs.items():
-        key, difference = worst_of(judged(plan, actual), expected, arguments, tolerance)
+        key, difference = worst_of(without_unwritten(plan, actual), expected, arguments, tolerance)
         if cause == "rule" and difference.ok:  # that was the first replica only
             key, difference = next(simulation.differences(expected, judge), (key, difference))
         if not difference.ok:
@@ -136,14 +143,14 @@ def _rerun(
                 f"Reproduced: the {cause} is wrong in '{name_of(plan, key)}': {difference}."
             )
             return actual[key], expected[key]
-    if bad := bad_output({name_of(plan, k): v for k, v in expected.items()}, inputs):
+    if bad := non_finite_output({name_of(plan, k): v for k, v in expected.items()}, inputs):
         found.cause, found.finding = bad.cause, f"Reproduced in '{bad.tensor}': {bad.detail}."
     return None
 
 
 def _largest(actual: Tensor, expected: Tensor, top: int) -> list[dict[str, Any]]:
     values, positions = gaps(actual, expected).flatten().topk(min(top, actual.numel()))
-    placements = [index_of(int(position), actual.shape) for position in positions]
+    indices = [index_of(int(position), actual.shape) for position in positions]
     return [
         {
             "index": list(at),
@@ -151,6 +158,6 @@ def _largest(actual: Tensor, expected: Tensor, top: int) -> list[dict[str, Any]]
             "expected": expected[at].item(),
             "difference": float(gap),
         }
-        for at, gap in zip(placements, values, strict=True)
+        for at, gap in zip(indices, values, strict=True)
         if gap > 0
     ]

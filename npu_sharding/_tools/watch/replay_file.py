@@ -16,11 +16,11 @@ from torch import Tensor
 from ..._adapter import dtensors
 from ..._adapter.internals import pytree
 from ..._errors import ShardingError
-from ..given import SPLIT_FACTOR, check_mesh
-from .diagnosis import Diagnosis, Verdict
+from ..validation import MAX_SPLIT_FACTOR, check_mesh
+from .diagnosis import CheckResult, Diagnosis
 
 FORMAT, VERSION = "npu_sharding.replay", 1
-RANKS = 2**14  # a replay runs them all in one process
+MAX_RANKS = 2**14  # a replay runs them all in one process
 _REDUCTION = re.compile(r"R|P(sum|avg|max|min|product|norm \S+)")
 _FIELDS: dict[str, Any] = {
     "op": str, "mesh": list, "placements": dict, "arguments": dict, "cause": str, "tensor": str,
@@ -33,7 +33,7 @@ class ReplayError(ValueError):
     """A file cannot be replayed."""
 
 
-def save(path: Path, diagnosis: Diagnosis, verdict: Verdict, limit: int) -> str | None:
+def save(path: Path, diagnosis: Diagnosis, verdict: CheckResult, limit: int) -> str | None:
     """Return why nothing was saved, or None."""
     prepared, evidence = diagnosis.prepared, diagnosis.evidence
     record = {
@@ -101,11 +101,11 @@ def load(path: Path) -> dict[str, Any]:
         if name not in record or not isinstance(record[name], kind):
             raise ReplayError(f"{path} is damaged: it lacks '{name}'. {fix}")
     try:
-        check_mesh(record["mesh"], RANKS)
+        check_mesh(record["mesh"], MAX_RANKS)
     except ShardingError as error:
         raise ReplayError(f"{path} cannot be replayed: {error}") from None
     for name, placements in record["placements"].items():
-        if not _is_list(placements, len(record["mesh"])) or not all(map(_is_place, placements)):
+        if not _is_list(placements, len(record["mesh"])) or not all(map(_is_placement, placements)):
             raise ReplayError(f"{path} is damaged: the placements of '{name}' are not valid.")
     if not _is_list(record["tolerance"], 2) or not all(
         t is None or (isinstance(t, (int, float)) and 0 <= t < torch.inf)
@@ -126,10 +126,10 @@ def _is_list(value: Any, length: int) -> bool:
     return isinstance(value, (list, tuple)) and len(value) == length
 
 
-def _is_place(placement: Any) -> bool:
+def _is_placement(placement: Any) -> bool:
     if not _is_list(placement, 4) or list(map(type, placement)) != [str, int, int, str]:
         return False
-    kind, dim, blocks, op = placement
+    kind, dim, split_factor, op = placement
     if kind == "S":
-        return dim >= 0 and 0 < blocks <= SPLIT_FACTOR and not op
-    return (dim, blocks) == (-1, 1) and bool(_REDUCTION.fullmatch(f"{kind}{op}"))
+        return dim >= 0 and 0 < split_factor <= MAX_SPLIT_FACTOR and not op
+    return (dim, split_factor) == (-1, 1) and bool(_REDUCTION.fullmatch(f"{kind}{op}"))

@@ -16,7 +16,7 @@ from ..._adapter.call_site import Site
 from ..._adapter.prepared import PreparedCall
 from ..._notation.pattern import item_name
 from ..._notation.signature import Arguments
-from .diagnosis import Verdict
+from .diagnosis import CheckResult
 
 COLUMNS = (
     "order", "op", "file", "line", "shapes", "dtypes", "placements", "status", "cause", "tensor",
@@ -24,7 +24,7 @@ COLUMNS = (
 )  # fmt: skip
 
 
-def as_text(cell: Any) -> Any:
+def _escape_formula(cell: Any) -> Any:
     """A spreadsheet would run a cell that starts like a formula. An apostrophe stops that."""
     is_formula = isinstance(cell, str) and (
         cell.lstrip()[:1] in tuple("=+-@") or cell[:1] in tuple("\t\r\n")
@@ -33,7 +33,7 @@ def as_text(cell: Any) -> Any:
 
 
 def row_for(
-    order: int, site: Site, prepared: PreparedCall, arguments: Arguments, verdict: Verdict
+    order: int, site: Site, prepared: PreparedCall, arguments: Arguments, verdict: CheckResult
 ) -> list[Any]:
     tensors = {item_name(n, i): t for n, i, t in prepared.signature.each_tensor(arguments)}
 
@@ -66,7 +66,7 @@ def row_for(
     return [order, prepared.signature.name, *site, *call, *verdict[:3], *figures, detail]
 
 
-class Sheet:
+class CsvReport:
     """An earlier run's file is never overwritten: a restart after a crash would lose the cause.
 
     A failure to write only warns. If this rank raised, the others would wait for it.
@@ -77,7 +77,7 @@ class Sheet:
         self._has_warned = False
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            self.path = _claim(folder, rank)
+            self.path = _create_new_file(folder, rank)
         except OSError as error:
             self._warn(error)
         self.write(list(COLUMNS))
@@ -89,7 +89,7 @@ class Sheet:
             with self.path.open(
                 "a", newline="", encoding="utf-8", errors="backslashreplace"
             ) as file:
-                csv.writer(file).writerow(map(as_text, row))
+                csv.writer(file).writerow(map(_escape_formula, row))
         except OSError as error:
             self._warn(error)
 
@@ -103,7 +103,7 @@ class Sheet:
             )
 
 
-def _claim(folder: Path, rank: int) -> Path:
+def _create_new_file(folder: Path, rank: int) -> Path:
     """Create the file in the step that finds its name free, so no other job can take it too."""
     for run in itertools.count(1):
         path = folder / f"rank{rank}{f'_run{run}' if run > 1 else ''}.csv"

@@ -56,5 +56,5 @@ def watching(
         with hooked(watch._hook):
             yield watch
     finally:
-        if watch._speaks and (watch.counts or os.environ.get("RANK", "0") == "0"):
+        if watch._prints_summary and (watch.counts or os.environ.get("RANK", "0") == "0"):
             print(watch, file=sys.stderr, flush=True)

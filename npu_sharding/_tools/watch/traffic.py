@@ -26,7 +26,7 @@ class Traffic:
         self.bytes: Counter[tuple[str, str]] = Counter()
         self.calls: Counter[tuple[str, str]] = Counter()
         self.unknown: Counter[tuple[str, str]] = Counter()
-        self._hook = _Counting(self)
+        self._hook = _CountingHook(self)
 
     @property
     def total(self) -> int:
@@ -44,7 +44,7 @@ class Traffic:
         return table + note * bool(unknown)
 
 
-class _Counting:
+class _CountingHook:
     def __init__(self, totals: Traffic) -> None:
         self._totals = totals
 
@@ -64,7 +64,7 @@ class _Counting:
             self._totals.bytes[op, str(call_site())] += transfer.bytes
 
 
-class _Refusing:
+class _StrictHook:
     def __call__(
         self, prepared: PreparedCall, arguments: Arguments, proceed: Callable[[], Any]
     ) -> Any:
@@ -89,4 +89,4 @@ class _Refusing:
         )
 
 
-refuse_communication = _Refusing()
+refuse_communication = _StrictHook()

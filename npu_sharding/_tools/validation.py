@@ -13,7 +13,7 @@ from .._adapter import ops
 from .._adapter.registry_entry import RegistryEntry
 from .._errors import ShardingError
 
-MESH_DIMS, TENSOR_DIMS, SPLIT_FACTOR = 8, 64, 2**16
+MAX_MESH_DIMS, MAX_TENSOR_DIMS, MAX_SPLIT_FACTOR = 8, 64, 2**16
 _TYPES: dict[str, tuple[type, ...]] = {
     "str": (str,), "bool": (bool,), "int": (int,), "SymInt": (int,), "float": (int, float),
     "Tensor": (torch.Tensor, torch.nn.Parameter), "Scalar": (bool, int, float, complex),
@@ -26,11 +26,13 @@ def check_mesh(mesh: Sequence[Any], ranks: int) -> None:
         raise ShardingError(
             f"the mesh is {list(mesh[:9])}. Its sizes go from 1 up, as in 8 or 2x4."
         )
-    if len(mesh) > MESH_DIMS or math.prod(mesh) > ranks:
-        raise ShardingError(f"the mesh is past the limit of {MESH_DIMS} dims and {ranks:,} ranks.")
+    if len(mesh) > MAX_MESH_DIMS or math.prod(mesh) > ranks:
+        raise ShardingError(
+            f"the mesh is past the limit of {MAX_MESH_DIMS} dims and {ranks:,} ranks."
+        )
 
 
-def type_of(entry: RegistryEntry, name: str) -> str:
+def schema_type_of(entry: RegistryEntry, name: str) -> str:
     """Return an argument's type as the op's schema spells it, such as `int[]?`."""
     if isinstance(entry.op, ops.Function):  # it has no schema, so a default is the only sign
         parameter = entry.spec.signature.parameters[name]
@@ -40,12 +42,14 @@ def type_of(entry: RegistryEntry, name: str) -> str:
     return found[1] if found else ""
 
 
-def fits(value: Any, kind: str, name: str) -> bool:
+def has_schema_type(value: Any, kind: str, name: str) -> bool:
     if value is None:
         return kind.endswith("?") or kind in ("", "Tensor")  # an undefined tensor is None too
     item, bracket, _ = kind.removesuffix("?").partition("[")
     if bracket:
-        return isinstance(value, (list, tuple)) and all(fits(v, item, name) for v in value)
+        return isinstance(value, (list, tuple)) and all(
+            has_schema_type(v, item, name) for v in value
+        )
     if item == "int" and isinstance(value, torch.dtype):  # as torch_npu types its dtypes
         return "type" in name
     if type(value) is int and abs(value) >= 2**63:
