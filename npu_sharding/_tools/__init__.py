@@ -1,1 +1,1 @@
-"""Tools around the engine. Nothing in the engine imports them."""
+"""Tools that explain, prove, debug and test specs. Nothing in the engine imports them."""
