@@ -10,10 +10,10 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
@@ -21,87 +21,115 @@ from ... import __version__
 from ..._adapter import registry
 from ..._adapter.hooks import plan_for
 from ..._adapter.internals import pytree
+from ..._adapter.registry_entry import RegistryEntry
 from ..._errors import ShardingError, SpecError
 from ..._stand_in import CHIPS, reason_to_skip, strict_wrappers, wrapped_kernels
 from ..explain import describe
 from ..prove.samples import check_samples
 from ..watch.replay import replay
 from ..watch.replay_file import ReplayError
-from .drafting import EXAMPLE, add_arguments, run_draft
+from .drafting import draft_from_options
 from .listing import format_records, record_of
 from .targets import TargetLoader, UsageError
 from .typed_call import parse_call, parse_mesh
 
-Outcome = tuple[int, str, Any]  # the exit code, the text, and the same as data
+EXIT_OK = 0
+EXIT_FAULT_FOUND = 1
+EXIT_BAD_INPUT = 2
+
+#: For each chip, the model names that `npu-smi` and the data sheets give it.
+_CHIP_MODELS = {"A2": r"910B\d?C?", "A3": r"910C|91093\d*", "950": r"950\w*|91095\d*"}
 
 
-def _chip_name(text: str) -> str:
-    """Take a chip's name in any case, and the names that `npu-smi` and the data sheets give it."""
-    name = re.sub(r"^(ASCEND|ATLAS)|[\s_-]", "", text.strip().upper())
-    models = {"A2": r"910B\d?C?", "A3": r"910C|91093\d*", "950": r"950\w*|91095\d*"}
-    return next((chip for chip, model in models.items() if re.fullmatch(model, name)), name)
+class Outcome(NamedTuple):
+    """What a command gives. `main` prints `text`, or with `--json`, `data`."""
+
+    exit_code: int
+    text: str
+    data: object
 
 
-def _usable_device(device: str) -> str:
-    device = device.strip().lower()
+Command = Callable[[argparse.Namespace, TargetLoader], Outcome]
+
+
+def _list(options: argparse.Namespace, loader: TargetLoader) -> Outcome:
+    records = [record_of(entry) for entry in registry.entries.values()]
+    return Outcome(EXIT_OK, format_records(records), records)
+
+
+def _explain(options: argparse.Namespace, loader: TargetLoader) -> Outcome:
+    # Of several overloads, the default one has the shortest name.
+    entry = min(loader.entries_of_op(options.op), key=lambda entry: len(entry.spec.signature.name))
+    mesh = parse_mesh(options.mesh)
+    arguments, placements = parse_call(entry, options.arguments, mesh)
+    try:
+        call = entry.call(arguments, mesh, placements)
+        plan = plan_for(call) if call else None
+        explanation = describe(entry, mesh, plan)
+    except (TypeError, AttributeError, LookupError, ArithmeticError) as error:
+        # A spec's own functions raise these for arguments that the op would never take.
+        signature = entry.spec.signature
+        shapes = ", ".join(
+            f"'{name}' is {list(tensor.shape)}"
+            for name, _, tensor in signature.each_tensor(arguments)
+        )
+        raise UsageError(
+            f"{signature.name} takes no such call ({error}): {shapes}. See its pattern with `list`."
+        ) from error
+    return Outcome(EXIT_OK, str(explanation), explanation.to_dict())
+
+
+def _check(options: argparse.Namespace, loader: TargetLoader) -> Outcome:
+    device = _usable_device(options.device)
+    entries: list[RegistryEntry] = []
+    for target in options.targets or ["all"]:
+        entries += loader.entries_of_target(target)
+    entries = list(dict.fromkeys(entries))  # two targets may name the same op
+
+    reports = []
+    skip = partial(reason_to_skip, options.chip, device)
+    for number, entry in enumerate(entries, 1):
+        print(f"[{number}/{len(entries)}] {entry.spec.signature.name}", file=sys.stderr, flush=True)
+        wrappers = strict_wrappers(options.chip) if options.chip else {}
+        with wrapped_kernels(wrappers):
+            reports.append(check_samples(entry, device, skip))
+
+    passed = sum(report.ok for report in reports)
+    ok = passed > 0 and passed == len(reports)
+    where = f"{device}, as strict as Ascend {options.chip}" if options.chip else device
+    lines = [*map(str, reports), f"{passed} of {len(reports)} specs hold on {where}."]
+    data = {"ok": ok, "device": device, "reports": [report.to_dict() for report in reports]}
+    return Outcome(EXIT_OK if ok else EXIT_FAULT_FOUND, "\n".join(lines), data)
+
+
+def _draft(options: argparse.Namespace, loader: TargetLoader) -> Outcome:
+    draft = draft_from_options(options, loader, _usable_device(options.device))
+    return Outcome(EXIT_OK, str(draft), draft.to_dict())
+
+
+def _replay(options: argparse.Namespace, loader: TargetLoader) -> Outcome:
+    result = replay(options.file.expanduser(), _usable_device(options.device), max(options.top, 0))
+    return Outcome(EXIT_FAULT_FOUND if result.cause else EXIT_OK, str(result), result.to_dict())
+
+
+def _usable_device(text: str) -> str:
+    """Return the device's name in lower case, or raise if no tensor can be made on it."""
+    device = text.strip().lower()
     try:
         torch.zeros(1, device=device).cpu()
-    except Exception as error:  # each back end raises its own kind
+    except Exception as error:  # each backend raises a type of its own
         reason = str(error).strip().splitlines()[0]
         raise UsageError(f"the device '{device}' cannot be used here: {reason}") from error
     return device
 
 
-def _list(options: argparse.Namespace) -> Outcome:
-    records = [record_of(entry) for entry in registry.entries.values()]
-    return 0, format_records(records), records
-
-
-def _explain(options: argparse.Namespace) -> Outcome:
-    entries = options.loaded.ops(options.op)
-    entry = min(entries, key=lambda e: len(e.spec.signature.name))
-    mesh = parse_mesh(options.mesh)
-    arguments, placements = parse_call(entry, options.arguments, mesh)
-    try:
-        call = entry.call(arguments, mesh, placements)
-        explanation = describe(entry, mesh, plan_for(call) if call else None)
-    except (TypeError, AttributeError, LookupError, ArithmeticError) as error:
-        signature = entry.spec.signature
-        shapes = ", ".join(
-            f"'{n}' is {list(t.shape)}" for n, _, t in signature.each_tensor(arguments)
-        )
-        raise UsageError(
-            f"{signature.name} takes no such call ({error}): {shapes}. See its pattern with `list`."
-        ) from error
-    return 0, str(explanation), explanation.to_dict()
-
-
-def _check(options: argparse.Namespace) -> Outcome:
-    device = _usable_device(options.device)
-    entries = list(
-        dict.fromkeys(
-            e for target in options.targets or ["all"] for e in options.loaded.specs(target)
-        )
-    )
-    reports, skip = [], partial(reason_to_skip, options.chip, device)
-    for number, entry in enumerate(entries, 1):
-        print(f"[{number}/{len(entries)}] {entry.spec.signature.name}", file=sys.stderr, flush=True)
-        with wrapped_kernels(strict_wrappers(options.chip) if options.chip else {}):
-            reports.append(check_samples(entry, device, skip))
-    passed = sum(report.ok for report in reports)
-    ok = 0 < passed == len(reports)
-    on = f"{device}, as strict as Ascend {options.chip}" if options.chip else device
-    text = "\n".join([*map(str, reports), f"{passed} of {len(reports)} specs hold on {on}."])
-    return (
-        int(not ok),
-        text,
-        {"ok": ok, "device": device, "reports": [r.to_dict() for r in reports]},
-    )
-
-
-def _replay(options: argparse.Namespace) -> Outcome:
-    found = replay(options.file.expanduser(), _usable_device(options.device), max(options.top, 0))
-    return int(bool(found.cause)), str(found), found.to_dict()
+def _chip_name(text: str) -> str:
+    """Return our name for a chip, such as `A2` for `Ascend 910B3`. argparse refuses any other."""
+    name = re.sub(r"^(ASCEND|ATLAS)|[\s_-]", "", text.strip().upper())
+    for chip, models in _CHIP_MODELS.items():
+        if re.fullmatch(models, name):
+            return chip
+    return name
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -112,15 +140,20 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=__version__)
     parser.add_argument("--json", action="store_true", help="print JSON")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, run: Any, text: str, epilog: str = "") -> argparse.ArgumentParser:
-        sub = commands.add_parser(name, help=text, description=text, epilog=epilog)
-        sub.set_defaults(run=run)
-        sub.add_argument(
+    def add_command(
+        name: str, run: Command, description: str, example: str = ""
+    ) -> argparse.ArgumentParser:
+        command = subparsers.add_parser(
+            name, help=description, description=description, epilog=example
+        )
+        command.set_defaults(run=run)
+        # Without SUPPRESS, this default would undo a --json that stands before the command.
+        command.add_argument(
             "--json", action="store_true", default=argparse.SUPPRESS, help="print JSON"
         )
-        sub.add_argument(
+        command.add_argument(
             "--import",
             dest="imports",
             action="append",
@@ -128,71 +161,120 @@ def _parser() -> argparse.ArgumentParser:
             metavar="FILE",
             help="first import a file or module that holds your own specs",
         )
-        return sub
+        return command
 
-    command("list", _list, "show the ops, their specs, and whose kernel and rule are in force")
-    example = "Example: npu_rms_norm input=8,4096,8192:bf16:S0,P gamma=8192:bf16 --mesh 8x128"
-    sub = command("explain", _explain, "show the plan for a call, on a mesh of any size", example)
-    sub.add_argument("op", help="an op's name, FILE.py:NAME or MODULE:NAME")
-    sub.add_argument(
+    add_command("list", _list, "show the ops, their specs, and whose kernel and rule are in force")
+
+    command = add_command(
+        "explain",
+        _explain,
+        "show the plan for a call, on a mesh of any size",
+        "Example: npu_rms_norm input=8,4096,8192:bf16:S0,P gamma=8192:bf16 --mesh 8x128",
+    )
+    command.add_argument("op", help="an op's name, FILE.py:NAME or MODULE:NAME")
+    command.add_argument(
         "arguments",
         nargs="+",
         metavar="NAME=VALUE",
         help="a tensor is SHAPE[:DTYPE][:PLACEMENTS]; fp32 and replicated unless given",
     )
-    sub.add_argument("--mesh", required=True, help="its sizes, as in 8, 2x4 or dp=2,tp=4")
-    sub = command("check", _check, "prove specs on their samples")
-    sub.add_argument(
+    command.add_argument("--mesh", required=True, help="its sizes, as in 8, 2x4 or dp=2,tp=4")
+
+    command = add_command("check", _check, "prove specs on their samples")
+    command.add_argument(
         "targets",
         nargs="*",
         metavar="TARGET",
         help="an op, a .py file, a module, or FILE.py:NAME; by default, every spec",
     )
-    sub.add_argument(
+    command.add_argument(
         "--device", default="cpu", help="npu or cuda: also compare its kernels with the references"
     )
-    sub.add_argument(
+    command.add_argument(
         "--chip", type=_chip_name, choices=CHIPS, help="make the references as strict as this chip"
     )
-    add_arguments(command("draft", partial(run_draft, _usable_device), "write a spec", EXAMPLE))
-    sub = command("replay", _replay, "run the accuracy watch's failing call again")
-    sub.add_argument("file", type=Path)
-    sub.add_argument("--device", default="cpu", help="where to run the kernel")
-    sub.add_argument("--top", type=int, default=10, help="how many differences to list")
+
+    command = add_command(
+        "draft",
+        _draft,
+        "write a spec",
+        "Example: my_ops.py:norm x=4,6,8:bf16 w=8:bf16 eps=1e-5 --reference norm_formula",
+    )
+    command.add_argument("op", help="FILE.py:NAME, MODULE:NAME, or NAMESPACE::OP")
+    command.add_argument(
+        "arguments", nargs="*", metavar="NAME=VALUE", help="a random tensor is SHAPE:DTYPE"
+    )
+    where = "in the op's file, or as FILE.py:NAME"
+    command.add_argument(
+        "--samples", metavar="NAME", help=f"a list of calls or a function that returns one, {where}"
+    )
+    command.add_argument("--reference", metavar="NAME", help=f"the op's formula, {where}")
+    command.add_argument("--device", default="cpu", help="where to run the op")
+
+    command = add_command("replay", _replay, "run the accuracy watch's failing call again")
+    command.add_argument("file", type=Path)
+    command.add_argument("--device", default="cpu", help="where to run the kernel")
+    command.add_argument("--top", type=int, default=10, help="how many differences to list")
     return parser
 
 
+def _parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
+    """Parse the command line, whose NAME=VALUE words and targets may also follow an option.
+
+    argparse ends a list of positional arguments at the first option, as in `x=4 --mesh 2 w=4`.
+    """
+    parser = _parser()
+    options, leftover = parser.parse_known_args(argv)
+    if not leftover:
+        return options
+    positional = getattr(options, "arguments", None)
+    if positional is None:
+        positional = getattr(options, "targets", None)
+    if positional is None or any(word.startswith("-") for word in leftover):
+        parser.error(f"unrecognized arguments: {' '.join(leftover)}")
+    positional.extend(leftover)
+    return options
+
+
+def _run_command(options: argparse.Namespace) -> Outcome:
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # a user's prints must not break the JSON
+            loader = TargetLoader()
+            for source in options.imports:
+                loader.module(source)
+            return options.run(options, loader)
+    except (Exception, SystemExit) as error:
+        # An uncaught exception would exit with 1, and a user's `sys.exit()` with 0. Both codes
+        # would pass for the command's result.
+        message = _error_message(error)
+        print(f"npu-sharding: {message}", file=sys.stderr)
+        return Outcome(EXIT_BAD_INPUT, "", {"ok": False, "error": message})
+
+
 def _error_message(error: BaseException) -> str:
-    """What a user's samples or formula raises is given with its line."""
+    """Return our own errors' text. For any other, add the last line outside torch that ran."""
     if isinstance(error, (UsageError, SpecError, ShardingError, ReplayError)):
         return str(error)
+    torch_folder = torch.__path__[0] + os.sep
     frames = traceback.extract_tb(error.__traceback__)
-    last = [f for f in frames if not f.filename.startswith(torch.__path__[0] + os.sep)][-1]
+    last = [frame for frame in frames if not frame.filename.startswith(torch_folder)][-1]
     return f"{last.name} at {last.filename}:{last.lineno} raised {type(error).__name__}: {error}"
 
 
+def _to_json(data: object) -> str:
+    """JSON has no NaN or infinity, so those become strings."""
+    data = pytree.tree_map_only(float, lambda x: x if math.isfinite(x) else str(x), data)
+    return json.dumps(data, indent=2, default=str)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = _parser()
-    options, rest = parser.parse_known_args(argv)
-    words = getattr(options, "arguments", getattr(options, "targets", None))
-    if rest and (words is None or any(word.startswith("-") for word in rest)):
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    if words is not None:  # argparse stops a list at the first option
-        words += rest
-    try:
-        with contextlib.redirect_stdout(sys.stderr):  # a user's prints must not break the JSON
-            options.loaded = TargetLoader()
-            for target in options.imports:
-                options.loaded.module(target)
-            code, text, data = options.run(options)
-    except (Exception, SystemExit) as error:  # 0 and 1 are verdicts, and this run has none
-        print(f"npu-sharding: {_error_message(error)}", file=sys.stderr)
-        code, text, data = 2, "", {"ok": False, "error": _error_message(error)}
-    if options.json:  # JSON has no NaN or Infinity
-        data = pytree.tree_map_only(float, lambda x: x if math.isfinite(x) else str(x), data)
-        text = json.dumps(data, indent=2, default=str)
+    """Run a command line, by default that of the process, and return its exit code."""
+    options = _parse_options(argv)
+    outcome = _run_command(options)
+    text = _to_json(outcome.data) if options.json else outcome.text
     try:
         print(text, end="\n" if text else "", flush=True)
-    except BrokenPipeError:  # as after `| head`
+    except BrokenPipeError:
+        # The reader has gone, as `| head` does. Python's flush at exit would raise this again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    return code
+    return outcome.exit_code

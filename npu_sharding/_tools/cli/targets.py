@@ -8,7 +8,6 @@ import sys
 from importlib import metadata
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from ..._adapter import ops, registry
 from ..._adapter.registry_entry import RegistryEntry
@@ -17,6 +16,9 @@ from ..._errors import SpecError, suggest
 from ..names import entries_named, matches, split_names
 from .importing import import_source, is_file
 
+#: `SOURCE:NAME`, also with a full-width colon. It does not match `namespace::op`.
+_MEMBER = re.compile(r"(.*[^:])[:\uff1a]([\w.]+)")
+
 
 class UsageError(Exception):
     """The command cannot run as typed."""
@@ -24,25 +26,29 @@ class UsageError(Exception):
 
 def split_member(text: str) -> tuple[str, str]:
     """Return the two parts of `SOURCE:NAME`. For any other text, the source is empty."""
-    found = re.fullmatch(r"(.*[^:])[:\uff1a]([\w.]+)", text.strip())
-    return (found[1], found[2]) if found and not is_file(text) else ("", text)
+    match = _MEMBER.fullmatch(text.strip())
+    if match is None or is_file(text):
+        return "", text
+    return match[1], match[2]
 
 
 class TargetLoader:
-    """Imports each file or module once for a command, and keeps the specs that it registers."""
+    """Imports each file or module once for a command, and notes which specs it registers."""
 
     def __init__(self) -> None:
         self._modules: dict[str, ModuleType] = {}
-        self._registered: dict[ModuleType, list[RegistryEntry]] = {}
-        #: The package imports its entry points before any command runs.
-        self._from_entry_points = [e for e in registry.entries.values() if not e.schema]
+        self._registered_by: dict[ModuleType, list[RegistryEntry]] = {}
+        # `import npu_sharding` has already loaded the entry points. Built-in ops have a `schema`,
+        # so the entries without one came from there.
+        self._from_entry_points = [entry for entry in registry.entries.values() if not entry.schema]
 
     def module(self, source: str) -> ModuleType:
+        """Import a .py file, or a module by its dotted name."""
         if source in self._modules:
             return self._modules[source]
-        before = list(registry.entries.values())
+        entries_before = list(registry.entries.values())
         try:
-            self._modules[source] = module = import_source(source)
+            module = import_source(source)
         except SpecError:
             raise
         except SystemExit as error:
@@ -52,71 +58,80 @@ class TargetLoader:
             ) from None
         except Exception as error:
             raise UsageError(f"cannot import {source}: {type(error).__name__}: {error}") from error
-        self._registered.setdefault(
-            module, [e for e in registry.entries.values() if e not in before]
-        )
+        self._modules[source] = module
+        new_entries = [entry for entry in registry.entries.values() if entry not in entries_before]
+        self._registered_by.setdefault(module, new_entries)
         return module
 
-    def member(self, source: str, name: str) -> Any:
-        """A name may have dots, as a method's does."""
-        found: Any = self.module(source)
-        for part in name.split("."):
-            if not hasattr(found, part):
+    def member(self, source: str, name: str) -> object:
+        """Return an attribute of a file or module. The name may have dots, as `layer.forward`."""
+        found: object = self.module(source)
+        for attribute in name.split("."):
+            if not hasattr(found, attribute):
                 public = [known for known in dir(found) if not known.startswith("_")]
-                raise UsageError(f"{source} has no '{name}'. {suggest(part, public)}")
-            found = getattr(found, part)
+                raise UsageError(f"{source} has no '{name}'. {suggest(attribute, public)}")
+            found = getattr(found, attribute)
         return found
 
-    def ops(self, target: str) -> list[RegistryEntry]:
-        """Return the overloads that have a spec, of the op or function that `target` names."""
+    def entries_of_op(self, target: str) -> list[RegistryEntry]:
+        """Return an entry for each overload of the op or function that `target` names."""
         source, name = split_member(target)
-        if not (source and hasattr(self.module(source), name.partition(".")[0])):
+        is_member = bool(source) and hasattr(self.module(source), name.partition(".")[0])
+        if not is_member:  # then it is the name of an op, which the source may have registered
             return entries_named(" ".join(split_names(name)))
         member = self.member(source, name)
         try:
             overloads = ops.overloads_of(member)
-            found = [registry.entries[op] for op in overloads if op in registry.entries]
-        except SpecError:  # it may be the Python kernel of an op of the same name
-            own = self._registered[self.module(source)]
-            found = [entry for entry in own if matches(name, entry.spec.signature.name)]
-        if not found:
+            entries = [registry.entries[op] for op in overloads if op in registry.entries]
+        except SpecError:  # the member is no op, but may be the Python kernel of one of its name
+            registered = self._registered_by[self.module(source)]
+            entries = [entry for entry in registered if matches(name, entry.spec.signature.name)]
+        if not entries:
             raise UsageError(f"'{name}' in {source} has no spec. Write one, or run `draft` on it.")
-        return found
+        return entries
 
-    def specs(self, target: str) -> list[RegistryEntry]:
-        """A target names ops, or else a file or a module."""
-        if not split_names(target):
+    def entries_of_target(self, target: str) -> list[RegistryEntry]:
+        """Return the entries of the ops that `target` names, or else of its file or module."""
+        names = split_names(target)
+        if not names:
             raise UsageError("a target is empty. Name an op, a .py file or a module.")
-        if split_member(target)[0]:
-            return self.ops(target)
+        source, _ = split_member(target)
+        if source:
+            return self.entries_of_op(target)
         if not is_file(target):
             try:
-                return [entry for name in split_names(target) for entry in entries_named(name)]
+                return [entry for name in names for entry in entries_named(name)]
             except SpecError:
                 if not _may_be_a_module(target):
                     raise
-        module = self.module(target)
-        if entries := self._registered[module]:
-            return entries
+        return self._entries_of_source(target)
+
+    def _entries_of_source(self, source: str) -> list[RegistryEntry]:
+        module = self.module(source)
+        if self._registered_by[module]:
+            return self._registered_by[module]
         if self._from_entry_points and _has_an_entry_point(module):
-            message = f"{target} was imported by an entry point, so the specs of all those count."
+            message = f"{source} was imported by an entry point, so the specs of all those count."
             print(message, file=sys.stderr)
             return self._from_entry_points
         raise UsageError(
-            f"importing {target} registers no new spec, so nothing was checked. If another target "
+            f"importing {source} registers no new spec, so nothing was checked. If another target "
             "has imported it already, name its ops instead."
         )
 
 
 def _may_be_a_module(target: str) -> bool:
+    """Return whether a target that names no op can be imported, and so is no misspelt op."""
     sys.path.insert(0, str(Path.cwd()))
-    top = target.partition(".")[0]
-    if not top.isidentifier() or top in ("torch", "torch_npu"):
+    package = target.partition(".")[0]
+    # `torch.ops.npu.NAME` and `torch_npu.NAME` are spellings of an op.
+    if not package.isidentifier() or package in ("torch", "torch_npu"):
         return False
-    return importlib.util.find_spec(top) is not None
+    return importlib.util.find_spec(package) is not None
 
 
 def _has_an_entry_point(module: ModuleType) -> bool:
+    """Return whether the module's top package declares an entry point for its specs."""
     package = module.__name__.partition(".")[0]
-    points = metadata.entry_points(group=GROUP)
-    return any(point.module.partition(".")[0] == package for point in points)
+    entry_points = metadata.entry_points(group=GROUP)
+    return any(point.module.partition(".")[0] == package for point in entry_points)
