@@ -1,6 +1,8 @@
-"""Switches for a run that goes wrong. See docs/troubleshooting.md.
+"""Context managers that find wrong numbers and hidden communication. See docs/troubleshooting.md.
 
-Each is an environment variable too. Enter them on every rank. Off, they cost nothing.
+They see calls on DTensors of the ops and functions that have a spec. Enter them on every rank.
+Each also has an environment variable, which turns it on for the whole process. Off, they cost
+nothing.
 """
 
 from __future__ import annotations
@@ -11,79 +13,130 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any
 
 from ._adapter.plan_cache import forget_plans
 from ._tools.names import entries_named, split_names
 from ._tools.watch import switches
 from ._tools.watch.accuracy import Watch
 from ._tools.watch.diagnosis import Tolerance
-from ._tools.watch.traffic import Traffic, refuse_communication
+from ._tools.watch.traffic import CountingHook, StrictHook, Traffic
 
-__all__ = ["check_accuracy", "fallback", "log_plans", "strict", "traffic"]
-
-
-def _checked_names(ops: Iterable[Any] | str) -> list[str]:
-    names = split_names(ops)
-    for name in names:
-        entries_named(name)
-    return names
+__all__ = ["Traffic", "Watch", "check_accuracy", "fallback", "log_plans", "strict", "traffic"]
 
 
 def check_accuracy(
     report_dir: str | os.PathLike[str] = switches.REPORT_DIR,
     *,
-    ops: str | Iterable[Any] = "all",
+    ops: str | Iterable[object] = "all",
     every: int = 1,
     rtol: float | None = None,
     atol: float | None = None,
     replay_mib: float = switches.REPLAY_MIB,
 ) -> AbstractContextManager[Watch]:
-    """Compare each call with the reference on the gathered inputs, and write a report.
+    """Compare each call, forward and backward, with the op's reference on the gathered inputs.
+
+    Results do not change, but each rank needs memory for the whole tensors. A call that differs
+    raises nothing. Each rank writes a row for each call to a CSV file, the first failing call is
+    saved for `npu-sharding replay`, and a summary goes to stderr at the end. The variable is
+    `NPU_SHARDING_CHECK_ACCURACY=1`.
 
     Args:
-        report_dir: the folder for the CSV files and the replay file.
-        ops: the ops to check, by name or as objects.
-        every: check each op's first call, and every so many after it.
-        rtol, atol: an element may be off by `atol + rtol * |expected|`. They follow the dtype
-            and the tensor's scale unless given.
-        replay_mib: the largest replay file to write.
+        report_dir: The folder for the CSV files and the replay file.
+        ops: The ops to check: `"all"`, names separated by commas, or a list of names and ops.
+        every: With N, check each op's first call and every Nth after it.
+        rtol: An element may be off by `atol + rtol * abs(expected)`. By default, `rtol` follows
+            from the dtype.
+        atol: By default, it follows from `rtol` and the usual size of the tensor's elements.
+        replay_mib: The largest replay file to write, in MiB.
+
+    Returns:
+        A context manager that yields a `Watch`, which has the counts and the report's path.
+
+    Raises:
+        SpecError: If one of `ops` has no spec.
+        ValueError: On entering, if `every` is below 1, or another number is negative or not finite.
     """
-    return switches.watching(
-        Path(report_dir), _checked_names(ops), every, Tolerance(rtol, atol), replay_mib
-    )
+    tolerance = Tolerance(rtol, atol)
+    return switches.watching(Path(report_dir), _checked_names(ops), every, tolerance, replay_mib)
 
 
-def fallback(*ops: Any) -> AbstractContextManager[None]:
-    """Run these ops, or `"all"`, fully replicated: slow, and certainly right."""
-    lists = [op if isinstance(op, (list, tuple)) else [op] for op in ops]
-    return switches.falling_back(_checked_names([op for items in lists for op in items]))
+def fallback(*ops: object) -> AbstractContextManager[None]:
+    """Run these ops on gathered inputs, whole on every rank. That is slow, but needs no rule.
+
+    The variable is `NPU_SHARDING_FALLBACK_LIST=op,op`.
+
+    Args:
+        *ops: Ops, their names, or lists of those. `"all"` means every op. A backward op is an op
+            of its own, and must be named too.
+
+    Returns:
+        A context manager that yields nothing.
+
+    Raises:
+        SpecError: If one of `ops` has no spec.
+    """
+    flattened: list[object] = []
+    for op in ops:
+        if isinstance(op, (list, tuple)):
+            flattened.extend(op)
+        else:
+            flattened.append(op)
+    return switches.falling_back(_checked_names(flattened))
 
 
 def strict() -> AbstractContextManager[None]:
-    """Raise `ShardingError` for any call whose plan would communicate."""
-    return switches.hooked(refuse_communication)
+    """Make each call that would communicate raise `ShardingError`, with its plan.
+
+    A call that goes to a rule other than the spec's, such as torch_npu's, raises too, since that
+    rule may communicate. The variable is `NPU_SHARDING_STRICT=1`.
+
+    Returns:
+        A context manager that yields nothing.
+    """
+    return switches.hooked(StrictHook())
 
 
 @contextmanager
 def traffic() -> Iterator[Traffic]:
-    """Total the bytes that plans send, by op and calling line. Print the result to see them."""
+    """Count the bytes that calls send, by op and by the line of yours that made the call.
+
+    The variable is `NPU_SHARDING_TRAFFIC=1`, with which rank 0 prints the totals at exit.
+
+    Returns:
+        A context manager that yields a `Traffic`, which has the totals. Print it to see them.
+    """
     totals = Traffic()
-    with switches.hooked(totals._hook):
+    with switches.hooked(CountingHook(totals)):
         yield totals
 
 
 @contextmanager
 def log_plans() -> Iterator[None]:
-    """Show each new plan on stderr. The logger `npu_sharding` has them at level INFO."""
-    logger, handler = logging.getLogger("npu_sharding"), logging.StreamHandler(sys.stderr)
-    level = logger.level
+    """Print a line on stderr for each new plan: its rule on each mesh dim, and what it sends.
+
+    The logger `npu_sharding` has the same lines at level INFO. The variable is
+    `NPU_SHARDING_LOG=1`, with which only rank 0 prints.
+
+    Returns:
+        A context manager that yields nothing.
+    """
+    handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(logging.Formatter("npu_sharding: %(message)s"))
+    logger = logging.getLogger("npu_sharding")
+    previous_level = logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
-    forget_plans()
+    forget_plans()  # a plan is logged when it is made, so a cached one would not show
     try:
         yield
     finally:
         logger.removeHandler(handler)
-        logger.setLevel(level)
+        logger.setLevel(previous_level)
+
+
+def _checked_names(ops: str | Iterable[object]) -> list[str]:
+    """Return the ops' names. Raise `SpecError` for one that has no spec."""
+    names = split_names(ops)
+    for name in names:
+        entries_named(name)
+    return names

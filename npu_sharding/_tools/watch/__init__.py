@@ -1,1 +1,1 @@
-"""The switches for a run that goes wrong, their report, and its replay."""
+"""What `npu_sharding.debug` turns on: the accuracy watch, its files, and the traffic hooks."""

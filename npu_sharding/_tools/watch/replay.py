@@ -4,160 +4,202 @@ from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._adapter import registry
 from ..._adapter.registry_entry import RegistryEntry
-from ..._notation.pattern import item_name
-from ..._notation.rules import REPLICATE, PlacementInfo, format_table
+from ..._notation.rules import REPLICATE, format_table
 from ..._notation.signature import Arguments, TensorInfo
 from ..._planning.plan import Plan
 from ..._planning.search import choose
-from ..prove.compare import Difference, gaps, index_of
+from ..prove.compare import Difference, Key, gaps, index_of
 from ..prove.samples import to_device
-from ..prove.simulate import Simulation, name_of, run_whole
+from ..prove.simulate import Results, Simulation, name_of, run_whole
 from ..validation import has_schema_type, schema_type_of
 from . import replay_file
 from .diagnosis import (
     Tolerance,
-    non_finite,
+    non_finite_input,
     non_finite_output,
     run_reference,
+    tensors_by_name,
     without_unwritten,
     worst_of,
 )
-from .replay_file import ReplayError
+from .replay_file import ReplayError, SavedCall
+
+_NOT_REPRODUCED = (
+    "It does not reproduce here: the kernel and the rule agree with the reference.\n"
+    "Name the run's device with --device, and the file of its own specs with --import."
+)
 
 
 @dataclass
 class Replay:
+    """What a replay shows. The fields are the keys of `npu-sharding replay --json`.
+
+    Attributes:
+        op: The op's name.
+        recorded: The failure that the accuracy watch saved.
+        cause: The cause of the fault that shows now. It is empty if none does.
+        finding: That fault in words.
+        largest: The elements that differ most, each with its index and both values.
+    """
+
     op: str
     recorded: str
-    cause: str = ""  # of the fault that shows now; empty if none does
-    finding: str = (
-        "It does not reproduce here: the kernel and the rule agree with the reference.\n"
-        "Name the run's device with --device, and the file of its own specs with --import."
-    )
-    largest: list[dict[str, Any]] = field(default_factory=list)
+    cause: str
+    finding: str
+    largest: list[dict[str, object]] = field(default_factory=list)
 
     def __str__(self) -> str:
         lines = [self.op, f"Recorded: {self.recorded}", self.finding]
         if self.largest:
-            rows = [
-                [f"{v:.6g}" if isinstance(v, float) else v for v in row.values()]
-                for row in self.largest
-            ]
-            lines += ["Largest differences:", format_table([list(self.largest[0]), *rows])]
+            rows = [list(self.largest[0].keys())]
+            for element in self.largest:
+                rows.append([_format_cell(cell) for cell in element.values()])
+            lines += ["Largest differences:", format_table(rows)]
         return "\n".join(lines)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         return asdict(self)
 
 
+class _Finding(NamedTuple):
+    cause: str  # empty if nothing goes wrong
+    text: str
+    compared: tuple[object, object] | None = None  # the actual and expected result, if they differ
+
+
 def replay(path: Path, device: str = "cpu", top: int = 10) -> Replay:
-    record = replay_file.load(path)
-    entry = next(
-        (e for e in registry.entries.values() if e.spec.signature.name == record["op"]), None
-    )
-    if entry is None:
-        raise ReplayError(
-            f"{record['op']} has no spec here. Name the file that defines it with --import."
-        )
-    signature = entry.spec.signature
-    for name, value in record["arguments"].items():
-        if name not in signature.parameters:
-            raise ReplayError(f"{path} has an argument {name!r}, which its op lacks here.")
-        if not has_schema_type(value, kind := schema_type_of(entry, name), name):
-            raise ReplayError(f"{path} is damaged: its argument '{name}' is no {kind}.")
-    arguments = to_device(entry, signature.bind((), record["arguments"]), device)
-    found = Replay(record["op"], f"{record['cause']} ('{record['tensor']}': {record['detail']})")
-    pair = record["actual"], record["expected"]
-    if record["cause"] == "replicas":
-        found.cause, found.finding = "replicas", "The fault is in the inputs: two replicas differ."
+    """Run the call in a replay file on `device`, and list its `top` largest differences."""
+    saved = replay_file.load(path)
+    entry = _entry_of(saved.op)
+    arguments = to_device(entry, _bind_arguments(entry, saved, path), device)
+    if saved.cause == "replicas":  # the file has the inputs of one rank only, so no rerun shows it
+        finding = _Finding("replicas", "The fault is in the inputs: two replicas differ.")
     else:
         try:
-            plan = _plan(entry, arguments, record)
+            plan = _plan(entry, arguments, saved)
         except (TypeError, LookupError, AttributeError, ValueError) as error:
             raise ReplayError(
                 f"{path} is damaged: its call cannot be planned ({error})."
             ) from error
-        pair = _rerun(found, entry, arguments, plan, Tolerance(*record["tolerance"])) or pair
-    if (
-        isinstance(pair[0], Tensor)
-        and isinstance(pair[1], Tensor)
-        and pair[0].shape == pair[1].shape
-    ):
-        found.largest = _largest(*pair, top)
-    return found
+        finding = _rerun(entry, arguments, plan, saved.tolerance)
+
+    recorded = f"{saved.cause} ('{saved.tensor}': {saved.detail})"
+    actual, expected = finding.compared or (saved.actual, saved.expected)
+    largest = _largest_differences(actual, expected, top)
+    return Replay(saved.op, recorded, finding.cause, finding.text, largest)
 
 
-def _plan(entry: RegistryEntry, arguments: Arguments, record: dict[str, Any]) -> Plan | None:
-    signature, mesh = entry.spec.signature, tuple(record["mesh"])
-    names = [item_name(name, index) for name, index, _ in signature.each_tensor(arguments)]
-    saved = (record["placements"].get(name, [REPLICATE] * len(mesh)) for name in names)
-    placements = tuple(
-        tuple(PlacementInfo(*placement) for placement in placements) for placements in saved
-    )
-    tensors = [tensor for _, _, tensor in signature.each_tensor(arguments)]
-    if any(p.dim >= t.ndim for t, each in zip(tensors, placements, strict=True) for p in each):
-        raise IndexError("a placement names a dim that its tensor lacks")
-    if unknown := set(record["placements"]) - set(names):
-        raise LookupError(f"it places {unknown.pop()!r}, which is no tensor of the call")
-    call = entry.call(signature.map_tensors(TensorInfo.of, arguments), mesh, placements)
+def _entry_of(op: str) -> RegistryEntry:
+    for entry in registry.entries.values():
+        if entry.spec.signature.name == op:
+            return entry
+    raise ReplayError(f"{op} has no spec here. Name the file that defines it with --import.")
+
+
+def _bind_arguments(entry: RegistryEntry, saved: SavedCall, path: Path) -> Arguments:
+    """Check the saved arguments against the op's schema, and fill in the defaults."""
+    signature = entry.spec.signature
+    for name, value in saved.arguments.items():
+        if name not in signature.parameters:
+            raise ReplayError(f"{path} has an argument {name!r}, which its op lacks here.")
+        schema_type = schema_type_of(entry, name)
+        if not has_schema_type(value, schema_type, name):
+            raise ReplayError(f"{path} is damaged: its argument '{name}' is no {schema_type}.")
+    return signature.bind((), saved.arguments)
+
+
+def _plan(entry: RegistryEntry, arguments: Arguments, saved: SavedCall) -> Plan | None:
+    """Plan the call for its saved mesh and placements. Return None if another rule gets it."""
+    signature = entry.spec.signature
+    tensors = tensors_by_name(signature, arguments)
+    replicated = (REPLICATE,) * len(saved.mesh)
+    all_placements = []
+    for name, tensor in tensors.items():
+        placements = saved.placements.get(name, replicated)  # a plain tensor has none saved
+        if any(placement.dim >= tensor.ndim for placement in placements):
+            raise IndexError("a placement names a dim that its tensor lacks")
+        all_placements.append(placements)
+    for name in saved.placements:
+        if name not in tensors:
+            raise LookupError(f"it places {name!r}, which is no tensor of the call")
+    infos = signature.map_tensors(TensorInfo.of, arguments)
+    call = entry.call(infos, saved.mesh, tuple(all_placements))
     return choose(call) if call else None
 
 
 def _rerun(
-    found: Replay,
-    entry: RegistryEntry,
-    arguments: Arguments,
-    plan: Plan | None,
-    tolerance: Tolerance,
-) -> Any:
-    """Fill in what goes wrong now, and return the two tensors that differ."""
+    entry: RegistryEntry, arguments: Arguments, plan: Plan | None, tolerance: Tolerance
+) -> _Finding:
+    """Return the first fault: in the inputs, the kernel, the rule or the reference's outputs."""
     signature = entry.spec.signature
-    inputs = {item_name(name, index): t for name, index, t in signature.each_tensor(arguments)}
-    if bad := non_finite(without_unwritten(plan, inputs), "an input"):
-        found.cause, found.finding = bad.cause, f"The fault is in '{bad.tensor}': {bad.detail}."
-        return None
+    inputs = tensors_by_name(signature, arguments)
+    failure = non_finite_input(plan, inputs)
+    if failure is not None:
+        return _Finding(failure.cause, f"The fault is in '{failure.tensor}': {failure.detail}.")
+
     expected = without_unwritten(plan, run_reference(entry, arguments))
-    runs = {"kernel": run_whole(entry.op, signature, arguments)}
+    unsharded = run_whole(entry.op, signature, arguments)
+    simulation = None
     if plan:
         with torch.no_grad():
             simulation = Simulation(entry.op, plan, arguments)
-        runs["rule"] = {key: simulation.whole(key) for key in simulation.results}
 
-    def judge(key: Any, actual: Any, terms: Any = None) -> Difference:
-        return worst_of({key: actual}, expected, arguments, tolerance, {key: terms})[1]
+    def reproduced(cause: str, actual: Results, key: Key | str, difference: Difference) -> _Finding:
+        text = f"Reproduced: the {cause} is wrong in '{name_of(plan, key)}': {difference}."
+        return _Finding(cause, text, (actual[key], expected[key]))
 
-    for cause, actual in runs.items():
-        key, difference = worst_of(without_unwritten(plan, actual), expected, arguments, tolerance)
-        if cause == "rule" and difference.ok:  # that was the first replica only
-            key, difference = next(simulation.differences(expected, judge), (key, difference))
+    def compare_replica(key: Key | str, actual: object, terms: Tensor | None = None) -> Difference:
+        _, difference = worst_of({key: actual}, expected, arguments, tolerance, {key: terms})
+        return difference
+
+    key, difference = worst_of(without_unwritten(plan, unsharded), expected, arguments, tolerance)
+    if not difference.ok:
+        return reproduced("kernel", unsharded, key, difference)
+
+    if simulation is not None:
+        sharded = {key: simulation.whole(key) for key in simulation.results}
+        key, difference = worst_of(without_unwritten(plan, sharded), expected, arguments, tolerance)
         if not difference.ok:
-            found.cause = cause
-            found.finding = (
-                f"Reproduced: the {cause} is wrong in '{name_of(plan, key)}': {difference}."
+            return reproduced("rule", sharded, key, difference)
+        # `whole` gives the first replica of each result, and a later one may still be wrong.
+        wrong_replica = next(simulation.differences(expected, compare_replica), None)
+        if wrong_replica is not None:
+            return reproduced("rule", sharded, *wrong_replica)
+
+    failure = non_finite_output(plan, expected, inputs)
+    if failure is not None:
+        return _Finding(failure.cause, f"Reproduced in '{failure.tensor}': {failure.detail}.")
+    return _Finding("", _NOT_REPRODUCED)
+
+
+def _largest_differences(actual: object, expected: object, top: int) -> list[dict[str, object]]:
+    """Return up to `top` elements that differ, the worst first, of two tensors of one shape."""
+    if not isinstance(actual, Tensor) or not isinstance(expected, Tensor):
+        return []
+    if actual.shape != expected.shape:
+        return []
+    differences, positions = gaps(actual, expected).flatten().topk(min(top, actual.numel()))
+    largest: list[dict[str, object]] = []
+    for difference, position in zip(differences, positions, strict=True):
+        if difference > 0:
+            index = index_of(int(position), actual.shape)
+            largest.append(
+                {
+                    "index": list(index),
+                    "actual": actual[index].item(),
+                    "expected": expected[index].item(),
+                    "difference": float(difference),
+                }
             )
-            return actual[key], expected[key]
-    if bad := non_finite_output({name_of(plan, k): v for k, v in expected.items()}, inputs):
-        found.cause, found.finding = bad.cause, f"Reproduced in '{bad.tensor}': {bad.detail}."
-    return None
+    return largest
 
 
-def _largest(actual: Tensor, expected: Tensor, top: int) -> list[dict[str, Any]]:
-    values, positions = gaps(actual, expected).flatten().topk(min(top, actual.numel()))
-    indices = [index_of(int(position), actual.shape) for position in positions]
-    return [
-        {
-            "index": list(at),
-            "actual": actual[at].item(),
-            "expected": expected[at].item(),
-            "difference": float(gap),
-        }
-        for at, gap in zip(indices, values, strict=True)
-        if gap > 0
-    ]
+def _format_cell(cell: object) -> str:
+    return f"{cell:.6g}" if isinstance(cell, float) else str(cell)

@@ -1,4 +1,4 @@
-"""The replay file: one failing call, as plain data that loads with `weights_only=True`.
+"""The replay file: one failing call, as a dict that `torch.load` opens with `weights_only=True`.
 
 docs/troubleshooting.md describes the format.
 """
@@ -7,8 +7,11 @@ from __future__ import annotations
 
 import re
 import zipfile
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from types import NoneType
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -16,120 +19,191 @@ from torch import Tensor
 from ..._adapter import dtensors
 from ..._adapter.internals import pytree
 from ..._errors import ShardingError
+from ..._notation.rules import PlacementInfo, PlacementInfos
+from ..._notation.signature import Arguments
 from ..validation import MAX_SPLIT_FACTOR, check_mesh
-from .diagnosis import CheckResult, Diagnosis
+from .diagnosis import CheckResult, Diagnosis, Tolerance
 
-FORMAT, VERSION = "npu_sharding.replay", 1
+FORMAT = "npu_sharding.replay"
+VERSION = 1
 MAX_RANKS = 2**14  # a replay runs them all in one process
-_REDUCTION = re.compile(r"R|P(sum|avg|max|min|product|norm \S+)")
-_FIELDS: dict[str, Any] = {
-    "op": str, "mesh": list, "placements": dict, "arguments": dict, "cause": str, "tensor": str,
-    "detail": str, "tolerance": list, "actual": (Tensor, type(None)),
-    "expected": (Tensor, type(None)),
-}  # fmt: skip
+
+#: The keys of the dict, besides `format` and `version`.
+_KEY_TYPES: dict[str, type | tuple[type, ...]] = {
+    "op": str,
+    "mesh": list,
+    "placements": dict,
+    "arguments": dict,
+    "cause": str,
+    "tensor": str,
+    "detail": str,
+    "tolerance": list,
+    "actual": (Tensor, NoneType),
+    "expected": (Tensor, NoneType),
+}
+#: A placement's kind and its reduce op, joined.
+_REPLICATE_OR_PARTIAL = re.compile(r"R|P(sum|avg|max|min|product|norm \S+)")
+_WRONG_FILE_ADVICE = "Pass the .pt file that the accuracy watch wrote beside its report."
 
 
 class ReplayError(ValueError):
     """A file cannot be replayed."""
 
 
-def save(path: Path, diagnosis: Diagnosis, verdict: CheckResult, limit: int) -> str | None:
-    """Return why nothing was saved, or None."""
-    prepared, evidence = diagnosis.prepared, diagnosis.evidence
-    record = {
+@dataclass(frozen=True)
+class SavedCall:
+    """The content of a replay file. The fields have the names of its keys."""
+
+    op: str
+    mesh: tuple[int, ...]
+    placements: dict[str, PlacementInfos]
+    arguments: Arguments
+    cause: str
+    tensor: str
+    detail: str
+    tolerance: Tolerance
+    actual: Tensor | None
+    expected: Tensor | None
+
+
+def save(path: Path, diagnosis: Diagnosis, result: CheckResult, max_bytes: int) -> str | None:
+    """Write a replay file. Return None, or the reason why none was written."""
+    prepared = diagnosis.prepared
+    placements = {}
+    for name, dtensor_spec in prepared.dtensor_specs.items():
+        placements[name] = [
+            [placement.kind, placement.dim, placement.split_factor, placement.reduce_op]
+            for placement in dtensors.placement_infos_of(dtensor_spec)
+        ]
+    content = {
         "format": FORMAT,
         "version": VERSION,
         "op": prepared.signature.name,
         "mesh": list(prepared.mesh.shape),
-        "placements": {
-            name: [
-                [p.kind, p.dim, p.split_factor, p.reduce_op]
-                for p in dtensors.placement_infos_of(spec)
-            ]
-            for name, spec in prepared.dtensor_specs.items()
-        },
-        "arguments": evidence.arguments,
-        "cause": verdict.cause,
-        "tensor": verdict.tensor,
-        "detail": verdict.detail,
+        "placements": placements,
+        "arguments": diagnosis.whole_arguments,
+        "cause": result.cause,
+        "tensor": result.tensor,
+        "detail": result.detail,
         "tolerance": list(diagnosis.tolerance),
-        "actual": evidence.actual,
-        "expected": evidence.expected,
+        "actual": diagnosis.actual,
+        "expected": diagnosis.expected,
     }
-    if _size(record) > limit:  # the inputs alone still reproduce the call
-        record |= {"actual": None, "expected": None}
-    if _size(record) > limit:
-        return f"the inputs are {_size(record) / 2**20:.3g} MiB. Raise NPU_SHARDING_REPLAY_MIB."
-    record = pytree.tree_map_only(
-        Tensor, lambda t: t.detach().cpu().clone().requires_grad_(t.requires_grad), record
-    )
+    if _tensor_bytes(content) > max_bytes:  # the inputs alone still reproduce the call
+        content |= {"actual": None, "expected": None}
+    size = _tensor_bytes(content)
+    if size > max_bytes:
+        return f"the inputs are {size / 2**20:.3g} MiB. Raise NPU_SHARDING_REPLAY_MIB."
+    content = pytree.tree_map_only(Tensor, _copy_to_cpu, content)
+    unfinished = path.with_suffix(".part")
     try:
-        torch.save(record, path.with_suffix(".part"))
-        path.with_suffix(".part").replace(path)
-    except Exception as error:  # a full disk, or an argument that does not pickle, ends no run
+        torch.save(content, unfinished)
+        unfinished.replace(path)
+    except Exception as error:  # training goes on after a full disk or an unpicklable argument
         return str(error)
     return None
 
 
-def _size(record: dict[str, Any]) -> int:
-    return sum(leaf.nbytes for leaf in pytree.tree_leaves(record) if isinstance(leaf, Tensor))
+def _copy_to_cpu(tensor: Tensor) -> Tensor:
+    """The clone keeps `torch.save` from writing the whole storage of a view."""
+    return tensor.detach().cpu().clone().requires_grad_(tensor.requires_grad)
 
 
-def load(path: Path) -> dict[str, Any]:
-    fix = "Pass the .pt file that the accuracy watch wrote beside its report."
+def _tensors_in(tree: object) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _tensor_bytes(tree: object) -> int:
+    return sum(tensor.nbytes for tensor in _tensors_in(tree))
+
+
+def load(path: Path) -> SavedCall:
+    """Read a replay file. Raise `ReplayError` if it is missing, damaged or something else."""
+    content = _read_dict(path)
+    for key, key_type in _KEY_TYPES.items():
+        if key not in content or not isinstance(content[key], key_type):
+            raise ReplayError(f"{path} is damaged: it lacks '{key}'. {_WRONG_FILE_ADVICE}")
+
+    mesh = content["mesh"]
     try:
-        with zipfile.ZipFile(path) as archive:
-            if archive.testzip() is not None:
-                raise zipfile.BadZipFile
-        record = torch.load(path, map_location="cpu", weights_only=True)
-    except FileNotFoundError:
-        raise ReplayError(f"{path} does not exist. {fix}") from None
-    except Exception as error:  # torch.load has no exception of its own
-        raise ReplayError(f"{path} is truncated, damaged or not a replay file. {fix}") from error
-    if (
-        not isinstance(record, dict)
-        or not isinstance(record.get("format"), str)
-        or record["format"] != FORMAT
-    ):
-        raise ReplayError(f"{path} is not a replay file. {fix}")
-    if not isinstance(record.get("version"), int) or record["version"] != VERSION:
-        raise ReplayError(
-            f"{path} has format version {record.get('version')}, and this release "
-            f"reads {VERSION}. Upgrade npu_sharding."
-        )
-    for name, kind in _FIELDS.items():
-        if name not in record or not isinstance(record[name], kind):
-            raise ReplayError(f"{path} is damaged: it lacks '{name}'. {fix}")
-    try:
-        check_mesh(record["mesh"], MAX_RANKS)
+        check_mesh(mesh, MAX_RANKS)
     except ShardingError as error:
         raise ReplayError(f"{path} cannot be replayed: {error}") from None
-    for name, placements in record["placements"].items():
-        if not _is_list(placements, len(record["mesh"])) or not all(map(_is_placement, placements)):
+
+    placements = {}
+    for name, saved in content["placements"].items():
+        if not _is_list(saved, len(mesh)) or not all(map(_is_placement, saved)):
             raise ReplayError(f"{path} is damaged: the placements of '{name}' are not valid.")
-    if not _is_list(record["tolerance"], 2) or not all(
-        t is None or (isinstance(t, (int, float)) and 0 <= t < torch.inf)
-        for t in record["tolerance"]
-    ):
+        placements[name] = tuple(PlacementInfo(*fields) for fields in saved)
+
+    tolerance = content["tolerance"]
+    if not _is_list(tolerance, 2) or not all(map(_is_tolerance, tolerance)):
         raise ReplayError(f"{path} is damaged: its tolerance is not [rtol, atol].")
-    if not all(_holds_its_values(t) for t in pytree.tree_leaves(record) if isinstance(t, Tensor)):
+    if not all(map(_holds_its_values, _tensors_in(content))):
         raise ReplayError(f"{path} is damaged: a tensor in it lacks its values.")
-    return record
+
+    return SavedCall(
+        op=content["op"],
+        mesh=tuple(mesh),
+        placements=placements,
+        arguments=content["arguments"],
+        cause=content["cause"],
+        tensor=content["tensor"],
+        detail=content["detail"],
+        tolerance=Tolerance(*tolerance),
+        actual=content["actual"],
+        expected=content["expected"],
+    )
 
 
-def _holds_its_values(tensor: Tensor) -> bool:
-    is_dense = tensor.is_cpu and tensor.layout == torch.strided
-    return is_dense and tensor.nbytes <= tensor.untyped_storage().nbytes()
+def _read_dict(path: Path) -> dict[str, Any]:
+    """Return the file's dict, of which only the format and the version have been checked."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip() is not None:  # `torch.load` does not verify the checksums
+                raise zipfile.BadZipFile
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except FileNotFoundError:
+        raise ReplayError(f"{path} does not exist. {_WRONG_FILE_ADVICE}") from None
+    except Exception as error:  # `torch.load` has no exception type of its own
+        raise ReplayError(
+            f"{path} is truncated, damaged or not a replay file. {_WRONG_FILE_ADVICE}"
+        ) from error
+
+    # The types come first, since a tensor's `!=` gives no single bool.
+    file_format = content.get("format") if isinstance(content, dict) else None
+    if not isinstance(file_format, str) or file_format != FORMAT:
+        raise ReplayError(f"{path} is not a replay file. {_WRONG_FILE_ADVICE}")
+    version = content.get("version")
+    if not isinstance(version, int) or version != VERSION:
+        raise ReplayError(
+            f"{path} has format version {version}, and this release reads {VERSION}. "
+            "Upgrade npu_sharding."
+        )
+    return content
 
 
-def _is_list(value: Any, length: int) -> bool:
+def _is_list(value: object, length: int) -> TypeGuard[Sequence[Any]]:
     return isinstance(value, (list, tuple)) and len(value) == length
 
 
-def _is_placement(placement: Any) -> bool:
-    if not _is_list(placement, 4) or list(map(type, placement)) != [str, int, int, str]:
+def _is_placement(fields: object) -> bool:
+    """Return whether these are the `[kind, dim, split factor, reduce op]` of a placement."""
+    if not _is_list(fields, 4) or list(map(type, fields)) != [str, int, int, str]:
         return False
-    kind, dim, split_factor, op = placement
+    kind, dim, split_factor, reduce_op = fields
     if kind == "S":
-        return dim >= 0 and 0 < split_factor <= MAX_SPLIT_FACTOR and not op
-    return (dim, split_factor) == (-1, 1) and bool(_REDUCTION.fullmatch(f"{kind}{op}"))
+        return dim >= 0 and 0 < split_factor <= MAX_SPLIT_FACTOR and not reduce_op
+    if dim != -1 or split_factor != 1:
+        return False
+    return _REPLICATE_OR_PARTIAL.fullmatch(kind + reduce_op) is not None
+
+
+def _is_tolerance(value: object) -> bool:
+    return value is None or (isinstance(value, (int, float)) and 0 <= value < torch.inf)
+
+
+def _holds_its_values(tensor: Tensor) -> bool:
+    """A meta tensor has no values. A sparse or an expanded one may be far larger than its file."""
+    is_dense = tensor.is_cpu and tensor.layout == torch.strided
+    return is_dense and tensor.nbytes <= tensor.untyped_storage().nbytes()

@@ -1,73 +1,44 @@
-"""The accuracy watch's report: a CSV file for each rank, written as the run goes."""
+"""The accuracy watch's report: a CSV file for each rank, written as the program runs."""
 
 from __future__ import annotations
 
 import csv
-import itertools
 import warnings
-from contextlib import suppress
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
 
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from ..._adapter import dtensors
 from ..._adapter.call_site import Site
 from ..._adapter.prepared import PreparedCall
-from ..._notation.pattern import item_name
 from ..._notation.signature import Arguments
-from .diagnosis import CheckResult
+from .diagnosis import CheckResult, tensors_by_name
 
 COLUMNS = (
-    "order", "op", "file", "line", "shapes", "dtypes", "placements", "status", "cause", "tensor",
-    "differing", "elements", "max_abs_diff", "max_abs_at", "max_rel_diff", "max_rel_at", "detail",
-)  # fmt: skip
-
-
-def _escape_formula(cell: Any) -> Any:
-    """A spreadsheet would run a cell that starts like a formula. An apostrophe stops that."""
-    is_formula = isinstance(cell, str) and (
-        cell.lstrip()[:1] in tuple("=+-@") or cell[:1] in tuple("\t\r\n")
-    )
-    return f"'{cell}" if is_formula else cell
-
-
-def row_for(
-    order: int, site: Site, prepared: PreparedCall, arguments: Arguments, verdict: CheckResult
-) -> list[Any]:
-    tensors = {item_name(n, i): t for n, i, t in prepared.signature.each_tensor(arguments)}
-
-    def listed(describe: Any) -> str:
-        return "; ".join(f"{name}: {describe(tensor)}" for name, tensor in tensors.items())
-
-    def placements(tensor: Any) -> str:
-        if not isinstance(tensor, DTensor):
-            return "plain"
-        return " ".join(map(str, dtensors.placement_infos_of(dtensors.dtensor_spec_of(tensor))))
-
-    figures: list[Any] = [""] * 6
-    detail = verdict.detail
-    if (d := verdict.difference) and d.mismatch:
-        detail += f": {d.mismatch}"
-    elif d:
-        figures = [
-            d.differing,
-            d.total,
-            d.absolute,
-            list(d.absolute_at),
-            d.relative,
-            list(d.relative_at),
-        ]
-    call = (
-        listed(lambda t: list(t.shape)),
-        listed(lambda t: str(t.dtype).removeprefix("torch.")),
-        listed(placements),
-    )
-    return [order, prepared.signature.name, *site, *call, *verdict[:3], *figures, detail]
+    "order",
+    "op",
+    "file",
+    "line",
+    "shapes",
+    "dtypes",
+    "placements",
+    "status",
+    "cause",
+    "tensor",
+    "differing",
+    "elements",
+    "max_abs_diff",
+    "max_abs_at",
+    "max_rel_diff",
+    "max_rel_at",
+    "detail",
+)
 
 
 class CsvReport:
-    """An earlier run's file is never overwritten: a restart after a crash would lose the cause.
+    """One rank's CSV file. `path` is None if it could not be created.
 
     A failure to write only warns. If this rank raised, the others would wait for it.
     """
@@ -79,10 +50,11 @@ class CsvReport:
             folder.mkdir(parents=True, exist_ok=True)
             self.path = _create_new_file(folder, rank)
         except OSError as error:
-            self._warn(error)
-        self.write(list(COLUMNS))
+            self._warn_once(error)
+        self.write(COLUMNS)
 
-    def write(self, row: list[Any]) -> None:
+    def write(self, row: Iterable[object]) -> None:
+        """Append a row and close the file, so that a crash loses no row."""
         if self.path is None:
             return
         try:
@@ -91,9 +63,9 @@ class CsvReport:
             ) as file:
                 csv.writer(file).writerow(map(_escape_formula, row))
         except OSError as error:
-            self._warn(error)
+            self._warn_once(error)
 
-    def _warn(self, error: OSError) -> None:
+    def _warn_once(self, error: OSError) -> None:
         if not self._has_warned:
             self._has_warned = True
             warnings.warn(
@@ -103,11 +75,69 @@ class CsvReport:
             )
 
 
+def row_for(
+    call_number: int, site: Site, prepared: PreparedCall, arguments: Arguments, result: CheckResult
+) -> list[object]:
+    """Return the cells for one call, in the order of `COLUMNS`."""
+    tensors = tensors_by_name(prepared.signature, arguments)
+
+    def for_each_tensor(describe: Callable[[Tensor], object]) -> str:
+        return "; ".join(f"{name}: {describe(tensor)}" for name, tensor in tensors.items())
+
+    cells: dict[str, object] = {
+        "order": call_number,
+        "op": prepared.signature.name,
+        "file": site.file,
+        "line": site.line,
+        "shapes": for_each_tensor(lambda tensor: list(tensor.shape)),
+        "dtypes": for_each_tensor(lambda tensor: str(tensor.dtype).removeprefix("torch.")),
+        "placements": for_each_tensor(_format_placements),
+        "status": result.status,
+        "cause": result.cause,
+        "tensor": result.tensor,
+        "detail": result.detail,
+    }
+    difference = result.difference
+    if difference is not None and difference.mismatch:
+        cells["detail"] = f"{result.detail}: {difference.mismatch}"
+    elif difference is not None:
+        cells |= {
+            "differing": difference.differing,
+            "elements": difference.total,
+            "max_abs_diff": difference.absolute,
+            "max_abs_at": list(difference.absolute_at),
+            "max_rel_diff": difference.relative,
+            "max_rel_at": list(difference.relative_at),
+        }
+    return [cells.get(column, "") for column in COLUMNS]
+
+
+def _format_placements(tensor: Tensor) -> str:
+    if not isinstance(tensor, DTensor):
+        return "plain"
+    return " ".join(map(str, dtensors.placement_infos_of(dtensors.dtensor_spec_of(tensor))))
+
+
+def _escape_formula(cell: object) -> object:
+    """A spreadsheet would run a cell that starts like a formula. An apostrophe stops that."""
+    if not isinstance(cell, str):
+        return cell
+    if cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r", "\n")):
+        return f"'{cell}"
+    return cell
+
+
 def _create_new_file(folder: Path, rank: int) -> Path:
-    """Create the file in the step that finds its name free, so no other job can take it too."""
-    for run in itertools.count(1):
-        path = folder / f"rank{rank}{f'_run{run}' if run > 1 else ''}.csv"
-        with suppress(FileExistsError):
-            path.touch(exist_ok=False)
-            break
-    return path
+    """Create `rank0.csv`, or if that exists, `rank0_run2.csv`, and so on.
+
+    No file is overwritten, or a restart after a crash would lose the report of its cause.
+    """
+    path = folder / f"rank{rank}.csv"
+    number = 1
+    while True:
+        try:
+            path.touch(exist_ok=False)  # atomic, so two jobs in one folder cannot get one file
+            return path
+        except FileExistsError:
+            number += 1
+            path = folder / f"rank{rank}_run{number}.csv"
