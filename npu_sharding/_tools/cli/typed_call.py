@@ -178,7 +178,7 @@ def _parse_dtype(text: str) -> torch.dtype | None:
     """Parse torch's name for a dtype, or `fp32`, `f16` or `bf16`. Return None for other text."""
     name = text.strip().lower().removeprefix("torch.")
     name = re.sub(r"^(?:fp|(b?)f)(?=\d)", r"\1float", name)
-    dtype = vars(torch).get(name)  # `getattr` would import a submodule of that name
+    dtype = vars(torch).get(name)  # `getattr` could import a lazy submodule, such as `onnx`
     return dtype if isinstance(dtype, torch.dtype) else None
 
 

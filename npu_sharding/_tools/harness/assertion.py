@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,209 +22,301 @@ from ..prove.tolerance import gradient_tolerance, result_tolerance
 from .modules import Modules
 from .ranks import world
 
-_GRADIENT = "the gradient of "
+T = TypeVar("T")
+
+#: All that is compared of a call, by the name that a failure gives it: `output[0]`,
+#: `the gradient of args[1]`, `args[0] after the call`.
+_Observed = dict[str, object]
+_GRADIENT_OF = "the gradient of "
+_AFTER_THE_CALL = " after the call"
+
+
+class _Call(NamedTuple):
+    """The inputs of a call, as one pytree."""
+
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+    module_tensors: dict[str, Tensor]  # the parameters and buffers
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Return its tensors, by names such as `args[0]` and `module.weight`."""
+        leaves = _named_leaves("args", self.args) | _named_leaves("kwargs", self.kwargs)
+        leaves.update(self.module_tensors)
+        return {name: leaf for name, leaf in leaves.items() if isinstance(leaf, Tensor)}
+
+
+@dataclass
+class _AllShards:
+    """The local tensors of all ranks, in a DTensor's stead.
+
+    `Sharded` is a tuple, which pytree would take apart. This wrapper is a leaf.
+    """
+
+    sharded: Sharded
+
+
+class _TensorBytes(NamedTuple):
+    """A tensor to send to other ranks. Pickling a real one calls `torch.save`, which is slow."""
+
+    data: bytearray
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> _TensorBytes:
+        flat = tensor.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+        return cls(
+            bytearray(flat.view(torch.uint8).numpy().data), tensor.dtype, tuple(tensor.shape)
+        )
+
+    def to_tensor(self) -> Tensor:
+        if not self.data:  # `frombuffer` refuses an empty buffer
+            return torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        return torch.frombuffer(self.data, dtype=self.dtype).view(self.shape)
 
 
 def distribute(tensor: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> DTensor:
-    """Place a tensor that is the same on every rank, without communicating.
+    """Make a DTensor of a tensor that is the same on every rank, without communicating.
 
-    The terms of a `Partial` differ from rank to rank, so that no fault hides behind equal ones.
+    For `Partial`, each rank gets a different term, since equal terms can hide a fault.
+
+    Args:
+        tensor: The whole tensor. It is copied to the mesh's device.
+        mesh: The mesh to place it on.
+        placements: One placement for each mesh dim.
+
+    Returns:
+        A leaf DTensor, which requires a gradient if `tensor` does.
+
+    Raises:
+        ValueError: If the number of placements is wrong, or one shards a dim that `tensor` lacks.
     """
     if len(placements) != mesh.ndim:
         raise ValueError(
             f"{len(placements)} placements were given. Give {mesh.ndim}, one for each mesh dim."
         )
-    if any(
-        not -tensor.ndim <= getattr(p, "dim", 0) < tensor.ndim
-        for p in placements
-        if hasattr(p, "dim")
-    ):
-        raise ValueError(f"the tensor has {tensor.ndim} dims, so it cannot be {placements}.")
-    placement_infos = tuple(
-        dtensors.to_placement_info(placement, tensor.ndim) for placement in placements
-    )
-    whole, rank = tensor.detach().to(mesh.device_type), mesh.get_coordinate()
-    with torch.device("cpu"):  # the generator's, whatever the default is
-        parts = shards.scatter(
-            whole, placement_infos, tuple(mesh.shape), torch.Generator().manual_seed(0)
+    for placement in placements:
+        if hasattr(placement, "dim") and not -tensor.ndim <= placement.dim < tensor.ndim:
+            raise ValueError(f"the tensor has {tensor.ndim} dims, so it cannot be {placements}.")
+    infos = tuple(dtensors.to_placement_info(placement, tensor.ndim) for placement in placements)
+    whole = tensor.detach().to(mesh.device_type)
+    with torch.device("cpu"):  # the generator is the CPU's, whatever the test's default device is
+        local_tensors = shards.scatter(
+            whole, infos, tuple(mesh.shape), torch.Generator().manual_seed(0)
         )
-    local = whole.new_empty(0) if rank is None else parts[tuple(rank)].contiguous().clone()
-    spec = dtensors.make_dtensor_spec(mesh, placement_infos, tensor.shape, tensor.dtype)
-    return dtensors.wrap(local, spec).requires_grad_(tensor.requires_grad)  # type: ignore[return-value]
-
-
-def assert_matches_whole(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Assert that `op` gives on these DTensors what it gives on the whole tensors.
-
-    It compares every replica of every output, the local shapes, the inputs after the call, and
-    the gradient of each input that requires one. `op` may be any function, a module, or a method
-    of one. The parameters and buffers of that module, and of any module among the arguments, count
-    as inputs. If it fails on one rank, every rank raises `AssertionError` with that rank's message.
-    Returns the sharded result.
-    """
-    modules = Modules(op, pytree.tree_leaves((args, kwargs)))
-    call = args, kwargs, modules.tensors()
-    meshes = [t.device_mesh for t in pytree.tree_leaves(call) if isinstance(t, DTensor)]
-    if not meshes:
-        raise ValueError("no argument is a DTensor, so there is nothing to compare. Pass some.")
-    mesh = meshes[0]
-    if mesh.get_coordinate() is None:
-        return None
-    failure = None
-    try:
-        result, found = _run(op, modules, call)
-    except Exception:
-        failure = traceback.format_exc()
-    if failure := world.first_failure(mesh.mesh.flatten().tolist(), failure):
-        raise AssertionError(failure)
-    given, found = _gather_shards(call, found, mesh)
-    wholes = pytree.tree_map(partial(_whole, mesh), call, given)
-    with modules.without_dtensor_hooks():
-        expected = _run(op, modules, wholes)[1]
-    if problems := list(_problems(found, expected, mesh, _inputs(wholes))):
-        placed = [str(t.placements) for t in pytree.tree_leaves(call) if isinstance(t, DTensor)]
-        raise AssertionError("\n".join([f"{op} on {', '.join(placed)}:", *problems]))
+    coordinate = mesh.get_coordinate()
+    if coordinate is None:  # this rank is not in the mesh
+        local = whole.new_empty(0)
+    else:
+        local = local_tensors[tuple(coordinate)].contiguous().clone()
+    dtensor_spec = dtensors.make_dtensor_spec(mesh, infos, tensor.shape, tensor.dtype)
+    result = dtensors.wrap(local, dtensor_spec)
+    result.requires_grad_(tensor.requires_grad)
     return result
 
 
-class _AllShards:
-    """Keeps a `Sharded`, which is a tuple, in one piece inside a pytree."""
+def assert_matches_whole(op: Callable[..., T], /, *args: object, **kwargs: object) -> T | None:
+    """Assert that `op` gives on these DTensors what it gives on the whole tensors.
 
-    def __init__(self, sharded: Sharded) -> None:
-        self.sharded = sharded
+    It compares every replica of every output, the local shapes, the inputs after the call, and
+    the gradient of each input that requires one. The tolerances follow the dtype. Both calls run
+    on copies, so the arguments stay as they are. Every rank of the mesh must call it.
+
+    Args:
+        op: Any function, a module, or a method of one. The parameters and buffers of that module,
+            and of any module among the arguments, count as inputs.
+        *args: The positional arguments for `op`.
+        **kwargs: The keyword arguments for `op`.
+
+    Returns:
+        What `op` returned for the DTensors. On a rank outside their mesh, None.
+
+    Raises:
+        AssertionError: On every rank, if anything differs, or if `op` raises on the DTensors on
+            any rank. The message is then that of the rank that raised first.
+        ValueError: If no input is a DTensor, or a module is under `fully_shard`.
+    """
+    modules = Modules(op, pytree.tree_leaves((args, kwargs)))
+    call = _Call(args, kwargs, modules.tensors())
+    sharded_inputs = _dtensors_in(call)
+    if not sharded_inputs:
+        raise ValueError("no argument is a DTensor, so there is nothing to compare. Pass some.")
+    mesh = sharded_inputs[0].device_mesh
+    if mesh.get_coordinate() is None:
+        return None
+
+    own_failure = None
+    try:
+        result, actual = _run_on_copies(op, modules, call)
+    except Exception:
+        own_failure = traceback.format_exc()
+    failure = world.first_failure(mesh.mesh.flatten().tolist(), own_failure)
+    if failure:
+        raise AssertionError(failure)
+
+    gathered_call, actual = _gather_shards(call, actual, mesh)
+    whole_call = pytree.tree_map(partial(_whole_input, mesh), call, gathered_call)
+    with modules.without_dtensor_hooks():
+        _, expected = _run_on_copies(op, modules, whole_call)
+    problems = list(_problems(actual, expected, mesh, whole_call.tensors()))
+    if problems:
+        placements = ", ".join(str(tensor.placements) for tensor in sharded_inputs)
+        raise AssertionError("\n".join([f"{op} on {placements}:", *problems]))
+    return result
 
 
-def _named(prefix: str, tree: Any) -> dict[str, Any]:
-    return {
-        prefix + pytree.keystr(path): value
-        for path, value in pytree.tree_flatten_with_path(tree)[0]
+def _named_leaves(prefix: str, tree: object) -> dict[str, object]:
+    """Return the leaves of a pytree, by names such as `prefix[0]['key']`."""
+    paths_and_leaves, _ = pytree.tree_flatten_with_path(tree)
+    return {prefix + pytree.keystr(path): leaf for path, leaf in paths_and_leaves}
+
+
+def _dtensors_in(tree: object) -> list[DTensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, DTensor)]
+
+
+def _run_on_copies(op: Callable[..., T], modules: Modules, call: _Call) -> tuple[T, _Observed]:
+    """Run the forward and the backward pass. Return the op's result, and all that is compared."""
+    copies = pytree.tree_map_only(Tensor, _leaf_copy, call)
+    # The modules hold the copies during both passes: activation checkpointing reads the parameters
+    # again in the backward pass.
+    return modules.run_with(copies.module_tensors, partial(_forward_and_backward, op, copies))
+
+
+def _forward_and_backward(op: Callable[..., T], call: _Call) -> tuple[T, _Observed]:
+    result = op(*call.args, **call.kwargs)
+    observed = _named_leaves("output", result)
+    inputs = call.tensors()
+
+    outputs_by_position = {
+        position: output
+        for position, output in enumerate(observed.values())
+        if isinstance(output, Tensor) and output.requires_grad
     }
-
-
-def _inputs(call: Any) -> dict[str, Tensor]:
-    named = _named("args", call[0]) | _named("kwargs", call[1]) | call[2]
-    return {name: value for name, value in named.items() if isinstance(value, Tensor)}
-
-
-def _run(op: Callable[..., Any], modules: Modules, call: Any) -> tuple[Any, dict[str, Any]]:
-    """Run both passes on copies. A checkpoint reads the parameters again in the backward pass."""
-    leaves = pytree.tree_map_only(Tensor, _copy, call)
-    return modules.run_with(leaves[2], partial(_both_passes, op, leaves))
-
-
-def _both_passes(op: Callable[..., Any], leaves: Any) -> tuple[Any, dict[str, Any]]:
-    args, kwargs, _ = leaves
-    result = op(*args, **kwargs)
-    found = _named("output", result)
-    inputs = _inputs(leaves)
-    outputs = {
-        n: v for n, v in enumerate(found.values()) if isinstance(v, Tensor) and v.requires_grad
-    }
-    wanted = {name: tensor for name, tensor in inputs.items() if tensor.requires_grad}
-    if outputs and wanted:
-        weights = [_random_grad_output(output, seed) for seed, output in outputs.items()]
+    needs_grad = {name: tensor for name, tensor in inputs.items() if tensor.requires_grad}
+    if outputs_by_position and needs_grad:
+        grad_outputs = [
+            _random_grad_output(output, seed=position)
+            for position, output in outputs_by_position.items()
+        ]
         grads = torch.autograd.grad(
-            list(outputs.values()), list(wanted.values()), weights, allow_unused=True
+            list(outputs_by_position.values()),
+            list(needs_grad.values()),
+            grad_outputs,
+            allow_unused=True,
         )
-        found |= {_GRADIENT + name: grad for name, grad in zip(wanted, grads, strict=True)}
-    return result, found | {f"{name} after the call": tensor for name, tensor in inputs.items()}
+        for name, grad in zip(needs_grad, grads, strict=True):
+            observed[_GRADIENT_OF + name] = grad
+
+    for name, tensor in inputs.items():
+        observed[name + _AFTER_THE_CALL] = tensor
+    return result, observed
 
 
-def _copy(tensor: Tensor) -> Tensor:
+def _leaf_copy(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, DTensor):
         return fresh(tensor)
-    copy = dtensors.wrap(
-        dtensors.local_of(tensor).detach().clone(), dtensors.dtensor_spec_of(tensor)
-    )
+    local = dtensors.local_of(tensor).detach().clone()
+    copy = dtensors.wrap(local, dtensors.dtensor_spec_of(tensor))
     return copy.requires_grad_(tensor.requires_grad)
 
 
 def _random_grad_output(output: Tensor, seed: int) -> Tensor:
+    """Return a gradient for an output. A seed gives the same values for a DTensor as for whole."""
     generator = torch.Generator().manual_seed(seed)
     whole = torch.randn(output.shape, generator=generator, device="cpu").to(output.dtype)
     if not isinstance(output, DTensor):
         return whole.to(output.device)
-    placement_infos = dtensors.placement_infos_of(dtensors.dtensor_spec_of(output))
+    infos = dtensors.placement_infos_of(dtensors.dtensor_spec_of(output))
+    # The gradient of a `Partial` output is replicated.
     placements = [
-        Replicate() if p.kind == "P" else dtensors.to_placement(p) for p in placement_infos
+        Replicate() if info.kind == "P" else dtensors.to_placement(info) for info in infos
     ]
     return distribute(whole, output.device_mesh, placements)
 
 
-def _gather_shards(call: Any, found: dict[str, Any], mesh: DeviceMesh) -> Any:
-    """Replace each DTensor by the local tensors of all ranks."""
-    tensors = [t for t in pytree.tree_leaves((call, found)) if isinstance(t, DTensor)]
-    packed = [_pack(collectives.wait(dtensors.local_of(t))) for t in tensors]
-    names = [name for name, value in found.items() if isinstance(value, DTensor)]
-    every_names, every_packed = zip(
-        *collectives.all_gather_object((names, packed), mesh), strict=True
-    )
-    if odd := {n for own in every_names for n in own if any(n not in o for o in every_names)}:
-        raise AssertionError(f"{', '.join(sorted(odd))}: a DTensor on some ranks, but not on all")
-    columns = zip(*every_packed, strict=True)
-    ranks = shards.ranks_of(tuple(mesh.shape))
+def _gather_shards(call: _Call, observed: _Observed, mesh: DeviceMesh) -> tuple[_Call, _Observed]:
+    """Replace each DTensor by an `_AllShards`. All of them travel in one `all_gather_object`."""
+    own_names = [name for name, value in observed.items() if isinstance(value, DTensor)]
+    own_locals = [
+        _TensorBytes.of(collectives.wait(dtensors.local_of(tensor)))
+        for tensor in _dtensors_in((call, observed))
+    ]
+    gathered = collectives.all_gather_object((own_names, own_locals), mesh)
 
-    def box(tensor: DTensor) -> _AllShards:
-        placement_infos = dtensors.placement_infos_of(dtensors.dtensor_spec_of(tensor))
-        parts = {rank: _unpack(*part) for rank, part in zip(ranks, next(columns), strict=True)}
-        return _AllShards(Sharded(parts, placement_infos, tuple(tensor.shape)))
+    names_by_rank = [set(names) for names, _ in gathered]
+    not_on_all_ranks = set.union(*names_by_rank) - set.intersection(*names_by_rank)
+    if not_on_all_ranks:
+        listed = ", ".join(sorted(not_on_all_ranks))
+        raise AssertionError(f"{listed}: a DTensor on some ranks, but not on all")
 
-    return pytree.tree_map_only(DTensor, box, (call, found))
+    # For each DTensor in turn, this yields the local tensors of all ranks. `tree_map_only` visits
+    # the DTensors in the same order.
+    locals_by_tensor = zip(*(local_tensors for _, local_tensors in gathered), strict=True)
+    coordinates = shards.ranks_of(tuple(mesh.shape))
 
+    def all_shards(tensor: DTensor) -> _AllShards:
+        local_tensors = {
+            coordinate: local.to_tensor()
+            for coordinate, local in zip(coordinates, next(locals_by_tensor), strict=True)
+        }
+        infos = dtensors.placement_infos_of(dtensors.dtensor_spec_of(tensor))
+        return _AllShards(Sharded(local_tensors, infos, tuple(tensor.shape)))
 
-def _pack(tensor: Tensor) -> tuple[bytearray, torch.dtype, tuple[int, ...]]:
-    """Pickling a tensor goes through `torch.save`, which costs more than all the rest."""
-    flat = tensor.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
-    return bytearray(flat.view(torch.uint8).numpy().data), tensor.dtype, tuple(tensor.shape)
-
-
-def _unpack(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-    if not data:
-        return torch.empty(shape, dtype=dtype, device="cpu")
-    return torch.frombuffer(data, dtype=dtype).view(shape)
+    return pytree.tree_map_only(DTensor, all_shards, (call, observed))
 
 
-def _whole(mesh: DeviceMesh, original: Any, given: Any) -> Any:
-    if not isinstance(given, _AllShards):
+def _whole_input(mesh: DeviceMesh, original: object, gathered: object) -> object:
+    """Return the whole tensor for an input that is a DTensor, and any other input as it is."""
+    if not isinstance(original, DTensor) or not isinstance(gathered, _AllShards):
         return original
-    parts, placement_infos, shape = given.sharded
-    whole = next(shards.assemble(parts, placement_infos, tuple(mesh.shape), shape))
-    return whole.to(original.device).clone().requires_grad_(original.requires_grad)
+    local_tensors, infos, shape = gathered.sharded
+    first_replica = next(shards.assemble(local_tensors, infos, tuple(mesh.shape), shape))
+    return first_replica.to(original.device).clone().requires_grad_(original.requires_grad)
 
 
 def _problems(
-    found: dict[str, Any], expected: dict[str, Any], mesh: DeviceMesh, inputs: dict[str, Tensor]
+    actual: _Observed, expected: _Observed, mesh: DeviceMesh, inputs: dict[str, Tensor]
 ) -> Iterator[str]:
-    for name in dict.fromkeys([*expected, *found]):
-        value, wanted = found.get(name), expected.get(name)
-        is_gradient = name.startswith(_GRADIENT)
+    """Yield a line for each output, gradient or input that is not as expected."""
+    for name in expected | actual:
+        value, expected_value = actual.get(name), expected.get(name)
+        is_gradient = name.startswith(_GRADIENT_OF)
         if is_gradient:
-            rtol = gradient_tolerance(wanted, inputs.values(), expected.values())
+            rtol = gradient_tolerance(expected_value, inputs.values(), expected.values())
         else:
-            rtol = result_tolerance(wanted, inputs.values())
-        before = inputs.get(name.removesuffix(" after the call"))
-        judge = partial(compare, expected=wanted, rtol=rtol, before=before)
+            rtol = result_tolerance(expected_value, inputs.values())
+        before = inputs.get(name.removesuffix(_AFTER_THE_CALL))
+        compare_value = partial(compare, expected=expected_value, rtol=rtol, before=before)
         if isinstance(value, _AllShards):
-            difference = compare_shards(
-                value.sharded, tuple(mesh.shape), _skipping_identical(judge, wanted)
-            )
+            compare_replica = _skipping_identical(compare_value, expected_value)
+            difference = compare_shards(value.sharded, tuple(mesh.shape), compare_replica)
             value = next(iter(value.sharded.parts.values()))
         else:
-            difference = judge(value)
-        if not difference.ok and (is_gradient or not is_left_out(value, wanted)):
+            difference = compare_value(value)
+        # An output may be None on one side and a placeholder on the other. A gradient may not.
+        is_placeholder = not is_gradient and is_left_out(value, expected_value)
+        if not difference.ok and not is_placeholder:
             yield f"  {name}: {difference}"
 
 
-def _skipping_identical(judge: Callable[..., Difference], wanted: Any) -> Callable[..., Difference]:
-    """Most replicas equal the expected tensor, or one that has passed, in every bit."""
-    passed = [wanted.cpu()] if isinstance(wanted, Tensor) and wanted.itemsize > 1 else []
+def _skipping_identical(
+    compare_value: Callable[..., Difference], expected: object
+) -> Callable[..., Difference]:
+    """Wrap a comparison, to skip a replica that equals `expected` or a replica that has passed.
 
-    def verdict(actual: Tensor, **options: Any) -> Difference:
-        if any(actual.dtype == known.dtype and torch.equal(actual, known) for known in passed):
+    Most replicas do, and `torch.equal` takes far less time than the comparison.
+    """
+    if not isinstance(expected, Tensor) or expected.itemsize == 1:
+        return compare_value
+    known_good = [expected.cpu()]
+
+    def compare_replica(replica: Tensor, terms: Tensor | None = None) -> Difference:
+        if any(replica.dtype == good.dtype and torch.equal(replica, good) for good in known_good):
             return Difference(0, 0)
-        difference = judge(actual, **options)
-        if difference.ok and passed:
-            passed.append(actual)
+        difference = compare_value(replica, terms=terms)
+        if difference.ok:
+            known_good.append(replica)
         return difference
 
-    return verdict
+    return compare_replica
