@@ -54,11 +54,27 @@ class Explanation:
     share: float | None = None
     working: int | None = None
 
+    @property
+    def given_placements(self) -> dict[str, list[str]]:
+        """The placements that each input has, by name. The same as `given`."""
+        return self.given
+
+    @property
+    def work_fraction(self) -> float | None:
+        """The fraction of the call's work that the busiest rank does. The same as `share`."""
+        return self.share
+
+    @property
+    def working_ranks(self) -> int | None:
+        """How many ranks have work of their own. The same as `working`."""
+        return self.working
+
     def to_dict(self) -> dict[str, Any]:
         """Return the explanation as data, as `npu-sharding explain --json` prints it.
 
         Returns:
-            A dict with a key for each of the attributes, in which each transfer is a dict too.
+            A dict with a key for each attribute, but none for its second name. Each transfer is a
+            dict too.
         """
         return asdict(self) | {"transfers": [transfer._asdict() for transfer in self.transfers]}
 
