@@ -123,7 +123,7 @@ def assert_matches_whole(op: Callable[..., T], /, *args: object, **kwargs: objec
     on copies, so the arguments stay as they are. Every rank of the mesh must call it.
 
     Args:
-        op: Any function, a module, or a method of one. The parameters and buffers of that module,
+        op: A function, a module, or a method of one. The parameters and buffers of that module,
             and of any module among the arguments, count as inputs.
         *args: The positional arguments for `op`.
         **kwargs: The keyword arguments for `op`.
