@@ -1,9 +1,13 @@
+"""The examples, and those scripts of the manual that need processes of their own."""
+
 import importlib.util
+import shlex
 
 import pytest
 from support.placing import torch_before
 
-from devtools.processes import ROOT, launcher, python, torchrun
+from devtools.manual import code_blocks
+from devtools.processes import python, torchrun
 
 pytestmark = pytest.mark.slow
 INTERPRET = {"TRITON_INTERPRET": "1"}
@@ -13,10 +17,25 @@ def needs(package):
     return pytest.mark.skipif(not importlib.util.find_spec(package), reason=f"needs {package}")
 
 
+def test_readmes_first_script_runs_as_printed(tmp_path):
+    """The other tests fork their ranks. This one starts torchrun as a user does."""
+    _, script, command, shown, *_ = code_blocks("README.md")
+    program, *arguments = shlex.split(command)
+    assert program == "torchrun"
+    (tmp_path / arguments[-1]).write_text(script)
+    # The module behind `torchrun`. The command on PATH may belong to another environment.
+    assert python("-m", "torch.distributed.run", *arguments, cwd=tmp_path).stdout == shown
+
+
+def test_chips_page_fails_as_it_shows():
+    """`stand_in()` adds modules for good, so this needs a process of its own."""
+    (error,) = code_blocks("docs/chips.md", "text")
+    done = python("-c", "".join(code_blocks("docs/chips.md", "python")), check=False)
+    assert error in done.stderr
+
+
 def test_block():
-    """This one runs under plain torchrun, as the README has it."""
-    done = python(*launcher(4, fork=False), "examples/train_block.py")
-    assert "Losses and gradients equal" in done.stdout
+    assert "Losses and gradients equal" in torchrun(4, "examples/train_block.py").stdout
 
 
 @pytest.mark.skipif(torch_before("2.13"), reason="nn.Linear takes no sharded sequence")
@@ -60,12 +79,11 @@ def test_triton_kernel_and_its_spec():
 @needs("triton")
 def test_tutorial_runs(tmp_path):
     """Its Python blocks are one test module, and its text blocks are what that prints."""
-    blocks = (ROOT / "docs" / "tutorial.md").read_text().split("```")[1::2]
-    code = [block.removeprefix("python") for block in blocks if block.startswith("python")]
-    (module := tmp_path / "test_tutorial.py").write_text("".join(code))
+    module = tmp_path / "test_tutorial.py"
+    module.write_text("".join(code_blocks("docs/tutorial.md", "python")))
     out = torchrun(
         2, "--redirects", "1:3", "-m", "pytest", "-qs", module, env=INTERPRET, cwd=tmp_path
     ).stdout
     assert "1 passed" in out
-    for block in (block.removeprefix("text\n") for block in blocks if block.startswith("text")):
-        assert block in out
+    for shown in code_blocks("docs/tutorial.md", "text"):
+        assert shown in out
