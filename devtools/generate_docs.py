@@ -249,7 +249,10 @@ def _item_list(section: str) -> str:
 
 
 def _fenced(code: str) -> str:
-    return f"```python\n{textwrap.dedent(code).strip()}\n```"
+    code = textwrap.dedent(code).strip()
+    if code.startswith("```"):
+        return code
+    return f"```python\n{code}\n```"
 
 
 def _prose(text: str) -> str:

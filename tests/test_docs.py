@@ -227,7 +227,14 @@ Args:
     x: a <tensor>.
 
 Returns:
-    The same."""
+    The same.
+
+Example:
+    ```python
+    y = take(x)
+
+    y.sum()
+    ```"""
 
 MARKDOWN = """\
 Take \\*b dims, as `x: *b` does. See [notation.md](notation.md).
@@ -243,7 +250,15 @@ take(x)
 
 **Returns**
 
-The same."""
+The same.
+
+**Example**
+
+```python
+y = take(x)
+
+y.sum()
+```"""
 
 
 def test_a_docstring_becomes_markdown():
