@@ -18,16 +18,16 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 from .._adapter.collectives import all_to_all
 from .._adapter.internals import assume
 from .._errors import ShardingError
+from ._autograd import Collect, Exchange, Spread
 from ._compiling import graph_number, length_varies, whole_or_not_at_all
-from ._functions import Collect, Exchange, Spread
+from ._dtensors import Replica, depends_on, term
 from ._header import Header, checksum, exchange
-from ._layout import Layout, shared_ranks
-from ._placing import Replica, depends_on, term
+from ._permute import add_at
 from ._row_check import Dispatched, agree_on_rows, miscounted, with_grad
-from ._rows import add_at
+from ._tokens import Layout, shared_ranks
 from ._weights import local_experts
 
-_Order = tuple[Tensor, Tensor, int]  # `slots`, `taken` and `count`, as _rows.py explains
+_Order = tuple[Tensor, Tensor, int]  # `slots`, `taken` and `count`, as _permute.py explains
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,8 +15,8 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from .._adapter.internals import without_modes
 from .._errors import ShardingError
-from ._layout import shared_ranks
-from ._placing import depends_on, from_local
+from ._dtensors import depends_on, from_local
+from ._tokens import shared_ranks
 
 _LABEL = "Route.local", "weight"
 #: An argument of `dispatch`, the dims of the weight's mesh that stand for it, and its ranks.

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._adapter.collectives import all_to_all
-from ._rows import add_rows, add_rows_backward, sort_rows
+from ._permute import add_rows, add_rows_backward, sort_rows
 
 
 class _NoSecondDerivative(torch.autograd.Function):

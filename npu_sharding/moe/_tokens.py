@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from ._placing import from_local, to_local
+from ._dtensors import from_local, to_local
 
 
 def shared_ranks(mesh: DeviceMesh, m: int, other: DeviceMesh | None) -> int:
