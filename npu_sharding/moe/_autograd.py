@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._adapter.collectives import all_to_all
-from ._permute import add_rows, add_rows_backward, sort_rows
+from ._permute import permute, unpermute, unpermute_backward
 
 
 class _NoSecondDerivative(torch.autograd.Function):
@@ -30,55 +30,61 @@ class _NoSecondDerivative(torch.autograd.Function):
         )
 
 
-def _last(grad: Tensor | None, *sources: Any) -> Any:
+def _forbid_second_derivative(grad: Tensor | None, *sources: Any) -> Any:
     """`once_differentiable` would lose the term where only a saved tensor needs a gradient."""
     is_recorded = grad is not None and torch.is_grad_enabled()
     return _NoSecondDerivative.apply(grad, *sources) if is_recorded else grad
 
 
-class Spread(torch.autograd.Function):
-    """`sort_rows`."""
+class Permute(torch.autograd.Function):
+    """`permute`."""
 
     @staticmethod
     def forward(ctx: Any, tokens: Tensor, keys: Tensor, count: int, size: int) -> Any:
-        rows, slots, taken = sort_rows(tokens, keys, count, size)
-        ctx.save_for_backward(slots)
-        ctx.mark_non_differentiable(slots, taken)
+        rows, slot_to_row, row_to_slot = permute(tokens, keys, count, size)
+        ctx.save_for_backward(slot_to_row)
+        ctx.mark_non_differentiable(slot_to_row, row_to_slot)
         ctx.count = count
-        return rows, slots, taken
+        return rows, slot_to_row, row_to_slot
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *_: Any) -> Any:
         with torch.no_grad():
-            sums = add_rows(grad, ctx.saved_tensors[0], ctx.count, None)
-        return _last(sums, grad), None, None, None
+            sums = unpermute(grad, ctx.saved_tensors[0], ctx.count, None)
+        return _forbid_second_derivative(sums, grad), None, None, None
 
 
-class Collect(torch.autograd.Function):
-    """`add_rows`. Unused `probs` still tie a rank whose rows are cut off to `dispatch`."""
+class Unpermute(torch.autograd.Function):
+    """`unpermute`. Unused `probs` still tie a rank whose rows are cut off to `dispatch`."""
 
     @staticmethod
     def forward(
         ctx: Any, rows: Tensor, order: Any, probs: Any, weighs: bool, learns: bool
     ) -> Tensor:
-        slots, taken, ctx.count = order
-        ctx.top_k, ctx.length = slots.shape[1], rows.shape[0]
+        slot_to_row, row_to_slot, ctx.count = order
+        ctx.top_k, ctx.length = slot_to_row.shape[1], rows.shape[0]
         probs = probs if weighs else None
-        ctx.save_for_backward(taken, probs, rows if weighs and learns else None)
-        return add_rows(rows, slots, ctx.count, probs)
+        ctx.save_for_backward(row_to_slot, probs, rows if weighs and learns else None)
+        return unpermute(rows, slot_to_row, ctx.count, probs)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        taken, probs, rows = ctx.saved_tensors
+        row_to_slot, probs, rows = ctx.saved_tensors
         with torch.no_grad():
             sizes = ctx.count, ctx.top_k, ctx.length
-            grad_rows, grad_probs = add_rows_backward(grad, taken, probs, rows, *sizes)
+            grad_rows, grad_probs = unpermute_backward(grad, row_to_slot, probs, rows, *sizes)
         if rows is None:
-            return _last(grad_rows, grad, probs), None, None, None, None
-        return _last(grad_rows, grad, probs), None, _last(grad_probs, grad, rows), None, None
+            return _forbid_second_derivative(grad_rows, grad, probs), None, None, None, None
+        return (
+            _forbid_second_derivative(grad_rows, grad, probs),
+            None,
+            _forbid_second_derivative(grad_probs, grad, rows),
+            None,
+            None,
+        )
 
 
-class Exchange(torch.autograd.Function):
+class AllToAll(torch.autograd.Function):
     """All-to-all of rows, and of probs if given. One node keeps their backward order fixed."""
 
     @staticmethod
@@ -92,4 +98,9 @@ class Exchange(torch.autograd.Function):
         with torch.no_grad():
             pairs = zip(grads, ctx.needed, strict=True)
             back = [all_to_all(grad, *ctx.way_back) if needed else None for grad, needed in pairs]
-        return None, None, None, *(_last(grad, *grads) for grad in [*back, None][:2])
+        return (
+            None,
+            None,
+            None,
+            *(_forbid_second_derivative(grad, *grads) for grad in [*back, None][:2]),
+        )

@@ -30,13 +30,13 @@ def graph_number() -> int:
     return _number_of_traced_graph() if torch.compiler.is_compiling() else 0
 
 
-def whole_or_not_at_all(function: F) -> Callable[[], F]:
+def traced_or_eager(function: F) -> Callable[[], F]:
     """Return a getter of `function`, which a graph holds only if it can hold counts it has read."""
     uncompiled = torch.compiler.disable(function)
     return lambda: function if torch.compiler.is_compiling() and _captures_scalars() else uncompiled
 
 
-def opaque(fake: Callable[..., Any]) -> Callable[[F], F]:
+def custom_op_when_compiling(fake: Callable[..., Any]) -> Callable[[F], F]:
     """In a graph, make the function one op, so that it may branch on counts and values."""
 
     def decorate(function: F) -> F:
@@ -50,7 +50,7 @@ def opaque(fake: Callable[..., Any]) -> Callable[[F], F]:
     return decorate
 
 
-def length_varies(*tensors: torch.Tensor) -> None:
+def mark_length_dynamic(*tensors: torch.Tensor) -> None:
     """Tell the graph that follows a break not to fix dim 0."""
     for tensor in () if torch.compiler.is_compiling() else tensors:
         maybe_mark_dynamic(tensor, 0)

@@ -18,16 +18,18 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 from .._adapter.collectives import all_to_all
 from .._adapter.internals import assume
 from .._errors import ShardingError
-from ._autograd import Collect, Exchange, Spread
-from ._compiling import graph_number, length_varies, whole_or_not_at_all
-from ._dtensors import Replica, depends_on, term
+from ._autograd import AllToAll, Permute, Unpermute
+from ._compiling import graph_number, mark_length_dynamic, traced_or_eager
+from ._dtensors import FromLocalReplicated, guard_against_writes, term
 from ._header import Header, checksum, exchange
 from ._permute import add_at
-from ._row_check import Dispatched, agree_on_rows, miscounted, with_grad
-from ._tokens import Layout, shared_ranks
+from ._row_check import DispatchInfo, check_rows_across_ranks, ensure_requires_grad, row_count_error
+from ._tokens import TokenSharding, count_common_ranks
 from ._weights import local_experts
 
-_Order = tuple[Tensor, Tensor, int]  # `slots`, `taken` and `count`, as _permute.py explains
+_Order = tuple[
+    Tensor, Tensor, int
+]  # `slot_to_row`, `row_to_slot` and `count`, as _permute.py explains
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,11 +43,11 @@ class Route:
 
     counts: Tensor
     probs: Tensor
-    _learns_probs: bool
+    _probs_need_grad: bool
     _order: _Order
     _crossing: tuple[list[int], list[int], _Order] | None
-    _layout: Layout
-    _origin: Dispatched
+    _layout: TokenSharding
+    _origin: DispatchInfo
 
     def local(self, weight: Tensor) -> Tensor:
         """Return this rank's experts of an [experts, ...] weight, to be used with the rows."""
@@ -84,7 +86,7 @@ def dispatch(
             raise ShardingError(
                 f"moe.dispatch: '{name}' has {given.ndim} dims. Pass one dim, such as mesh['ep']."
             )
-    if mesh is not None and shared_ranks(mesh, 0, tp_mesh) > 1:
+    if mesh is not None and count_common_ranks(mesh, 0, tp_mesh) > 1:
         raise ShardingError("moe.dispatch: 'mesh' and 'tp_mesh' overlap. Pass two dims of a mesh.")
     mesh = mesh if mesh is not None and mesh.size() > 1 else None
     return _dispatch()(tokens, expert_ids, probs, num_experts, mesh, tp_mesh, padding_id, min_rows)
@@ -98,7 +100,7 @@ def combine(rows: Tensor, route: Route, *, apply_probs: bool = True) -> Tensor:
     return _combine()(rows, route, apply_probs)
 
 
-@whole_or_not_at_all
+@traced_or_eager
 def _dispatch(
     tokens: Tensor,
     given_ids: Tensor,
@@ -116,7 +118,7 @@ def _dispatch(
                 f"{experts} experts do not divide among {ranks} ranks. Make 'num_experts' a "
                 "multiple of the mesh's size."
             )
-        layout = Layout(tokens, mesh, tp_mesh)
+        layout = TokenSharding(tokens, mesh, tp_mesh)
         tokens, given_ids, probs = layout.unwrap(tokens, given_ids, probs)
     except ValueError as error:  # the other ranks must hear of it, or they would wait for ever
         problem, experts = str(error), ranks
@@ -155,50 +157,63 @@ def _dispatch(
 
     crossing = None
     if mesh is not None:
-        sent, slots, taken = Spread.apply(tokens, targets, sum(send), sum(send))
-        crossing, sources = (send, receive, (slots, taken, sum(send))), taken // max(top_k, 1)
-        ids = ids.index_select(0, sources) - own * targets.flatten().index_select(0, taken)[:, None]
+        sent, slot_to_row, row_to_slot = Permute.apply(tokens, targets, sum(send), sum(send))
+        crossing, sources = (
+            (send, receive, (slot_to_row, row_to_slot, sum(send))),
+            row_to_slot // max(top_k, 1),
+        )
+        ids = (
+            ids.index_select(0, sources)
+            - own * targets.flatten().index_select(0, row_to_slot)[:, None]
+        )
         ids = all_to_all(ids.masked_fill((ids < 0) | (ids >= own), own), receive, send, mesh)
-        sent = with_grad(sent, summary.tokens_need_grad)
-        probs = with_grad(probs.index_select(0, sources), summary.probs_need_grad)
-        tokens, probs = Exchange.apply(mesh, receive, send, sent, probs)
+        sent = ensure_requires_grad(sent, summary.tokens_need_grad)
+        probs = ensure_requires_grad(probs.index_select(0, sources), summary.probs_need_grad)
+        tokens, probs = AllToAll.apply(mesh, receive, send, sent, probs)
         del sent
-    rows, slots, taken = Spread.apply(tokens, ids, count, size)
-    probs = torch.cat((probs.flatten(), probs.new_zeros(1))).index_select(0, taken)
+    rows, slot_to_row, row_to_slot = Permute.apply(tokens, ids, count, size)
+    probs = torch.cat((probs.flatten(), probs.new_zeros(1))).index_select(0, row_to_slot)
     counts = add_at(own + 1, ids)[:own].long()
     counts[-1] += size - count
     if tp_mesh is not None:
-        rows, probs = Replica.apply(rows, tp_mesh), Replica.apply(probs, tp_mesh)
+        rows, probs = (
+            FromLocalReplicated.apply(rows, tp_mesh),
+            FromLocalReplicated.apply(probs, tp_mesh),
+        )
         counts = DTensor.from_local(counts, tp_mesh, [Replicate()])
-    length_varies(rows, probs)
-    order = slots, taken, count
-    origin = Dispatched(mesh, tp_mesh, summary.signature, header.graph)
+    mark_length_dynamic(rows, probs)
+    order = slot_to_row, row_to_slot, count
+    origin = DispatchInfo(mesh, tp_mesh, summary.signature, header.graph)
     return rows, Route(counts, probs, summary.probs_need_grad, order, crossing, layout, origin)
 
 
-@whole_or_not_at_all
+@traced_or_eager
 def _combine(given: Tensor, route: Route, apply_probs: bool) -> Tensor:
-    (slots, taken, count), origin, probs = route._order, route._origin, route.probs
+    (slot_to_row, row_to_slot, count), origin, probs = route._order, route._origin, route.probs
     if isinstance(probs, DTensor):
         probs = probs.to_local(grad_placements=[Partial()])
     rows, problem = _local_rows(given, origin.tp_mesh)
     if origin.mesh is not None or origin.tp_mesh is not None:
         needs_grad = torch.is_grad_enabled() and (rows.requires_grad or probs.requires_grad)
-        rows, slots = agree_on_rows(rows, taken.shape[0], slots, needs_grad, problem, origin)
+        rows, slot_to_row = check_rows_across_ranks(
+            rows, row_to_slot.shape[0], slot_to_row, needs_grad, problem, origin
+        )
     elif torch.compiler.is_compiling() and not problem:
-        assume(rows.shape[0] == taken.shape[0])
-    elif problem := problem or miscounted(rows.shape[0] - taken.shape[0]):
+        assume(rows.shape[0] == row_to_slot.shape[0])
+    elif problem := problem or row_count_error(rows.shape[0] - row_to_slot.shape[0]):
         raise ShardingError(f"moe.combine: {problem}")
 
-    sums = Collect.apply(rows, (slots, taken, count), probs, apply_probs, route._learns_probs)
+    sums = Unpermute.apply(
+        rows, (slot_to_row, row_to_slot, count), probs, apply_probs, route._probs_need_grad
+    )
     if apply_probs:
-        sums = depends_on(sums, route.probs, ("moe.combine", "route.probs"))
-    if apply_probs and route._learns_probs:
-        sums = depends_on(sums, given, ("moe.combine", "rows"))
+        sums = guard_against_writes(sums, route.probs, ("moe.combine", "route.probs"))
+    if apply_probs and route._probs_need_grad:
+        sums = guard_against_writes(sums, given, ("moe.combine", "rows"))
     if route._crossing is not None:
         send, receive, order = route._crossing
-        (sums,) = Exchange.apply(origin.mesh, send, receive, sums, None)
-        sums = Collect.apply(sums, order, None, False, False)
+        (sums,) = AllToAll.apply(origin.mesh, send, receive, sums, None)
+        sums = Unpermute.apply(sums, order, None, False, False)
     return route._layout.wrap(sums)
 
 

@@ -1,7 +1,7 @@
 """Between DTensors and local tensors. All data moves by our own routes, in both directions.
 
 `to_local` and `from_local` would call torch's `redistribute` for a gradient with other placements
-than they expect, so each is paired with a `_Move` that delivers the expected ones.
+than they expect, so each is paired with a `_Redistribute` that delivers the expected ones.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ def to_local(tensor: DTensor, placements: Placements, label: Label) -> Tensor:
 
     Where they say `Partial`, the part is a replica, and its gradient is one term of a sum.
     """
-    moved = _move(tensor, _reduced(placements), _reduced(tensor.placements), label)
+    moved = _redistribute(tensor, _reduced(placements), _reduced(tensor.placements), label)
     return moved.to_local(grad_placements=placements)
 
 
@@ -42,7 +42,7 @@ def from_local(
     label: Label,
 ) -> DTensor:
     """Return the DTensor of which `local` is a part under `source`, redistributed to `target`."""
-    return _move(_wrapped(local, mesh, source, shape), target, _reduced(source), label)
+    return _redistribute(_wrapped(local, mesh, source, shape), target, _reduced(source), label)
 
 
 def term(tensor: DTensor, label: Label) -> Tensor:
@@ -50,7 +50,7 @@ def term(tensor: DTensor, label: Label) -> Tensor:
     return _as_partial(tensor, label).to_local(grad_placements=[Replicate()])
 
 
-class Replica(torch.autograd.Function):
+class FromLocalReplicated(torch.autograd.Function):
     """`from_local` as `Replicate`, whose gradient stays a term where that would reduce it."""
 
     @staticmethod
@@ -64,7 +64,7 @@ class Replica(torch.autograd.Function):
         return term(grad, ("moe.dispatch", "the gradient of its result")), None
 
 
-def depends_on(result: Tensor, source: Tensor, label: Label) -> Tensor:
+def guard_against_writes(result: Tensor, source: Tensor, label: Label) -> Tensor:
     """Make the backward pass through `result` raise if the DTensor `source` was changed in place.
 
     Autograd misses that where it saved the local tensor, which has a version counter of its own.
@@ -105,19 +105,21 @@ def _wrapped(
     return DTensor.from_local(local, mesh, placements, shape=model.shape, stride=model.stride())
 
 
-def _move(tensor: DTensor, target: Placements, grad_target: Placements, label: Label) -> DTensor:
+def _redistribute(
+    tensor: DTensor, target: Placements, grad_target: Placements, label: Label
+) -> DTensor:
     # An argument in a graph may be a tuple of constants, but no placement object.
     fields = [
         tuple(tuple(to_placement_info(placement, tensor.ndim)) for placement in placements)
         for placements in (target, grad_target)
     ]
-    return _move_by_fields(tensor, fields[0], fields[1], label)
+    return _redistribute_in_graph(tensor, fields[0], fields[1], label)
 
 
 @torch.compiler.allow_in_graph
-def _move_by_fields(tensor: DTensor, target: Any, grad_target: Any, label: Label) -> DTensor:
+def _redistribute_in_graph(tensor: DTensor, target: Any, grad_target: Any, label: Label) -> DTensor:
     places = [tuple(PlacementInfo(*fields) for fields in side) for side in (target, grad_target)]
-    return _Move.apply(tensor, *places, label)
+    return _Redistribute.apply(tensor, *places, label)
 
 
 @torch.compiler.allow_in_graph
@@ -131,10 +133,10 @@ def _as_partial(tensor: DTensor, label: Label) -> DTensor:
         after = size - before - local.shape[dim]
         padded = F.pad(local, [0, 0] * (tensor.ndim - 1 - dim) + [before, after])
         tensor = _wrapped(padded, mesh, [Partial()], tensor.shape)
-    return _Move.apply(tensor, (PARTIAL,), (REPLICATE,), label)
+    return _Redistribute.apply(tensor, (PARTIAL,), (REPLICATE,), label)
 
 
-class _Move(torch.autograd.Function):
+class _Redistribute(torch.autograd.Function):
     """`redistribute`, with given places for the gradient too, even if the tensor does not move.
 
     To communicate is what `moe` is called for, so `strict()` and `traffic()` do not hear of it.

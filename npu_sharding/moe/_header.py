@@ -14,9 +14,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from .._adapter.collectives import all_gather, all_to_all
 from .._adapter.internals import assume_size
 from .._errors import ShardingError
-from ._compiling import opaque
+from ._compiling import custom_op_when_compiling
 from ._messages import bad_call, by_sender, columns, raise_for_difference
-from ._row_check import read_with_unread
+from ._row_check import read_with_pending_checks
 
 _PRIME = 2**31 - 1
 
@@ -90,7 +90,7 @@ def exchange(
     return Summary(numbers[:ranks], numbers[ranks : 2 * ranks], count, size, signature, *needs)
 
 
-@opaque(lambda sent, *_: sent.new_empty(2 * sent.shape[0] + 3, device="cpu"))
+@custom_op_when_compiling(lambda sent, *_: sent.new_empty(2 * sent.shape[0] + 3, device="cpu"))
 def _read_in_graph(sent: Tensor, received: Tensor, problem: str) -> Tensor:
     summary = _read(sent, received, problem, can_adapt=False)
     numbers = summary.rows, summary.filled_rows, summary.signature
@@ -99,7 +99,7 @@ def _read_in_graph(sent: Tensor, received: Tensor, problem: str) -> Tensor:
 
 def _read(sent: Tensor, received: Tensor, problem: str, can_adapt: bool) -> Summary:
     """Without `can_adapt`, as in a graph, all ranks must need the same gradients."""
-    own, *copies = read_with_unread(torch.cat((sent[None], received)))
+    own, *copies = read_with_pending_checks(torch.cat((sent[None], received)))
     everyone = [(sender, Header(*row)) for sender, row in by_sender(copies)]
     _raise_for_faults(everyone, len(own), problem)
     if not can_adapt:

@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from ._dtensors import from_local, to_local
 
 
-def shared_ranks(mesh: DeviceMesh, m: int, other: DeviceMesh | None) -> int:
+def count_common_ranks(mesh: DeviceMesh, m: int, other: DeviceMesh | None) -> int:
     """Count the ranks that lie both along dim `m` of `mesh` and on the 1-D `other`."""
     if other is None:
         return 0
@@ -25,7 +25,7 @@ def shared_ranks(mesh: DeviceMesh, m: int, other: DeviceMesh | None) -> int:
     return len(set(peers) & set(dist.get_process_group_ranks(other.get_group())))
 
 
-class Layout:
+class TokenSharding:
     """How the tokens were shaped and placed. Its methods raise ValueError for a bad call."""
 
     def __init__(self, tokens: Tensor, mesh: DeviceMesh | None, tp_mesh: DeviceMesh | None) -> None:
@@ -42,13 +42,13 @@ class Layout:
             raise ValueError(
                 f"'tokens' is {placement} on mesh dim {m}. Redistribute it to be sharded by token."
             )
-        if (shared := shared_ranks(self.mesh, m, tp_mesh)) > 1:
+        if (shared := count_common_ranks(self.mesh, m, tp_mesh)) > 1:
             if shared != tp_mesh.size() or shared != self.mesh.size(m):
                 raise ValueError("'tp_mesh' cuts across the mesh of 'tokens'. Pass a dim of that.")
             self.tp_mesh = None
             return Partial()
         # Replicas that share experts would count each token's weight gradient several times.
-        is_repeated = placement.is_replicate() and shared_ranks(self.mesh, m, experts) > 1
+        is_repeated = placement.is_replicate() and count_common_ranks(self.mesh, m, experts) > 1
         return Shard(0) if is_repeated else placement
 
     def unwrap(

@@ -15,8 +15,8 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from .._adapter.internals import without_modes
 from .._errors import ShardingError
-from ._dtensors import depends_on, from_local
-from ._tokens import shared_ranks
+from ._dtensors import from_local, guard_against_writes
+from ._tokens import count_common_ranks
 
 _LABEL = "Route.local", "weight"
 #: An argument of `dispatch`, the dims of the weight's mesh that stand for it, and its ranks.
@@ -29,7 +29,7 @@ def local_experts(
     """Return the `per_rank` experts that `dispatch` sends this rank the rows for."""
     grid = weight.device_mesh
     dims = [m for m in range(grid.ndim) if grid.size(m) > 1]
-    tp_dims = [m for m in dims if shared_ranks(grid, m, tp_mesh) > 1]
+    tp_dims = [m for m in dims if count_common_ranks(grid, m, tp_mesh) > 1]
     expert_dims = [m for m in dims if m not in tp_dims]
     on_tp = weight.placements[tp_dims[0]] if tp_dims else Replicate()
 
@@ -42,7 +42,7 @@ def local_experts(
     fits = (
         weight.shape[:1] == (experts,)
         and all(_is_by_expert(weight.placements[m], weight.ndim) for m in expert_dims)
-        and all(shared_ranks(grid, m, mesh) > 1 for m in expert_dims)
+        and all(count_common_ranks(grid, m, mesh) > 1 for m in expert_dims)
         and all(weight.placements[m] == on_tp for m in tp_dims)
         and not (_is_by_expert(on_tp, weight.ndim) or is_nested_unevenly)
     )
@@ -60,7 +60,7 @@ def local_experts(
     if tp_mesh is not None:
         shape = per_rank, *weight.shape[1:]
         local = from_local(local, tp_mesh, shape, [on_tp], [on_tp], _LABEL)
-    return depends_on(local, weight, _LABEL)
+    return guard_against_writes(local, weight, _LABEL)
 
 
 def _is_by_expert(placement: Placement, ndim: int) -> bool:

@@ -103,8 +103,8 @@ def test_one_full_graph_when_scalars_are_captured(mesh):
 @pytest.mark.parametrize(("fault", "is_one_graph"), [("count", True), ("dtype", False)])
 def test_graph_that_changes_on_one_rank_raises_on_all(mesh, monkeypatch, fault, is_one_graph):
     """As on an accelerator, where a rank may go on without reading the others' kinds of rows."""
-    monkeypatch.setattr(_row_check, "_reading_waits", lambda tensor: True)
-    monkeypatch.setattr(_row_check, "_unread", [])
+    monkeypatch.setattr(_row_check, "_read_would_sync", lambda tensor: True)
+    monkeypatch.setattr(_row_check, "_pending_checks", [])
     torch.compiler.reset()
     ids = torch.arange(8)
 
@@ -120,7 +120,7 @@ def test_graph_that_changes_on_one_rank_raises_on_all(mesh, monkeypatch, fault, 
     with torch._dynamo.config.patch(capture_scalar_outputs=True):
         for unread in (0, int(is_one_graph)):
             assert_values(round_trip(tokens, None), tokens)
-            assert len(_row_check._unread) == unread
+            assert len(_row_check._pending_checks) == unread
         with pytest.raises(ShardingError, match=r"on rank 1|8 more than|rank 1 of the mesh passed"):
             round_trip(tokens, fault if mesh.get_local_rank() == 1 else None)
 

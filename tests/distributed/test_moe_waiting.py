@@ -21,9 +21,9 @@ ROUTING = [0, 1, 2, 3]
 
 @pytest.fixture(autouse=True)
 def _as_on_a_device(monkeypatch):
-    monkeypatch.setattr(_row_check, "_reading_waits", lambda tensor: True)
-    monkeypatch.setattr(_row_check, "_agreed", {})
-    monkeypatch.setattr(_row_check, "_unread", [])
+    monkeypatch.setattr(_row_check, "_read_would_sync", lambda tensor: True)
+    monkeypatch.setattr(_row_check, "_agreed_metadata", {})
+    monkeypatch.setattr(_row_check, "_pending_checks", [])
 
 
 def step(tokens, change=None, ids=ROUTING, probs=None, **meshes):
