@@ -1,7 +1,8 @@
-"""Between DTensors and local tensors. All data moves by our own routes, in both directions.
+"""Convert between DTensors and local tensors, with this package's redistribution in both passes.
 
-`to_local` and `from_local` would call torch's `redistribute` for a gradient with other placements
-than they expect, so each is paired with a `_Redistribute` that delivers the expected ones.
+torch's `redistribute` gives wrong values for nested uneven shards once a mesh has been flattened.
+`DTensor.to_local` and `DTensor.from_local` call it when a gradient arrives in other placements than
+they expect. So each is paired here with a `_Redistribute`, which delivers the expected ones.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
@@ -21,16 +23,40 @@ from .._adapter.versions import VersionLinks
 from .._notation.rules import PARTIAL, REPLICATE, PlacementInfo, PlacementInfos
 
 Placements = Sequence[Placement]
-Label = tuple[str, str]  # the call and its argument, as errors name them
+#: A function and one of its tensors, as errors name them: ("moe.combine", "rows").
+Label = tuple[str, str]
+#: The fields of a `PlacementInfo` for each mesh dim.
+_PlacementFields = tuple[tuple[object, ...], ...]
+
+
+def mesh_of(tensor: Tensor) -> DeviceMesh | None:
+    return tensor.device_mesh if isinstance(tensor, DTensor) else None
+
+
+def count_common_ranks(mesh: DeviceMesh, mesh_dim: int, other: DeviceMesh | None) -> int:
+    """Count the ranks that lie both along `mesh_dim` of `mesh` and on the 1-D mesh `other`.
+
+    This rank lies on both, so they overlap if the count is more than 1.
+    """
+    if other is None:
+        return 0
+    ranks = dist.get_process_group_ranks(mesh.get_group(mesh_dim))
+    other_ranks = dist.get_process_group_ranks(other.get_group())
+    return len(set(ranks) & set(other_ranks))
+
+
+def partial_to_replicate(placements: Placements) -> list[Placement]:
+    return [Replicate() if placement.is_partial() else placement for placement in placements]
 
 
 def to_local(tensor: DTensor, placements: Placements, label: Label) -> Tensor:
-    """Return this rank's part under `placements`.
+    """Redistribute to `placements`, and return the local tensor.
 
-    Where they say `Partial`, the part is a replica, and its gradient is one term of a sum.
+    `Partial` there means that the tensor is replicated, and that its gradient is partial.
     """
-    moved = _redistribute(tensor, _reduced(placements), _reduced(tensor.placements), label)
-    return moved.to_local(grad_placements=placements)
+    target = partial_to_replicate(placements)
+    grad_target = partial_to_replicate(tensor.placements)
+    return _redistribute(tensor, target, grad_target, label).to_local(grad_placements=placements)
 
 
 def from_local(
@@ -41,27 +67,31 @@ def from_local(
     target: Placements,
     label: Label,
 ) -> DTensor:
-    """Return the DTensor of which `local` is a part under `source`, redistributed to `target`."""
-    return _redistribute(_wrapped(local, mesh, source, shape), target, _reduced(source), label)
+    """Make a DTensor of the global `shape` that is placed as `source`, and move it to `target`."""
+    tensor = _from_local_with_shape(local, mesh, source, shape)
+    return _redistribute(tensor, target, partial_to_replicate(source), label)
 
 
-def term(tensor: DTensor, label: Label) -> Tensor:
-    """Return this rank's term of a DTensor on a 1-D mesh. The ranks' terms add up to it."""
-    return _as_partial(tensor, label).to_local(grad_placements=[Replicate()])
+def to_local_partial(tensor: DTensor, label: Label) -> Tensor:
+    """Return the local tensor of a DTensor on a 1-D mesh, as if that were `Partial(sum)`."""
+    return _to_partial(tensor, label).to_local(grad_placements=[Replicate()])
 
 
 class FromLocalReplicated(torch.autograd.Function):
-    """`from_local` as `Replicate`, whose gradient stays a term where that would reduce it."""
+    """`DTensor.from_local` as `Replicate`, but the local gradient is this rank's term of a sum.
+
+    torch's would all-reduce the gradient of the rows. It is cheaper to reduce that of the tokens.
+    """
 
     @staticmethod
-    def forward(ctx: Any, local: Tensor, mesh: DeviceMesh) -> Tensor:
+    def forward(ctx: Any, local: Tensor, mesh: DeviceMesh) -> DTensor:
         return DTensor.from_local(local.detach(), mesh, [Replicate()])
 
     @staticmethod
-    def backward(ctx: Any, grad: Any) -> Any:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         if not isinstance(grad, DTensor):  # the zeros that autograd makes for an unused output
             return grad, None
-        return term(grad, ("moe.dispatch", "the gradient of its result")), None
+        return to_local_partial(grad, ("moe.dispatch", "the gradient of its result")), None
 
 
 def guard_against_writes(result: Tensor, source: Tensor, label: Label) -> Tensor:
@@ -69,19 +99,21 @@ def guard_against_writes(result: Tensor, source: Tensor, label: Label) -> Tensor
 
     Autograd misses that where it saved the local tensor, which has a version counter of its own.
     """
-    if torch.compiler.is_compiling() or not (isinstance(source, DTensor) and result.requires_grad):
+    if torch.compiler.is_compiling() or not isinstance(source, DTensor) or not result.requires_grad:
         return result
-    call, name = label
+    function, name = label
     versions = VersionLinks()
     versions.forbid_writes(
         source,
-        f"{call}: '{name}' is needed for the backward pass, and has been modified by an inplace "
-        "operation since. Change a clone of it.",
+        f"{function}: '{name}' is needed for the backward pass, and has been modified by an "
+        "inplace operation since. Change a clone of it.",
     )
-    return _BeforeBackward.apply(result, versions.propagate)
+    return _CheckBeforeBackward.apply(result, versions.pass_on)
 
 
-class _BeforeBackward(torch.autograd.Function):
+class _CheckBeforeBackward(torch.autograd.Function):
+    """The identity, whose backward pass first calls `check`."""
+
     @staticmethod
     def forward(ctx: Any, result: Tensor, check: Callable[[], None]) -> Tensor:
         ctx.set_materialize_grads(False)
@@ -89,74 +121,81 @@ class _BeforeBackward(torch.autograd.Function):
         return result.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> Any:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
         ctx.check()
         return grad, None
 
 
-def _reduced(placements: Placements) -> list[Placement]:
-    return [Replicate() if placement.is_partial() else placement for placement in placements]
-
-
-def _wrapped(
+def _from_local_with_shape(
     local: Tensor, mesh: DeviceMesh, placements: Placements, shape: Sequence[int]
 ) -> DTensor:
-    model = torch.empty(shape, device="meta")
-    return DTensor.from_local(local, mesh, placements, shape=model.shape, stride=model.stride())
+    whole = torch.empty(shape, device="meta")
+    return DTensor.from_local(local, mesh, placements, shape=whole.shape, stride=whole.stride())
 
 
 def _redistribute(
     tensor: DTensor, target: Placements, grad_target: Placements, label: Label
 ) -> DTensor:
-    # An argument in a graph may be a tuple of constants, but no placement object.
-    fields = [
-        tuple(tuple(to_placement_info(placement, tensor.ndim)) for placement in placements)
-        for placements in (target, grad_target)
-    ]
-    return _redistribute_in_graph(tensor, fields[0], fields[1], label)
+    # Dynamo can pass tuples of constants to an `allow_in_graph` function, but no placements.
+    target_fields = _to_fields(target, tensor.ndim)
+    grad_fields = _to_fields(grad_target, tensor.ndim)
+    return _redistribute_in_graph(tensor, target_fields, grad_fields, label)
+
+
+def _to_fields(placements: Placements, ndim: int) -> _PlacementFields:
+    return tuple(tuple(to_placement_info(placement, ndim)) for placement in placements)
 
 
 @torch.compiler.allow_in_graph
-def _redistribute_in_graph(tensor: DTensor, target: Any, grad_target: Any, label: Label) -> DTensor:
-    places = [tuple(PlacementInfo(*fields) for fields in side) for side in (target, grad_target)]
-    return _Redistribute.apply(tensor, *places, label)
+def _redistribute_in_graph(
+    tensor: DTensor, target_fields: _PlacementFields, grad_fields: _PlacementFields, label: Label
+) -> DTensor:
+    target = tuple(map(PlacementInfo._make, target_fields))
+    grad_target = tuple(map(PlacementInfo._make, grad_fields))
+    return _Redistribute.apply(tensor, target, grad_target, label)
 
 
 @torch.compiler.allow_in_graph
-def _as_partial(tensor: DTensor, label: Label) -> DTensor:
-    """A shard is padded with zeros, so that no rank waits for one whose rows are placed wrongly."""
-    mesh, (placement,) = tensor.device_mesh, tensor.placements
+def _to_partial(tensor: DTensor, label: Label) -> DTensor:
+    mesh = tensor.device_mesh
+    (placement,) = tensor.placements
     if type(placement) is Shard:
-        local, dim = to_local(tensor, [placement], label), placement.dim % tensor.ndim
+        # A shard becomes a term by padding it with zeros. That takes no collective, so no rank
+        # hangs if another one passed rows in a different placement.
+        local = to_local(tensor, [placement], label)
+        dim = placement.dim % tensor.ndim
         size = tensor.shape[dim]
-        before = torch.sym_min(-(-size // mesh.size()) * mesh.get_local_rank(), size)
+        chunk_size = -(-size // mesh.size())  # rounded up, as in torch.chunk
+        before = torch.sym_min(chunk_size * mesh.get_local_rank(), size)
         after = size - before - local.shape[dim]
-        padded = F.pad(local, [0, 0] * (tensor.ndim - 1 - dim) + [before, after])
-        tensor = _wrapped(padded, mesh, [Partial()], tensor.shape)
+        num_later_dims = tensor.ndim - 1 - dim
+        padded = F.pad(local, [0, 0] * num_later_dims + [before, after])
+        tensor = _from_local_with_shape(padded, mesh, [Partial()], tensor.shape)
     return _Redistribute.apply(tensor, (PARTIAL,), (REPLICATE,), label)
 
 
 class _Redistribute(torch.autograd.Function):
-    """`redistribute`, with given places for the gradient too, even if the tensor does not move.
+    """Redistribute a tensor to `target`, and its gradient to `grad_target`.
 
-    To communicate is what `moe` is called for, so `strict()` and `traffic()` do not hear of it.
+    Users call `moe` in order to communicate, so `debug.strict()` and `debug.traffic()` ignore this.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, tensor: DTensor, target: PlacementInfos, grad_target: PlacementInfos, label: Any
-    ) -> Any:
+        ctx: Any, tensor: DTensor, target: PlacementInfos, grad_target: PlacementInfos, label: Label
+    ) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.grad_target, ctx.label = grad_target, label
-        call, name = label
-        moved = redistribute(tensor, target, call, name, is_reported=False)
+        ctx.grad_target = grad_target
+        ctx.label = label
+        function, name = label
+        result = redistribute(tensor, target, function, name, is_announced=False)
         # Autograd would take a returned input for a view, and forbid changing it in place.
-        return tensor.detach() if moved is tensor else moved
+        return tensor.detach() if result is tensor else result
 
     @staticmethod
-    def backward(ctx: Any, grad: DTensor | None) -> Any:
-        call, name = ctx.label
+    def backward(ctx: Any, grad: DTensor | None) -> tuple[DTensor | None, ...]:
+        function, name = ctx.label
         if grad is not None:
             name = f"the gradient of {name}"
-            grad = redistribute(grad, ctx.grad_target, call, name, is_reported=False)
+            grad = redistribute(grad, ctx.grad_target, function, name, is_announced=False)
         return grad, None, None, None

@@ -1,103 +1,135 @@
-"""From the caller's tokens, ids and probs to this rank's [tokens, ...] matrices, and back.
+"""From the caller's tokens, ids and probabilities to this rank's 2-D local tensors, and back.
 
-Along `tp_mesh`, every rank has the same tokens. Its sums, and its gradients of the tokens and
-probs, are terms of a `Partial(sum)`, which is reduced only where the tokens came from.
+Along `tp_mesh`, every rank works on the same tokens. Its results, and its gradients of the tokens
+and probabilities, are `Partial(sum)`. They are reduced only here, where they are smallest.
 """
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from ._dtensors import from_local, to_local
-
-
-def count_common_ranks(mesh: DeviceMesh, m: int, other: DeviceMesh | None) -> int:
-    """Count the ranks that lie both along dim `m` of `mesh` and on the 1-D `other`."""
-    if other is None:
-        return 0
-    peers = dist.get_process_group_ranks(mesh.get_group(m))
-    return len(set(peers) & set(dist.get_process_group_ranks(other.get_group())))
+from ._dtensors import count_common_ranks, from_local, mesh_of, to_local
 
 
 class TokenSharding:
-    """How the tokens were shaped and placed. Its methods raise ValueError for a bad call."""
+    """How the caller's tokens were shaped and placed, which `combine` restores.
 
-    def __init__(self, tokens: Tensor, mesh: DeviceMesh | None, tp_mesh: DeviceMesh | None) -> None:
-        self.shape = self.local_shape = tokens.shape[:-1]
-        self.mesh = tokens.device_mesh if isinstance(tokens, DTensor) else None
-        self.given = tokens.placements if isinstance(tokens, DTensor) else ()
-        self.tp_mesh = tp_mesh  # None once it is found among the dims of `self.mesh`
-        self.terms = [self._placement(m, mesh, tp_mesh) for m in range(len(self.given))]
+    A bad argument raises ValueError, which `dispatch` turns into an error on all ranks.
 
-    def _placement(self, m: int, experts: DeviceMesh | None, tp_mesh: Any) -> Any:
-        assert self.mesh is not None
-        placement = self.given[m]
-        if placement.is_partial() or getattr(placement, "dim", None) in (len(self.shape), -1):
-            raise ValueError(
-                f"'tokens' is {placement} on mesh dim {m}. Redistribute it to be sharded by token."
-            )
-        if (shared := count_common_ranks(self.mesh, m, tp_mesh)) > 1:
-            if shared != tp_mesh.size() or shared != self.mesh.size(m):
-                raise ValueError("'tp_mesh' cuts across the mesh of 'tokens'. Pass a dim of that.")
-            self.tp_mesh = None
-            return Partial()
-        # Replicas that share experts would count each token's weight gradient several times.
-        is_repeated = placement.is_replicate() and count_common_ranks(self.mesh, m, experts) > 1
-        return Shard(0) if is_repeated else placement
+    Attributes:
+        leading_shape: the tokens' global shape without the hidden dim.
+        local_leading_shape: the same of the local tensor that `unwrap` flattened.
+        mesh: the tokens' mesh, or None for a plain tensor.
+        placements: the tokens' placements.
+        working_placements: the placements in which the ranks dispatch them. `Partial` marks the
+            mesh dim that is `tp_mesh`.
+        separate_tp_mesh: `tp_mesh`, unless that is a dim of `mesh`.
+    """
+
+    def __init__(
+        self, tokens: Tensor, expert_mesh: DeviceMesh | None, tp_mesh: DeviceMesh | None
+    ) -> None:
+        self.leading_shape = tokens.shape[:-1]
+        self.local_leading_shape = self.leading_shape
+        self.mesh = mesh_of(tokens)
+        self.placements = tokens.placements if isinstance(tokens, DTensor) else ()
+        self.working_placements = _working_placements(tokens, expert_mesh, tp_mesh)
+        includes_tp_mesh = any(placement.is_partial() for placement in self.working_placements)
+        self.separate_tp_mesh = None if includes_tp_mesh else tp_mesh
 
     def unwrap(
         self, tokens: Tensor, ids: Tensor, probs: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Probs come back in fp32 or wider, so ranks may differ in theirs, or have none."""
-        if tokens.ndim < 2 or not tokens.is_floating_point():
-            raise ValueError(
-                f"'tokens' is {tokens.dtype} {list(tokens.shape)}. Pass floats [T, H]."
-            )
-        is_integer = ids.dtype in (torch.int32, torch.int64)
-        if not is_integer or self.shape != ids.shape[: len(self.shape)] or ids.ndim > tokens.ndim:
-            raise ValueError(
-                f"'expert_ids' is {ids.dtype} {list(ids.shape)}, and 'tokens' "
-                f"{list(tokens.shape)}. Pass int32 or int64 [T, K]."
-            )
-        if probs is not None and (probs.shape != ids.shape or not probs.is_floating_point()):
-            raise ValueError(
-                f"'probs' is {probs.dtype} {list(probs.shape)}. Pass floats, one for each id."
-            )
+        """Return this rank's [tokens, hidden], and its ids and probabilities as [tokens, top_k].
+
+        The probabilities are in fp32 or wider, so ranks may pass them in different dtypes, or none.
+        """
+        _check_shapes_and_dtypes(tokens, ids, probs)
         top_k = ids.shape[-1] if ids.ndim == tokens.ndim else 1
-        tokens, ids = self._local("tokens", tokens), self._local("expert_ids", ids)
-        probs = tokens.new_ones(ids.shape) if probs is None else self._local("probs", probs)
-        wide = torch.float64 if torch.float64 in (tokens.dtype, probs.dtype) else torch.float32
-        self.local_shape = tokens.shape[:-1]
+        tokens = self._to_local("tokens", tokens)
+        ids = self._to_local("expert_ids", ids)
+        probs = tokens.new_ones(ids.shape) if probs is None else self._to_local("probs", probs)
+        has_fp64 = torch.float64 in (tokens.dtype, probs.dtype)
+        probs_dtype = torch.float64 if has_fp64 else torch.float32
+
+        self.local_leading_shape = tokens.shape[:-1]
+        num_tokens = self.local_leading_shape.numel()
         return (
             tokens.flatten(0, -2),
-            ids.reshape(self.local_shape.numel(), top_k),
-            probs.reshape(self.local_shape.numel(), top_k).to(wide),
+            ids.reshape(num_tokens, top_k),
+            probs.reshape(num_tokens, top_k).to(probs_dtype),
         )
 
-    def _local(self, name: str, tensor: Tensor) -> Tensor:
-        if (tensor.device_mesh if isinstance(tensor, DTensor) else None) != self.mesh:
+    def wrap(self, sums: Tensor) -> Tensor:
+        """Return this rank's [tokens, width] results, shaped and placed as the tokens were."""
+        label = "moe.combine", "the result"
+        width = sums.shape[-1]
+        sums = sums.view(*self.local_leading_shape, width)
+        tp_mesh = self.separate_tp_mesh
+        if tp_mesh is not None:
+            reduced = from_local(sums, tp_mesh, sums.shape, [Partial()], [Replicate()], label)
+            sums = reduced.to_local()
+        if self.mesh is None:
+            return sums
+        shape = *self.leading_shape, width
+        return from_local(sums, self.mesh, shape, self.working_placements, self.placements, label)
+
+    def _to_local(self, name: str, tensor: Tensor) -> Tensor:
+        if mesh_of(tensor) != self.mesh:
             raise ValueError(
                 f"'{name}' is not placed like 'tokens'. Pass DTensors on one mesh, or none."
             )
         label = "moe.dispatch", name
         if isinstance(tensor, DTensor):
-            tensor = to_local(tensor, self.terms, label)
-        if self.tp_mesh is None:
+            tensor = to_local(tensor, self.working_placements, label)
+        if self.separate_tp_mesh is None:
             return tensor
-        return to_local(DTensor.from_local(tensor, self.tp_mesh, [Replicate()]), [Partial()], label)
+        # This changes no value. It all-reduces the gradient along `tp_mesh`.
+        replicated = DTensor.from_local(tensor, self.separate_tp_mesh, [Replicate()])
+        return to_local(replicated, [Partial()], label)
 
-    def wrap(self, sums: Tensor) -> Tensor:
-        width, label = sums.shape[-1], ("moe.combine", "the result")
-        sums = sums.view(*self.local_shape, width)
-        if self.tp_mesh is not None:
-            total = from_local(sums, self.tp_mesh, sums.shape, [Partial()], [Replicate()], label)
-            sums = total.to_local()
-        if self.mesh is None:
-            return sums
-        return from_local(sums, self.mesh, (*self.shape, width), self.terms, self.given, label)
+
+def _working_placements(
+    tokens: Tensor, expert_mesh: DeviceMesh | None, tp_mesh: DeviceMesh | None
+) -> list[Placement]:
+    if not isinstance(tokens, DTensor):
+        return []
+    mesh = tokens.device_mesh
+    placements: list[Placement] = []
+    for mesh_dim, placement in enumerate(tokens.placements):
+        splits_hidden_dim = getattr(placement, "dim", None) in (tokens.ndim - 1, -1)
+        if placement.is_partial() or splits_hidden_dim:
+            raise ValueError(
+                f"'tokens' is {placement} on mesh dim {mesh_dim}. Redistribute it to be sharded by "
+                "token."
+            )
+        num_tp_ranks = count_common_ranks(mesh, mesh_dim, tp_mesh)
+        if tp_mesh is not None and num_tp_ranks > 1:
+            if num_tp_ranks != tp_mesh.size() or num_tp_ranks != mesh.size(mesh_dim):
+                raise ValueError("'tp_mesh' cuts across the mesh of 'tokens'. Pass a dim of that.")
+            placements.append(Partial())
+        elif placement.is_replicate() and count_common_ranks(mesh, mesh_dim, expert_mesh) > 1:
+            # If each replica sent every token, an expert's weight gradient would count it as often.
+            placements.append(Shard(0))
+        else:
+            placements.append(placement)
+    return placements
+
+
+def _check_shapes_and_dtypes(tokens: Tensor, ids: Tensor, probs: Tensor | None) -> None:
+    if tokens.ndim < 2 or not tokens.is_floating_point():
+        raise ValueError(f"'tokens' is {tokens.dtype} {list(tokens.shape)}. Pass floats [T, H].")
+    # With a top-k of 1, the ids may lack their last dim.
+    fits_tokens = ids.ndim <= tokens.ndim and ids.shape[: tokens.ndim - 1] == tokens.shape[:-1]
+    if ids.dtype not in (torch.int32, torch.int64) or not fits_tokens:
+        raise ValueError(
+            f"'expert_ids' is {ids.dtype} {list(ids.shape)}, and 'tokens' {list(tokens.shape)}. "
+            "Pass int32 or int64 [T, K]."
+        )
+    if probs is not None and (probs.shape != ids.shape or not probs.is_floating_point()):
+        raise ValueError(
+            f"'probs' is {probs.dtype} {list(probs.shape)}. Pass floats, one for each id."
+        )
