@@ -69,7 +69,7 @@ def test_replicated_tokens_come_back_unchanged_beside_a_flattened_mesh(mesh):
     ],
     ids=str,
 )
-def test_tokens_and_gradients_move_by_our_routes(grid, mesh, given, gradient, has_tp):
+def test_tokens_and_gradients_move_by_our_redistribution(grid, mesh, given, gradient, has_tp):
     count = 8 if given[1] == strided(0) else 5
     tokens, probs, seed = leaf(count, 3), leaf(count, 2), torch.randn(count, 3)
     whole = tokens * probs.sum(1, keepdim=True)
@@ -181,7 +181,7 @@ def on_tp(local, like):
 )
 @pytest.mark.parametrize("has_mesh", [True, False])
 def test_bad_rows_on_one_rank_raise_along_tp_too(grid, change, has_mesh):
-    """No other test may use this width: on a device, only rows of a new kind are waited for."""
+    """No other test may use this width: on a device, only rows with new metadata are awaited."""
     is_odd = dist.get_rank() == 3 if has_mesh else grid["tp"].get_local_rank() == 1
     options = {} if has_mesh else {"mesh": None}
     rows, route = dispatch(grid, torch.ones(2, 17), torch.tensor([0, 3]), **options)

@@ -81,7 +81,7 @@ def test_torch_npu_has_a_kernel_for_every_op(make_mesh):
     assert [name for name in ops_of(training_step(make_mesh)) if not has_kernel(name)] == []
 
 
-def test_new_kind_of_rows_on_all_ranks_is_agreed_on(mesh):
+def test_new_dtype_of_rows_on_all_ranks_is_agreed_on(mesh):
     tokens = torch.ones(4, 3)
     for dtype in (torch.float32, torch.float32, torch.bfloat16, torch.float32):
         y = step(tokens, lambda rows: rows.to(dtype), mesh=mesh)  # noqa: B023
@@ -143,7 +143,7 @@ def test_later_fault_gives_nan_and_the_next_dispatch_raises(make_mesh, change, m
     assert_values(step(tokens, **meshes), tokens.detach())
 
 
-def test_rows_of_a_kind_that_was_agreed_on_before_are_a_fault_too(mesh):
+def test_rows_of_a_dtype_that_was_agreed_on_before_are_a_fault_too(mesh):
     tokens, is_odd = torch.ones(4, 3), dist.get_rank() == 1
     step(tokens, torch.Tensor.double, mesh=mesh)
     step(tokens, mesh=mesh)
