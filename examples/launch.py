@@ -10,8 +10,15 @@ import torch.distributed as dist
 DEVICES = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
 
 
+def say(text):
+    """Print on the first rank only."""
+    if dist.get_rank() == 0:
+        print(text)
+
+
 @contextmanager
 def ranks(device):
+    """Start the default process group, and destroy it at the end."""
     if device != "cpu":
         module = getattr(torch, device, None)
         if module is None or not module.is_available():

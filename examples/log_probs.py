@@ -19,14 +19,19 @@ from npu_sharding import Body
 
 
 def is_label(logits, labels, first):
-    """`first` is the word that column 0 stands for."""
-    return torch.arange(logits.shape[-1], device=logits.device) + first == labels[..., None]
+    """Mark each row's label. `first` is the index in the vocabulary of the logits' column 0."""
+    indices = torch.arange(logits.shape[-1], device=logits.device) + first
+    return indices == labels[..., None]
 
 
 def statistics(logits, labels, first, words, reduce):
-    """Work on some columns of the `words` in all. `reduce` joins a result with the others'."""
-    top = reduce(logits.amax(-1).float(), "max")
-    shifted = logits - top[..., None]  # in fp32, as `top` is
+    """Return the three statistics, from the logits of a range of the vocabulary.
+
+    The range starts at `first`, and the vocabulary has `words` items. `reduce(tensor, op)` combines
+    a result with those of the other ranges.
+    """
+    maximum = reduce(logits.amax(-1).float(), "max")
+    shifted = logits - maximum[..., None]  # in fp32, as `maximum` is
     weights = shifted.exp()
     terms = (
         weights.sum(-1),
@@ -34,19 +39,25 @@ def statistics(logits, labels, first, words, reduce):
         shifted.where(is_label(logits, labels, first), 0).sum(-1),
     )
     total, weighted, chosen = reduce(torch.stack(terms), "sum")
-    log_prob = (chosen - total.log()).where(labels >= 0, 0).where(labels < words, torch.nan)
-    return log_prob, total.log() - weighted / total, top + total.log()
+    log_total = total.log()
+    log_prob = chosen - log_total
+    log_prob = log_prob.where(labels >= 0, 0).where(labels < words, torch.nan)
+    entropy = log_total - weighted / total
+    lse = maximum + log_total
+    return log_prob, entropy, lse
 
 
 def gradient(d_log_prob, d_entropy, d_lse, logits, labels, entropy, lse, first):
+    """Return the gradient of a range of the logits. It needs nothing from the other ranges."""
     log_p = logits - lse[..., None]
-    p, d_log_prob = log_p.exp(), d_log_prob.where(labels >= 0, 0)[..., None]
+    p = log_p.exp()
+    d_log_prob = d_log_prob.where(labels >= 0, 0)[..., None]
     factor = d_lse[..., None] - d_log_prob - d_entropy[..., None] * (log_p + entropy[..., None])
     grad = (p * factor).where(p > 0, 0) + d_log_prob * is_label(logits, labels, first)
     return grad.to(logits.dtype).contiguous()
 
 
-# 1. The op and its backward op, on whole tensors. A fused kernel could stand in either.
+# 1. The op and its backward op, on whole tensors. Either could be a fused kernel.
 @torch.library.custom_op("example::log_probs", mutates_args=())
 def log_probs(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The results are fp32. A negative label has log-probability 0, and one too large NaN."""
@@ -66,14 +77,27 @@ def log_probs_backward(
     return gradient(d_log_prob, d_entropy, d_lse, logits, labels, entropy, lse, 0)
 
 
-log_probs.register_fake(
-    lambda logits, labels: tuple(labels.new_empty(labels.shape).float() for _ in range(3))
-)
-log_probs_backward.register_fake(lambda *inputs: inputs[3].new_empty(inputs[3].shape))
-log_probs.register_autograd(
-    lambda ctx, *grads: (log_probs_backward(*grads, *ctx.saved_tensors), None),
-    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs, *output[1:]),
-)
+@log_probs.register_fake
+def _(logits, labels):
+    return tuple(labels.new_empty(labels.shape, dtype=torch.float32) for _ in range(3))
+
+
+@log_probs_backward.register_fake
+def _(d_log_prob, d_entropy, d_lse, logits, labels, entropy, lse):
+    return logits.new_empty(logits.shape)
+
+
+def setup_context(ctx, inputs, output):
+    logits, labels = inputs
+    _, entropy, lse = output
+    ctx.save_for_backward(logits, labels, entropy, lse)
+
+
+def backward(ctx, d_log_prob, d_entropy, d_lse):
+    return log_probs_backward(d_log_prob, d_entropy, d_lse, *ctx.saved_tensors), None
+
+
+log_probs.register_autograd(backward, setup_context=setup_context)
 
 
 # 2. The bodies: what a rank runs in place of each op when the vocabulary `v` is sharded.
@@ -88,7 +112,8 @@ def backward_body(part, **inputs):
     return gradient(**inputs, first=part.offset("v"))
 
 
-# 3. The specs. The rows `n` split with no body, and `all_reduces` tells the planner what `v` costs.
+# 3. The specs. A shard of the rows `n` runs the op itself, and a shard of `v` runs the body.
+# `all_reduces` gives the shapes of the tensors that the body reduces, which is its cost.
 npu_sharding.spec(
     log_probs,
     "logits: *n v, labels: *n -> log_prob: *n | same v, entropy: *n | same v, lse: *n | same v",

@@ -8,7 +8,7 @@ import copy
 
 import torch
 import torch.distributed as dist
-from launch import DEVICES, ranks
+from launch import DEVICES, ranks, say
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -26,7 +26,8 @@ def shard(model, mesh, expert_mesh):
         layer.mlp.mesh = expert_mesh
         for name in ("up", "down"):
             # On the mesh of all other parameters, so that clip_grad_norm_ takes them together.
-            weight = nn.Parameter(distribute_tensor(getattr(layer.mlp, name), mesh, [Shard(0)] * 2))
+            whole = getattr(layer.mlp, name)
+            weight = nn.Parameter(distribute_tensor(whole, mesh, [Shard(0), Shard(0)]))
             # An expert sees every replica's tokens. FSDP2 averages over replicas, so do the same.
             weight.register_hook(lambda grad: grad / mesh["dp"].size())
             setattr(layer.mlp, name, weight)
@@ -47,24 +48,27 @@ def step(model, optimizer, words, targets):
 
 def main(device):
     mesh = init_device_mesh(device, (2, 2), mesh_dim_names=("dp", "tp"))
-    say = print if dist.get_rank() == 0 else lambda *_: None
     torch.manual_seed(0)
     single = Transformer(CONFIG).to(device)
-    sharded = shard(copy.deepcopy(single), mesh, init_device_mesh(device, (4,)))
-    optimizers = [
-        torch.optim.AdamW(model.parameters(), lr=0.01, foreach=False) for model in (single, sharded)
-    ]
+    expert_mesh = init_device_mesh(device, (4,))
+    sharded = shard(copy.deepcopy(single), mesh, expert_mesh)
+    single_optimizer = torch.optim.AdamW(single.parameters(), lr=0.01, foreach=False)
+    sharded_optimizer = torch.optim.AdamW(sharded.parameters(), lr=0.01, foreach=False)
 
     say("step  loss on 4 ranks  in one process  gradient norm  in one process")
     largest = 0.0
     for number in range(20):
         text = (torch.randint(64, (4, 1)) + 3 * torch.arange(17)) % 64  # count in threes
         text = text.to(device)
-        expected, expected_norm = step(single, optimizers[0], text[:, :-1], text[:, 1:])
-        own = text.chunk(2)[mesh["dp"].get_local_rank()]
-        targets = distribute_tensor(own[:, 1:], mesh["tp"], [Replicate()])
-        loss, norm = (t.full_tensor() for t in step(sharded, optimizers[1], own[:, :-1], targets))
-        dist.all_reduce(loss := loss / 4)
+        expected, expected_norm = step(single, single_optimizer, text[:, :-1], text[:, 1:])
+
+        local_text = text.chunk(2)[mesh["dp"].get_local_rank()]
+        targets = distribute_tensor(local_text[:, 1:], mesh["tp"], [Replicate()])
+        loss, norm = step(sharded, sharded_optimizer, local_text[:, :-1], targets)
+        loss = loss.full_tensor() / dist.get_world_size()
+        norm = norm.full_tensor()
+        dist.all_reduce(loss)  # the mean over the ranks
+
         torch.testing.assert_close((loss, norm), (expected, expected_norm), rtol=1e-4, atol=1e-4)
         largest = max(largest, (loss - expected).abs().item())
         losses = f"{loss.item():15.6f}  {expected.item():14.6f}"

@@ -21,18 +21,15 @@ def load(seeded):
     """Return transformers' model, a prompt, and a function from tokens to text."""
     if seeded:
         torch.manual_seed(0)
-        sizes = {
-            "hidden_size": 72,
-            "intermediate_size": 96,
-            "num_hidden_layers": 2,
-            "vocab_size": 96,
-        }
         config = LlamaConfig(
+            vocab_size=96,
+            hidden_size=72,
+            intermediate_size=96,
+            num_hidden_layers=2,
             num_attention_heads=9,
             num_key_value_heads=3,
             initializer_range=0.2,
             eos_token_id=None,
-            **sizes,
         )
         return LlamaForCausalLM(config), torch.randint(96, (1, 7)), str
     tokenizer = AutoTokenizer.from_pretrained(NAME)
@@ -41,16 +38,27 @@ def load(seeded):
 
 
 def fused_copy(original):
-    c = original.config
-    theta = getattr(c, "rope_theta", None) or c.rope_parameters["rope_theta"]
-    sizes = c.vocab_size, c.hidden_size, c.intermediate_size, c.num_hidden_layers
-    model = Transformer(
-        Config(*sizes, c.num_attention_heads, c.num_key_value_heads, theta, c.rms_norm_eps)
+    """Return the decoder of transformer.py, with the weights of transformers' model."""
+    source = original.config
+    # transformers 5 keeps theta in `rope_parameters`.
+    theta = getattr(source, "rope_theta", None) or source.rope_parameters["rope_theta"]
+    config = Config(
+        vocabulary=source.vocab_size,
+        hidden=source.hidden_size,
+        inner=source.intermediate_size,
+        layers=source.num_hidden_layers,
+        heads=source.num_attention_heads,
+        key_heads=source.num_key_value_heads,
+        theta=theta,
+        epsilon=source.rms_norm_eps,
     )
-    weights = {k.removeprefix("model."): v for k, v in original.state_dict().items()}
-    for mlp in (f"layers.{n}.mlp" for n in range(c.num_hidden_layers)):
-        halves = [weights.pop(f"{mlp}.{name}_proj.weight") for name in ("gate", "up")]
-        weights[f"{mlp}.gate_up"] = torch.stack(halves)
+    model = Transformer(config)
+    weights = {name.removeprefix("model."): value for name, value in original.state_dict().items()}
+    for index in range(config.layers):
+        mlp = f"layers.{index}.mlp"
+        gate = weights.pop(f"{mlp}.gate_proj.weight")
+        up = weights.pop(f"{mlp}.up_proj.weight")
+        weights[f"{mlp}.gate_up"] = torch.stack((gate, up))
     model.load_state_dict(weights)
     return model
 

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
-from launch import DEVICES, ranks
+from launch import DEVICES, ranks, say
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -46,7 +46,8 @@ def attention(module, q, k, v, mask, scaling, **_):
 
 
 def mlp(self, x):
-    return self.down_proj(torch_npu.npu_swiglu(torch.cat((self.gate_proj(x), self.up_proj(x)), -1)))
+    gate_up = torch.cat((self.gate_proj(x), self.up_proj(x)), -1)
+    return self.down_proj(torch_npu.npu_swiglu(gate_up))
 
 
 def experts(self, x, ids, probs):
@@ -54,16 +55,16 @@ def experts(self, x, ids, probs):
     groups = {"group_list": counts, "group_list_type": 1, "group_type": 0, "split_item": 2}
     rows, order = torch_npu.npu_moe_token_permute(x, ids)
     (rows,) = torch_npu.npu_grouped_matmul([rows], [self.gate_up_proj.mT], **groups)
-    (rows,) = torch_npu.npu_grouped_matmul(
-        [torch_npu.npu_swiglu(rows)], [self.down_proj.mT], **groups
-    )
+    rows = torch_npu.npu_swiglu(rows)
+    (rows,) = torch_npu.npu_grouped_matmul([rows], [self.down_proj.mT], **groups)
     return torch_npu.npu_moe_token_unpermute(rows, order, probs)
 
 
 def patch():
     llama.LlamaRMSNorm.forward = qwen.Qwen3MoeRMSNorm.forward = norm
     llama.apply_rotary_pos_emb = qwen.apply_rotary_pos_emb = rotary
-    llama.LlamaMLP.forward, qwen.Qwen3MoeExperts.forward = mlp, experts
+    llama.LlamaMLP.forward = mlp
+    qwen.Qwen3MoeExperts.forward = experts
     transformers.AttentionInterface.register("npu", attention)
     # transformers imports this name only where it finds an NPU.
     npu_flash_attention.npu_fusion_attention = torch_npu.npu_fusion_attention
@@ -71,44 +72,57 @@ def patch():
 
 def shard(model, mesh):
     """torch's own tensor and sequence parallelism, and FSDP2 over it."""
-    keep, whole, by_token = {"use_local_output": False}, Replicate(), Shard(1)
-    by_column = tp.ColwiseParallel(**keep)
-    by_row = tp.RowwiseParallel(output_layouts=by_token, **keep)
+    replicated = Replicate()
+    by_token = Shard(1)
+    by_column = tp.ColwiseParallel(use_local_output=False)
+    by_row = tp.RowwiseParallel(output_layouts=by_token, use_local_output=False)
     for layer in model.model.layers:
-        plan = {"*_layernorm": tp.SequenceParallel()}
-        plan["self_attn"] = tp.PrepareModuleInput(
-            input_kwarg_layouts={"hidden_states": by_token},
-            desired_input_kwarg_layouts={"hidden_states": whole},
-        )
-        plan |= {"self_attn.[qkv]_proj": by_column, "self_attn.o_proj": by_row}
-        plan["mlp"] = tp.PrepareModuleInput(input_layouts=by_token, desired_input_layouts=whole)
+        plan = {
+            "*_layernorm": tp.SequenceParallel(),
+            "self_attn": tp.PrepareModuleInput(
+                input_kwarg_layouts={"hidden_states": by_token},
+                desired_input_kwarg_layouts={"hidden_states": replicated},
+            ),
+            "self_attn.[qkv]_proj": by_column,
+            "self_attn.o_proj": by_row,
+            "mlp": tp.PrepareModuleInput(input_layouts=by_token, desired_input_layouts=replicated),
+        }
         if isinstance(layer.mlp, llama.LlamaMLP):
             plan |= {"mlp.gate_proj": by_column, "mlp.up_proj": by_column, "mlp.down_proj": by_row}
         else:
             plan["self_attn.?_norm"] = tp.SequenceParallel(sequence_dim=2)
             for owner, name, placement in (
-                (layer.mlp.gate, "weight", whole),
+                (layer.mlp.gate, "weight", replicated),
                 (layer.mlp.experts, "gate_up_proj", Shard(1)),
                 (layer.mlp.experts, "down_proj", Shard(2)),
             ):
                 weight = distribute_tensor(getattr(owner, name), mesh["tp"], [placement])
                 setattr(owner, name, nn.Parameter(weight))
             layer.mlp.register_forward_hook(lambda _, x, y: y.redistribute(placements=[by_token]))
-        fully_shard(tp.parallelize_module(layer, mesh["tp"], plan), mesh=mesh["dp"])
+        tp.parallelize_module(layer, mesh["tp"], plan)
+        fully_shard(layer, mesh=mesh["dp"])
     plan = {
         "model.embed_tokens": tp.RowwiseParallel(
-            input_layouts=whole, output_layouts=by_token, **keep
+            input_layouts=replicated, output_layouts=by_token, use_local_output=False
         ),
         "model.norm": tp.SequenceParallel(),
-        "lm_head": tp.ColwiseParallel(input_layouts=by_token, **keep),
+        "lm_head": tp.ColwiseParallel(input_layouts=by_token, use_local_output=False),
     }
-    return fully_shard(tp.parallelize_module(model, mesh["tp"], plan), mesh=mesh["dp"])
+    tp.parallelize_module(model, mesh["tp"], plan)
+    return fully_shard(model, mesh=mesh["dp"])
 
 
 def make_models():
-    sizes = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "head_dim": 16}
-    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2}  # one key head for each rank
-    sizes |= {"initializer_range": 0.1, "use_cache": False}
+    sizes = {
+        "vocab_size": 64,
+        "hidden_size": 32,
+        "num_hidden_layers": 2,
+        "head_dim": 16,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,  # one for each tensor-parallel rank
+        "initializer_range": 0.1,
+        "use_cache": False,
+    }
     routed = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
     return {
         "Llama": llama.LlamaForCausalLM(llama.LlamaConfig(intermediate_size=64, **sizes)),
@@ -120,7 +134,8 @@ def train(model, batches, loss_of):
     """Yield each step's loss and gradients."""
     optimizer = torch.optim.SGD(model.parameters(), lr=0.2)
     for text in batches:
-        loss = loss_of(model(text[:, :-1]).logits.flatten(0, 1), text[:, 1:].flatten())
+        logits = model(text[:, :-1]).logits
+        loss = loss_of(logits.flatten(0, 1), text[:, 1:].flatten())
         loss.backward()
         yield loss.detach(), {name: p.grad.clone() for name, p in model.named_parameters()}
         optimizer.step()
@@ -129,28 +144,33 @@ def train(model, batches, loss_of):
 
 def main(device):
     mesh = init_device_mesh(device, (2, 2), mesh_dim_names=("dp", "tp"))
-    say = print if dist.get_rank() == 0 else lambda *_: None
-
     torch.manual_seed(0)
     models = {name: model.to(device) for name, model in make_models().items()}
-    batches = ((torch.randint(64, (3, 4, 1)) + 3 * torch.arange(13)) % 64).to(device)
-    stock = {k: list(train(copy.deepcopy(m), batches, F.cross_entropy)) for k, m in models.items()}
+    batches = (torch.randint(64, (3, 4, 1)) + 3 * torch.arange(13)) % 64  # count in threes
+    batches = batches.to(device)
+    unpatched = {}
+    for name, model in models.items():
+        unpatched[name] = list(train(copy.deepcopy(model), batches, F.cross_entropy))
 
     def fused_loss(logits, targets):
         targets = distribute_tensor(targets, mesh["tp"], [Replicate()])
         return torch_npu.npu_cross_entropy_loss(logits, targets)[0].squeeze(0)
 
     patch()
-    own = batches.chunk(2, 1)[mesh["dp"].get_local_rank()]
+    local_batches = batches.chunk(2, 1)[mesh["dp"].get_local_rank()]
     for name, model in models.items():
         model.set_attn_implementation("npu")
-        steps, largest = train(shard(model, mesh), own, fused_loss), 0.0
-        for (loss, grads), expected in zip(steps, stock[name], strict=True):
-            loss, grads = loss.full_tensor() / 4, {k: g.full_tensor() for k, g in grads.items()}
-            dist.all_reduce(loss)
+        steps = train(shard(model, mesh), local_batches, fused_loss)
+        largest = 0.0
+        for (loss, grads), expected in zip(steps, unpatched[name], strict=True):
+            loss = loss.full_tensor() / dist.get_world_size()
+            grads = {key: grad.full_tensor() for key, grad in grads.items()}
+            dist.all_reduce(loss)  # the mean over the ranks
             torch.testing.assert_close((loss, grads), expected, rtol=1e-4, atol=1e-5)
-            largest = max(largest, *((g - expected[1][k]).abs().max() for k, g in grads.items()))
-            say(f"{name}: loss {loss:.6f} on 4 ranks, {expected[0]:.6f} unpatched")
+            expected_loss, expected_grads = expected
+            for key, grad in grads.items():
+                largest = max(largest, (grad - expected_grads[key]).abs().max())
+            say(f"{name}: loss {loss:.6f} on 4 ranks, {expected_loss:.6f} unpatched")
         say(f"{name}: losses and gradients match (gradients within {largest:.1e}).")
 
 

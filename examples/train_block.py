@@ -31,7 +31,7 @@ class Block(nn.Module):
         self.down = nn.Linear(HIDDEN, HIDDEN, bias=False)
         self.router = nn.Linear(HIDDEN, EXPERTS, bias=False)
         self.expert = nn.Linear(HIDDEN, HIDDEN, bias=False)
-        self.seen = {}
+        self.seen = {}  # the placements of each op's first input and output, for `main` to print
 
     def note(self, name, before, after):
         if isinstance(after, DTensor):
@@ -41,9 +41,9 @@ class Block(nn.Module):
         normed, _ = npu.npu_rms_norm(x, self.gamma1)
         self.note("npu_rms_norm", x, normed)
         heads = self.up(whole_sequence(normed)).view(BATCH, LENGTH, HEADS, WIDTH)
-        turned = npu.npu_rotary_mul(heads, cos, sin)
-        self.note("npu_rotary_mul", heads, turned)
-        mixed = whole_gradient(self.down(turned.tanh().flatten(2)))
+        rotated = npu.npu_rotary_mul(heads, cos, sin)
+        self.note("npu_rotary_mul", heads, rotated)
+        mixed = whole_gradient(self.down(rotated.tanh().flatten(2)))
         normed, _, residual = npu.npu_add_rms_norm(mixed, x, self.gamma2)
         self.note("npu_add_rms_norm", mixed, normed)
 
@@ -58,34 +58,37 @@ class Block(nn.Module):
 
 
 def whole_sequence(x):
-    """A linear layer flattens batch and sequence, which needs the sequence in one piece."""
-    return x.redistribute(placements=[Shard(0), Replicate()]) if isinstance(x, DTensor) else x
+    """Gather the sequence. A linear layer flattens it with the batch, so it must not be sharded."""
+    if isinstance(x, DTensor):
+        return x.redistribute(placements=[Shard(0), Replicate()])
+    return x
 
 
 def whole_gradient(x):
-    """So does its backward pass."""
+    """Gather the sequence of the gradient, for the backward pass of a linear layer."""
     x.register_hook(whole_sequence)
     return x
 
 
 def shard(model, mesh):
     """Data parallel on the first mesh dim; tensor and sequence parallel on the second."""
-    split = {"up.weight": Shard(0), "down.weight": Shard(1), "expert.weight": Shard(0)}
+    along_tp = {"up.weight": Shard(0), "down.weight": Shard(1), "expert.weight": Shard(0)}
     for name, weight in list(model.named_parameters()):
-        weight = distribute_tensor(weight, mesh, [Replicate(), split.get(name, Replicate())])
+        weight = distribute_tensor(weight, mesh, [Replicate(), along_tp.get(name, Replicate())])
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, nn.Parameter(weight))
     return model
 
 
 def step(model, optimizer, x, target, cos, sin):
+    """Train for one step. Return the loss and the gradients, as whole tensors."""
     optimizer.zero_grad()
     loss = (model(x, cos, sin) - target).square().sum() / target.numel()
     with implicit_replication():  # in older versions of torch, topk's gradient is a plain tensor
         loss.backward()
     optimizer.step()
-    values = [loss, *(weight.grad for weight in model.parameters())]
-    return [v.detach().full_tensor() if isinstance(v, DTensor) else v.detach() for v in values]
+    values = [loss.detach(), *(weight.grad for weight in model.parameters())]
+    return [value.full_tensor() if isinstance(value, DTensor) else value for value in values]
 
 
 def make_data(mesh, dtype=torch.float32):
@@ -98,6 +101,11 @@ def make_data(mesh, dtype=torch.float32):
     return [t.to(mesh.device_type) for t in (x, target, *tables)], sharded
 
 
+def say(text):
+    if dist.get_rank() == 0:
+        print(text)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda", "npu"])
@@ -105,22 +113,20 @@ def main():
     if device != "cpu":
         module = torch.get_device_module(device)
         module.set_device(int(os.environ["LOCAL_RANK"]) % module.device_count())
-    logging.disable(logging.WARNING)  # torch remarks on the collectives that gloo lacks
+    logging.disable(logging.WARNING)  # torch warns of the collectives that gloo lacks
     dist.init_process_group(dist.Backend.default_device_backend_map[device])
     mesh = init_device_mesh(device, (2, 2), mesh_dim_names=("dp", "tp"))
-    say = print if dist.get_rank() == 0 else lambda *_: None
     torch.manual_seed(0)
     single = Block().to(device)
     sharded = shard(copy.deepcopy(single), mesh)
-    optimizers = [
-        torch.optim.SGD(model.parameters(), lr=0.5, foreach=False) for model in (single, sharded)
-    ]
+    single_optimizer = torch.optim.SGD(single.parameters(), lr=0.5, foreach=False)
+    sharded_optimizer = torch.optim.SGD(sharded.parameters(), lr=0.5, foreach=False)
     whole_data, sharded_data = make_data(mesh)
 
     say("step  loss on 4 ranks  in one process  largest gradient difference")
     for number in range(5):
-        expected = step(single, optimizers[0], *whole_data)
-        actual = step(sharded, optimizers[1], *sharded_data)
+        expected = step(single, single_optimizer, *whole_data)
+        actual = step(sharded, sharded_optimizer, *sharded_data)
         torch.testing.assert_close(actual, expected)
         gap = max((a - b).abs().max() for a, b in zip(actual[1:], expected[1:], strict=True))
         say(f"{number:4}  {actual[0]:15.6f}  {expected[0]:14.6f}  {gap:.1e}")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import nn
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     PrepareModuleInput,
@@ -38,19 +38,22 @@ class Config:
 class Norm(nn.Module):
     def __init__(self, size, config):
         super().__init__()
-        self.weight, self.epsilon = nn.Parameter(torch.ones(size)), config.epsilon
+        self.weight = nn.Parameter(torch.ones(size))
+        self.epsilon = config.epsilon
 
     def forward(self, x, residual=None):
-        """Return the norm of the sum, and the sum."""
+        """Return the norm of `x + residual`, and that sum."""
         if residual is None:
             return npu.npu_rms_norm(x, self.weight, self.epsilon)[0], x
-        return npu.npu_add_rms_norm(x, residual, self.weight, self.epsilon)[::2]
+        normed, _, total = npu.npu_add_rms_norm(x, residual, self.weight, self.epsilon)
+        return normed, total
 
 
 class Attention(nn.Module):
     def __init__(self, config):
         super().__init__()
-        self.heads, self.width = config.heads, config.hidden // config.heads
+        self.heads = config.heads
+        self.width = config.hidden // config.heads
         self.q_proj = nn.Linear(config.hidden, config.hidden, bias=False)
         self.k_proj = nn.Linear(config.hidden, config.key_heads * self.width, bias=False)
         self.v_proj = nn.Linear(config.hidden, config.key_heads * self.width, bias=False)
@@ -59,16 +62,18 @@ class Attention(nn.Module):
         self.k_norm = Norm(self.width, config) if config.experts else None
 
     def forward(self, x, *, cos, sin, causal):
-        q, k, v = (
-            p(x).view(*x.shape[:2], -1, self.width) for p in (self.q_proj, self.k_proj, self.v_proj)
-        )
+        batch, length = x.shape[:2]
+        q = self.q_proj(x).view(batch, length, -1, self.width)
+        k = self.k_proj(x).view(batch, length, -1, self.width)
+        v = self.v_proj(x).view(batch, length, -1, self.width)
         if self.q_norm:
             q, k = self.q_norm(q)[0], self.k_norm(k)[0]
         q, k = npu.npu_rotary_mul(q, cos, sin), npu.npu_rotary_mul(k, cos, sin)
-        options = {"atten_mask": causal, "sparse_mode": 2, "scale": self.width**-0.5}
-        return self.o_proj(
-            npu.npu_fusion_attention(q, k, v, self.heads, "BSND", **options)[0].flatten(2)
-        )
+        # BSND is [batch, sequence, heads, width], and sparse mode 2 is causal attention.
+        y = npu.npu_fusion_attention(
+            q, k, v, self.heads, "BSND", atten_mask=causal, sparse_mode=2, scale=self.width**-0.5
+        )[0]
+        return self.o_proj(y.flatten(2))
 
 
 class Dense(nn.Module):
@@ -83,7 +88,8 @@ class Dense(nn.Module):
         # With the inner dim sharded, each rank has its part of both halves of [gate | up]. That is
         # _StridedShard(2, split_factor=2), for which npu_swiglu sends nothing.
         weight = self.gate_up
-        if torch.__version__ < "2.13" and hasattr(weight, "placements"):  # it cannot flatten that
+        if torch.__version__ < "2.13" and isinstance(weight, DTensor):
+            # Before torch 2.13, `flatten` cannot make a strided shard, so gather the weight.
             weight = weight.redistribute(placements=[Replicate()] * weight.device_mesh.ndim)
         both = nn.functional.linear(x, weight.flatten(0, 1))
         return self.down_proj(npu.npu_swiglu(both))
@@ -92,7 +98,8 @@ class Dense(nn.Module):
 class Experts(nn.Module):
     def __init__(self, config):
         super().__init__()
-        self.config, self.mesh = config, None
+        self.config = config
+        self.mesh = None  # the ranks that hold the experts. With None, this rank holds all
         self.gate = nn.Linear(config.hidden, config.experts, bias=False)
         self.up = nn.Parameter(torch.randn(config.experts, config.hidden, 2 * config.inner) / 8)
         self.down = nn.Parameter(torch.randn(config.experts, config.inner, config.hidden) / 8)
@@ -105,12 +112,14 @@ class Experts(nn.Module):
         up, down = route.local(self.up), route.local(self.down)
         groups = {
             "group_list": route.counts,
-            "group_list_type": 1,
-            "group_type": 0,
-            "split_item": 2,
+            "group_list_type": 1,  # the list holds the groups' sizes
+            "group_type": 0,  # the rows are grouped
+            "split_item": 2,  # the result is one tensor
         }
-        rows = npu.npu_swiglu(npu.npu_grouped_matmul([rows], [up], **groups)[0])
-        return moe.combine(npu.npu_grouped_matmul([rows], [down], **groups)[0], route)
+        (rows,) = npu.npu_grouped_matmul([rows], [up], **groups)
+        rows = npu.npu_swiglu(rows)
+        (rows,) = npu.npu_grouped_matmul([rows], [down], **groups)
+        return moe.combine(rows, route)
 
 
 class Layer(nn.Module):
@@ -123,7 +132,8 @@ class Layer(nn.Module):
 
     def forward(self, x, residual, tables):
         x, residual = self.input_layernorm(x, residual=residual)
-        x, residual = self.post_attention_layernorm(self.self_attn(x, **tables), residual=residual)
+        x = self.self_attn(x, **tables)
+        x, residual = self.post_attention_layernorm(x, residual=residual)
         return self.mlp(x), residual
 
 
@@ -135,21 +145,21 @@ class Transformer(nn.Module):
         self.norm = Norm(config.hidden, config)
         self.lm_head = nn.Linear(config.hidden, config.vocabulary, bias=False)
         width = config.hidden // config.heads
-        angles = torch.outer(
-            torch.arange(2048.0), config.theta ** -(torch.arange(0, width, 2) / width)
-        )
+        frequencies = config.theta ** -(torch.arange(0, width, 2) / width)
+        angles = torch.outer(torch.arange(2048.0), frequencies)
         angles = angles.repeat(1, 2).view(1, 2048, 1, width)
         self.register_buffer("cos", angles.cos(), persistent=False)
         self.register_buffer("sin", angles.sin(), persistent=False)
-        self.register_buffer(
-            "causal", torch.ones(2048, 2048, dtype=torch.bool).triu(1), persistent=False
-        )
+        # The causal modes of `npu_fusion_attention` take a mask of this size, for any length.
+        causal = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
+        self.register_buffer("causal", causal, persistent=False)
 
     def forward(self, words, targets=None):
         """Return the logits or, given targets, the mean loss."""
         length = words.shape[1]
         tables = {"cos": self.cos[:, :length], "sin": self.sin[:, :length], "causal": self.causal}
-        x, residual = self.embed_tokens(words), None
+        x = self.embed_tokens(words)
+        residual = None
         for layer in self.layers:
             x, residual = layer(x, residual, tables)
         logits = self.lm_head(self.norm(x, residual=residual)[0])
@@ -164,8 +174,12 @@ def parallelize(model, mesh):
     by_row = RowwiseParallel(output_layouts=Shard(1), use_local_output=False)
     whole_sequence = PrepareModuleInput(input_layouts=Shard(1), desired_input_layouts=Replicate())
     for layer in model.layers:
-        plan = {"*_layernorm": SequenceParallel(), "self_attn": whole_sequence}
-        plan |= {"self_attn.[qkv]_proj": by_column, "self_attn.o_proj": by_row}
+        plan = {
+            "*_layernorm": SequenceParallel(),
+            "self_attn": whole_sequence,
+            "self_attn.[qkv]_proj": by_column,
+            "self_attn.o_proj": by_row,
+        }
         if isinstance(layer.mlp, Dense):
             plan |= {"mlp": whole_sequence, "mlp.down_proj": by_row}
             layer.mlp.gate_up = nn.Parameter(distribute_tensor(layer.mlp.gate_up, mesh, [Shard(1)]))

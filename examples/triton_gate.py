@@ -40,17 +40,23 @@ def count_cores(device: torch.device) -> int:
     if device.type == "cpu":
         return 2
     properties = triton.runtime.driver.active.utils.get_device_properties(device.index)
+    # Ascend reports the first of these, and CUDA the second.
     return properties.get("num_vectorcore") or properties["multiprocessor_count"]
 
 
 def launch(kernel, inputs: list[Tensor], results: int) -> list[Tensor]:
-    """One program for each core, as Triton-Ascend advises: a larger grid runs in rounds."""
+    """Run `kernel` on the inputs, and return its `results` outputs.
+
+    The grid has one program for each core, as Triton-Ascend advises: a larger one runs in rounds.
+    """
     x = inputs[0]
     if any(tensor.shape != x.shape for tensor in inputs):
         raise ValueError("the tensors differ in shape. Pass them with one.")
-    outputs, cores = [x.new_empty(x.shape) for _ in range(results)], count_cores(x.device)
+    inputs = [tensor.contiguous() for tensor in inputs]
+    outputs = [x.new_empty(x.shape) for _ in range(results)]
+    cores = count_cores(x.device)
     per_core = triton.cdiv(x.numel(), cores * SUB_BLOCK) * SUB_BLOCK
-    kernel[(cores,)](*(t.contiguous() for t in inputs), *outputs, x.numel(), per_core, SUB_BLOCK)
+    kernel[(cores,)](*inputs, *outputs, x.numel(), per_core, SUB_BLOCK)
     return outputs
 
 
