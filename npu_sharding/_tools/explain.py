@@ -10,7 +10,7 @@ from typing import Any
 from .._adapter import internals, registry
 from .._adapter.prepared import PreparedCall
 from .._adapter.registry_entry import RegistryEntry
-from .._notation.binding import Slot
+from .._notation.expansion import Slot
 from .._notation.rules import PlacementInfos, format_table
 from .._planning.context import ContextPlan
 from .._planning.plan import Plan, Transfer

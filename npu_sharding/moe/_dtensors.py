@@ -108,7 +108,7 @@ def guard_against_writes(result: Tensor, source: Tensor, label: Label) -> Tensor
         f"{function}: '{name}' is needed for the backward pass, and has been modified by an "
         "inplace operation since. Change a clone of it.",
     )
-    return _CheckBeforeBackward.apply(result, versions.pass_on)
+    return _CheckBeforeBackward.apply(result, versions.propagate)
 
 
 class _CheckBeforeBackward(torch.autograd.Function):
@@ -188,7 +188,7 @@ class _Redistribute(torch.autograd.Function):
         ctx.grad_target = grad_target
         ctx.label = label
         function, name = label
-        result = redistribute(tensor, target, function, name, is_announced=False)
+        result = redistribute(tensor, target, function, name, is_reported=False)
         # Autograd would take a returned input for a view, and forbid changing it in place.
         return tensor.detach() if result is tensor else result
 
@@ -197,5 +197,5 @@ class _Redistribute(torch.autograd.Function):
         function, name = ctx.label
         if grad is not None:
             name = f"the gradient of {name}"
-            grad = redistribute(grad, ctx.grad_target, function, name, is_announced=False)
+            grad = redistribute(grad, ctx.grad_target, function, name, is_reported=False)
         return grad, None, None, None

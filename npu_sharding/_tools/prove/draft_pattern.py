@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..._notation.binding import Factors
+from ..._notation.expansion import Factors
 from ..._notation.form import Form
 from ..._notation.pattern import item_name
 from ..._notation.signature import Arguments, set_item

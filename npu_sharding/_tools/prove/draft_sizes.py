@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from ..._errors import ShardingError, SpecError
-from ..._notation.binding import Factors
+from ..._notation.expansion import Factors
 from ..._notation.form import Form
 from ..._notation.pattern import ANY
 from .draft_pattern import DimRef, DraftPattern, shapes_of

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ..._errors import ShardingError, SpecError
-from ..._notation.binding import Factors
+from ..._notation.expansion import Factors
 from ..._notation.parser import parse
 from ..._notation.pattern import item_name
 from ..._notation.signature import set_item

@@ -13,9 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._notation.binding import Factors, Slot, expand_axes
 from ..._notation.checked import check_form
-from ..._notation.expansion import Slot, expand_axes
+from ..._notation.expansion import Factors, Slot, expand_axes
 from ..._notation.form import Form
 from ..._notation.pattern import ANY, Axis, Operand
 from ..._notation.signature import Arguments, get_item, set_item

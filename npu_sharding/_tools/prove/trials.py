@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from ..._adapter.meta_run import MetaRun
-from ..._notation.binding import Slot, bind
+from ..._notation.binding import bind
 from ..._notation.checked import check_form
+from ..._notation.expansion import Slot
 from ..._notation.form import Form
 from ..._notation.rules import REPLICATE, PlacementInfos, Rule, rules_of
 from ..._planning.call import GlobalCall
