@@ -5,5 +5,5 @@ import pkgutil
 
 from ._device import conditions, workarounds  # noqa: F401  (they amend the specs, so they come first)
 
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)

@@ -12,9 +12,9 @@ from torch import Tensor
 from npu_sharding import Form
 
 from ._common import floats, values, wide
-from ._grouped_matmul import split_groups
-from ._grouped_matmul_call import group_sizes
 from ._schemas import grouped_matmul_add
+from .grouped_matmul.call import group_sizes
+from .grouped_matmul.formula import split_groups
 
 
 def _requires(x: Any, weight: Any, group_list: Any, **call: Any) -> None:

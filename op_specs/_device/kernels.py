@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._grouped_matmul_call import groups_inner_dim, has_one_output, sizes_of
+from ..grouped_matmul.call import groups_inner_dim, has_one_output, sizes_of
 from .limits import refusal
 
 Call = dict[str, Any]

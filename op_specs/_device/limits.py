@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._attention_call import Window, has_compressed_alibi, lengths
+from ..attention.call import Window, has_compressed_alibi, lengths
 
 CHIPS = ("A2", "A3", "950")
 Limits = Iterator[tuple[Any, str]]

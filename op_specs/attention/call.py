@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._common import floats
+from .._common import floats
 
 Call = dict[str, Any]
 LAYOUTS = "BSH", "SBH", "BSND", "BNSD", "TND"

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from npu_sharding.library import transposable
 
-from ._common import like, wide
-from ._device.workarounds import inner_product, zero_padding_rows
-from ._grouped_matmul_call import (
+from .._common import like, wide
+from .._device.workarounds import inner_product, zero_padding_rows
+from .._schemas import grouped_matmul
+from .call import (
     Call,
     group_count,
     group_sizes,
@@ -26,7 +27,6 @@ from ._grouped_matmul_call import (
     sizes_of,
     uncovered,
 )
-from ._schemas import grouped_matmul
 
 
 def _output_shapes(call: Call) -> list[list[int]]:

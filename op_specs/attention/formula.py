@@ -12,7 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._attention_call import (
+from .._common import like, wide, wide_dtype
+from .._routing import inverse
+from .call import (
     Call,
     Shape,
     Window,
@@ -23,8 +25,6 @@ from ._attention_call import (
     score_count,
     uncovered,
 )
-from ._common import like, wide, wide_dtype
-from ._routing import inverse
 
 #: Where each layout has its batch, heads and sequence, once a packed H is split into N and D.
 _ORDERS = {

@@ -20,11 +20,11 @@ import torch
 
 from npu_sharding import Body, Form
 
-from . import _attention as maths
-from . import _attention_shards as shards
-from ._attention_call import has_compressed_alibi, requires, uncovered
-from ._attention_pieces import has_its_keys
-from ._attention_schemas import attention, attention_grad, attention_grad_v3, attention_v3
+from . import formula as maths
+from . import shards
+from .call import has_compressed_alibi, requires, uncovered
+from .pieces import has_its_keys
+from .schemas import attention, attention_grad, attention_grad_v3, attention_v3
 
 _DENSE = {
     "input_layout": {"BSND": "B S N D", "BNSD": "B N S D", "BSH": "B S (N D)", "SBH": "S B (N D)"}

@@ -16,10 +16,10 @@ from torch import Tensor
 
 from npu_sharding import Body, Form, Part
 
-from . import _grouped_matmul as maths
-from ._common import leaf, values
-from ._grouped_matmul_call import has_one_output, has_unequal_inner_dims, requires, uncovered
-from ._schemas import grouped_matmul, grouped_matmul_by_list
+from .._common import leaf, values
+from .._schemas import grouped_matmul, grouped_matmul_by_list
+from . import formula as maths
+from .call import has_one_output, has_unequal_inner_dims, requires, uncovered
 
 
 def _by_rows(op: Any, groups: str) -> list[Form]:

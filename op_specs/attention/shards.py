@@ -13,10 +13,10 @@ from torch import Tensor
 
 from npu_sharding import Part
 
-from . import _attention as maths
-from ._attention_call import Call, is_head_major, score_count
-from ._attention_pieces import Piece, pieces
-from ._common import like, wide
+from .._common import like, wide
+from . import formula as maths
+from .call import Call, is_head_major, score_count
+from .pieces import Piece, pieces
 
 _STATISTICS = "softmax_max", "softmax_sum"
 

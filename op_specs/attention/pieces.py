@@ -15,7 +15,7 @@ from torch import Tensor
 
 from npu_sharding import Part
 
-from ._attention_call import NO_LIMIT, Call, Window, documents, has_ends, padding_start
+from .call import NO_LIMIT, Call, Window, documents, has_ends, padding_start
 
 Runs = list[tuple[int, int]]
 _NO_KEYS = 0, 0

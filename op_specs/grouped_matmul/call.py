@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._common import DTYPES, floats, is_float
+from .._common import DTYPES, floats, is_float
 
 Call = dict[str, Any]
 _PLAIN = (
