@@ -17,16 +17,16 @@ DTYPES = {
 }  # fmt: skip
 
 
-def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     """The kernels work in fp32. fp64, which no NPU has, stays as it is for gradcheck."""
     return torch.promote_types(dtype, torch.float32)
 
 
-def wide(tensor: Tensor) -> Tensor:
-    return tensor.to(wide_dtype(tensor.dtype))
+def upcast(tensor: Tensor) -> Tensor:
+    return tensor.to(compute_dtype(tensor.dtype))
 
 
-def like(value: Tensor, model: Tensor) -> Tensor:
+def round_like(value: Tensor, model: Tensor) -> Tensor:
     """Round a result to `model`'s dtype. Outputs are contiguous, whatever the inputs were."""
     return value.to(model.dtype).contiguous()
 
@@ -59,11 +59,11 @@ def floats(*names: str) -> Callable[..., None]:
     return require
 
 
-def values(*shape: int) -> Tensor:
+def randn_bf16(*shape: int) -> Tensor:
     """A sample input, in the dtype that trainers use. `check` tries it in fp32 too."""
     return torch.randn(shape).bfloat16()
 
 
 def leaf(*shape: int) -> Tensor:
     """A sample input that asks for its gradient to be checked too."""
-    return values(*shape).requires_grad_()
+    return randn_bf16(*shape).requires_grad_()

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from npu_sharding import Part
 
-from ._common import floats, like, wide, wide_dtype
+from ._common import compute_dtype, floats, round_like, upcast
 from ._schemas import cross_entropy, cross_entropy_backward
 
 
@@ -45,7 +45,7 @@ class _Rows:
         target, weight = call["target"], call["weight"]
         self.part, self.smoothing, self.reduction = part, call["label_smoothing"], call["reduction"]
         self.classes = part.size("c") if part else logits.shape[1]
-        dtype = wide_dtype(logits.dtype)
+        dtype = compute_dtype(logits.dtype)
         self.all_weights = (
             logits.new_ones(self.classes, dtype=dtype) if weight is None else weight.to(dtype)
         )
@@ -57,7 +57,7 @@ class _Rows:
             torch.zeros_like(self.counts),
             0,
         )
-        runs = part.runs("c") if part else [(0, self.classes)]
+        runs = part.ranges("c") if part else [(0, self.classes)]
         for start, length in runs:
             inside = self.counts & (target >= start) & (target < start + length)
             self.column = torch.where(inside, target + (before - start), self.column)
@@ -83,11 +83,16 @@ class _Rows:
             losses = (total / weight).view(1)
         elif self.reduction == "sum":
             losses = losses.sum().view(1)
-        return like(losses, input), like(log_prob, input), input.new_empty(0), input.new_empty(0)
+        return (
+            round_like(losses, input),
+            round_like(log_prob, input),
+            input.new_empty(0),
+            input.new_empty(0),
+        )
 
 
 def forward(input: Tensor, part: Part | None = None, **call: Any) -> Any:
-    rows, x = _Rows(part, input, call), wide(input)
+    rows, x = _Rows(part, input, call), upcast(input)
     has_classes = x.shape[1] > 0
     if part:
         top = x.amax(1) if has_classes else x.new_full(x.shape[:1], -torch.inf)
@@ -113,12 +118,12 @@ def backward(grad_loss: Tensor, log_prob: Tensor, part: Part | None = None, **ca
     share = (rows.share_of(grad_loss) * rows.counts).unsqueeze(1)
     sharp = share * rows.weights.unsqueeze(1) * (1 - rows.smoothing)
     smooth = share * rows.smoothing / rows.classes
-    grad = wide(log_prob).exp().mul_(sharp + smooth * rows.all_weights.sum())
+    grad = upcast(log_prob).exp().mul_(sharp + smooth * rows.all_weights.sum())
     if rows.smoothing:
         grad = grad - smooth * rows.class_weights
     if grad.shape[1] > 0:
         grad.scatter_add_(1, rows.column.unsqueeze(1), -sharp * rows.is_here.unsqueeze(1))
-    return like(grad, grad_loss)
+    return round_like(grad, grad_loss)
 
 
 def _takes_kernel(part: Part, logits: Tensor) -> bool:
@@ -129,7 +134,7 @@ def _takes_kernel(part: Part, logits: Tensor) -> bool:
 def forward_body(part: Part, input: Tensor, **call: Any) -> Any:
     if not _takes_kernel(part, input):
         return forward(input, part, **call)
-    losses, log_prob, _, _ = cross_entropy(wide(input), **call | {"reduction": "none"})
+    losses, log_prob, _, _ = cross_entropy(upcast(input), **call | {"reduction": "none"})
     return _Rows(part, input, call).outputs(losses, log_prob, input)
 
 
@@ -137,6 +142,6 @@ def backward_body(part: Part, grad_loss: Tensor, log_prob: Tensor, **call: Any) 
     if call["label_smoothing"] or not _takes_kernel(part, log_prob):
         return backward(grad_loss, log_prob, part, **call)
     share = _Rows(part, log_prob, call).share_of(grad_loss)
-    return like(
-        cross_entropy_backward(share, wide(log_prob), **call | {"reduction": "sum"}), grad_loss
+    return round_like(
+        cross_entropy_backward(share, upcast(log_prob), **call | {"reduction": "sum"}), grad_loss
     )

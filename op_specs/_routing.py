@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._common import reals, wide
+from ._common import reals, upcast
 from ._schemas import unpermute_grad
 
 
@@ -64,7 +64,7 @@ def kept_rows_grad(rows: Tensor, grad: Tensor, sorted_indices: Tensor, probs: Te
 def add_rows(rows: Tensor, slots: Tensor, weights: Tensor | None = None) -> Tensor:
     """For each token, add up the weighted rows of its slots, in fp32."""
     count, hidden = rows.shape
-    padded = torch.cat((rows, wide(rows[:0]).new_zeros(1, hidden)))
+    padded = torch.cat((rows, upcast(rows[:0]).new_zeros(1, hidden)))
     if slots.numel() == 0 or hidden == 0:
         return padded.new_zeros(slots.shape[0], hidden)
     if weights is not None:

@@ -13,7 +13,7 @@ import torch
 
 from npu_sharding import Body, Form
 
-from . import _cross_entropy as maths
+from . import _cross_entropy as formula
 from ._common import leaf
 from ._schemas import cross_entropy, cross_entropy_backward
 
@@ -38,11 +38,15 @@ def _samples() -> list[Any]:
     ]
 
 
-_OPTIONS: dict[str, Any] = {"plain": "weight", "requires": maths.requires, "unless": maths.z_loss}
+_OPTIONS: dict[str, Any] = {
+    "plain": "weight",
+    "requires": formula.requires,
+    "unless": formula.z_loss,
+}
 cross_entropy.spec(
     _cases(
         "input: n c, target: n, weight?: ? -> loss: {}, log_prob: n c, zloss: -, lse_for_zloss: -",
-        maths.forward_body,
+        formula.forward_body,
         none="n | same c",
         sum="1 | sum n | same c",
         mean="1 | same n c",
@@ -53,12 +57,12 @@ cross_entropy.spec(
 cross_entropy.differentiate(cross_entropy_backward, grad_zloss=None, lse_for_zloss=None)
 
 # With label smoothing the device's backward kernel writes nothing.
-cross_entropy_backward.amend(lambda label_smoothing: label_smoothing != 0, kernel=maths.backward)
+cross_entropy_backward.amend(lambda label_smoothing: label_smoothing != 0, kernel=formula.backward)
 cross_entropy_backward.spec(
     _cases(
         "grad_loss: {}, log_prob: n c, target: n, weight?: ?, grad_zloss?: -, lse_for_zloss?: -"
         " -> grad(log_prob)",
-        maths.backward_body,
+        formula.backward_body,
         none="n",
         sum="*?",
         mean="*?",
@@ -67,5 +71,5 @@ cross_entropy_backward.spec(
     **_OPTIONS,
 )
 
-cross_entropy.formula(maths.forward)
-cross_entropy_backward.formula(maths.backward)
+cross_entropy.formula(formula.forward)
+cross_entropy_backward.formula(formula.backward)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from npu_sharding import Form, TensorInfo
 
-from ._common import DTYPES, leaf, values
+from ._common import DTYPES, leaf, randn_bf16
 from ._schemas import cast, cast_backward, cast_into, cast_target, inner_cast, inner_cast_backward
 
 
@@ -39,12 +39,12 @@ for _ops, _x, _samples in (
     (
         (cast, inner_cast),
         "input",
-        lambda: [(leaf(4, 5), torch.float32), (values(6) * 9, torch.int32)],
+        lambda: [(leaf(4, 5), torch.float32), (randn_bf16(6) * 9, torch.int32)],
     ),
     (
         (cast_backward, inner_cast_backward),
         "grad",
-        lambda: [(values(4, 5), torch.float32), (values(6) * 9, torch.int32)],
+        lambda: [(randn_bf16(4, 5), torch.float32), (randn_bf16(6) * 9, torch.int32)],
     ),
 ):
     for _op in _ops:
@@ -61,7 +61,7 @@ for _ops, _x, _samples in (
 cast_into.spec(
     "input: *b, src: *b -> y: *b",
     split="b",
-    samples=lambda: [(torch.zeros(4, 5, dtype=torch.int32), values(4, 5) * 9)],
+    samples=lambda: [(torch.zeros(4, 5, dtype=torch.int32), randn_bf16(4, 5) * 9)],
 )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._common import floats, leaf, wide
+from ._common import floats, leaf, upcast
 from ._schemas import (
     fast_gelu,
     fast_gelu_backward,
@@ -81,15 +81,15 @@ def _slope(x: Tensor, kind: str) -> Tensor:
 @npu_fast_gelu.formula
 @gelu.formula
 def _gelu(input: Tensor, approximate: Any = None) -> Tensor:
-    return input * _share(wide(input), _KINDS.get(approximate, "fast"))
+    return input * _share(upcast(input), _KINDS.get(approximate, "fast"))
 
 
-fast_gelu_backward.formula(lambda grad, input: grad * _slope(wide(input), "fast"))
+fast_gelu_backward.formula(lambda grad, input: grad * _slope(upcast(input), "fast"))
 
 
 @gelu_backward.formula
 def _gelu_backward(grad_output: Tensor, input: Tensor, approximate: str) -> Tensor:
-    return grad_output * _slope(wide(input), _KINDS[approximate])
+    return grad_output * _slope(upcast(input), _KINDS[approximate])
 
 
 @geglu.formula
@@ -108,6 +108,6 @@ def _geglu_grad(
     approximate: int,
     activate_left: bool,
 ) -> Tensor:
-    order, grad = -1 if activate_left else 1, wide(grad_output)
-    plain, gated = wide(input).tensor_split(2, dim)[::order]
+    order, grad = -1 if activate_left else 1, upcast(grad_output)
+    plain, gated = upcast(input).tensor_split(2, dim)[::order]
     return torch.cat((grad * gelu, grad * plain * _slope(gated, _KINDS[approximate]))[::order], dim)

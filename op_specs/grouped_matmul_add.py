@@ -11,7 +11,7 @@ from torch import Tensor
 
 from npu_sharding import Form
 
-from ._common import floats, values, wide
+from ._common import floats, randn_bf16, upcast
 from ._schemas import grouped_matmul_add
 from .grouped_matmul.call import group_sizes
 from .grouped_matmul.formula import split_groups
@@ -28,7 +28,7 @@ def _requires(x: Any, weight: Any, group_list: Any, **call: Any) -> None:
 
 
 def _samples() -> list[Any]:
-    operands = values(7, 4), values(7, 6), torch.tensor([2, 2, 7])
+    operands = randn_bf16(7, 4), randn_bf16(7, 6), torch.tensor([2, 2, 7])
     return [(torch.randn(3, 4, 6), *operands), (torch.randn(12, 6), *operands)]
 
 
@@ -49,7 +49,7 @@ grouped_matmul_add.spec(
 @grouped_matmul_add.formula
 def _add(input: Tensor, x: Tensor, weight: Tensor, group_list: Tensor, **call: Any) -> Tensor:
     sizes = group_sizes(group_list, len(x), not call.get("group_list_type"))
-    pairs = zip(split_groups(wide(x), sizes), split_groups(wide(weight), sizes), strict=True)
+    pairs = zip(split_groups(upcast(x), sizes), split_groups(upcast(weight), sizes), strict=True)
     return input.add_(torch.stack([a.T @ b for a, b in pairs]).view(input.shape))
 
 

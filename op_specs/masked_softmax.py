@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._common import floats, leaf, wide
+from ._common import floats, leaf, upcast
 from ._schemas import masked_softmax, masked_softmax_backward
 
 
@@ -33,10 +33,10 @@ masked_softmax.spec(
 
 @masked_softmax.formula
 def _forward(x: Tensor, mask: Tensor, scale: float) -> Tensor:
-    return (wide(x) * scale).masked_fill_(mask, -10000).softmax(-1)
+    return (upcast(x) * scale).masked_fill_(mask, -10000).softmax(-1)
 
 
 @masked_softmax_backward.formula
 def _backward(y_grad: Tensor, y: Tensor, mask: Tensor, scale: float) -> Tensor:
-    weighted = wide(y_grad) * y
+    weighted = upcast(y_grad) * y
     return (weighted - y * weighted.sum(-1, keepdim=True)).mul_(scale).masked_fill_(mask, 0)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from npu_sharding import TensorInfo
 
-from ._common import leaf, values
+from ._common import leaf, randn_bf16
 from ._routing import add_rows, inverse, requires, sample_routing
 from ._schemas import permute, permute_grad, permute_grad_v2
 
@@ -43,7 +43,9 @@ permute_grad.spec(
     split="h",
     linear=["grad_permuted_tokens", "tokens grad_permuted_tokens", "tokens ->"],
     requires=requires,
-    samples=lambda: [(values(6, 8), values(12, 8), torch.randint(4, (6, 2)), sample_routing(12))],
+    samples=lambda: [
+        (randn_bf16(6, 8), randn_bf16(12, 8), torch.randint(4, (6, 2)), sample_routing(12))
+    ],
 )
 permute_grad_v2.spec(
     "grad_permuted_tokens: p h, sorted_indices: *m -> grad_tokens: t h",
@@ -51,7 +53,7 @@ permute_grad_v2.spec(
     linear="grad_permuted_tokens",
     sizes={"tokens_size_0": "t"},
     requires=requires,
-    samples=lambda: [(values(12, 8), sample_routing(12), 6, torch.bfloat16, 2)],
+    samples=lambda: [(randn_bf16(12, 8), sample_routing(12), 6, torch.bfloat16, 2)],
 )
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from npu_sharding import TensorInfo
 
-from ._common import leaf, reals, wide
+from ._common import leaf, reals, upcast
 from ._schemas import (
     inner_unpermute_by_map,
     permute_by_map,
@@ -210,7 +210,7 @@ def _permute_grad(
     routing_map: Tensor,
     drop_and_pad: bool,
 ) -> Any:
-    rows, (tokens, experts) = wide(permuted_token_out_grad), routing_map.shape
+    rows, (tokens, experts) = upcast(permuted_token_out_grad), routing_map.shape
     token = _tokens_of(sorted_indices, tokens, drop_and_pad)
     if probs_grad is not None:
         expert = _experts_of(len(rows), routing_map, experts, drop_and_pad, rows)
@@ -227,7 +227,10 @@ def _unpermute(
     routing_map: Any,
     drop_and_pad: bool,
 ) -> Any:
-    rows, token = wide(permuted_tokens), _tokens_of(sorted_indices, restore_shape[0], drop_and_pad)
+    rows, token = (
+        upcast(permuted_tokens),
+        _tokens_of(sorted_indices, restore_shape[0], drop_and_pad),
+    )
     if probs is not None:
         probs = probs[
             token, _experts_of(len(rows), routing_map, probs.shape[1], drop_and_pad, rows)
@@ -251,7 +254,7 @@ def _unpermute_grad(
 ) -> Any:
     indices = permuted_token_id[_inverse(out_index)] if drop_and_pad else out_index
     token = _tokens_of(indices, len(unpermuted_tokens_grad), drop_and_pad)
-    spread = wide(unpermuted_tokens_grad)[token]
+    spread = upcast(unpermuted_tokens_grad)[token]
     if probs is None:
         return spread, None
     at = token, _experts_of(len(token), call["routing_map"], probs.shape[1], drop_and_pad, spread)

@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from npu_sharding import Body, Form, Part, TensorInfo
 
-from ._common import leaf, values, wide
+from ._common import leaf, randn_bf16, upcast
 from ._device.limits import strict_chips
 from ._routing import add_rows, inverse, kept_rows_grad, requires, sample_routing
 from ._schemas import inner_unpermute, unpermute, unpermute_grad, unpermute_grad_v2
@@ -54,8 +54,8 @@ def _row_count(call: dict[str, Any]) -> int:
 
 def _grad_samples() -> list[Any]:
     return [
-        (values(12, 8), values(6, 8), sample_routing(12), values(6, 2)),
-        (values(7, 3), values(7, 3), sample_routing(7), None),
+        (randn_bf16(12, 8), randn_bf16(6, 8), sample_routing(12), randn_bf16(6, 2)),
+        (randn_bf16(7, 3), randn_bf16(7, 3), sample_routing(7), None),
     ]
 
 
@@ -144,7 +144,7 @@ def _grad(grad_unpermuted_tokens: Tensor, sorted_indices: Tensor, probs: Any, **
     if probs is None:
         grad_rows, grad_probs = grad.index_select(0, slot), None
     else:
-        spread = wide(grad).index_select(0, slot // max(probs.shape[1], 1))
+        spread = upcast(grad).index_select(0, slot // max(probs.shape[1], 1))
         dots = (spread * call["permuted_tokens"][: len(slot)]).sum(1)
         grad_probs = dots.new_zeros(probs.numel()).index_copy_(0, slot, dots).view(probs.shape)
         grad_rows = spread.mul_(probs.flatten()[slot].unsqueeze(1))

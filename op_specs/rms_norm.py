@@ -17,7 +17,7 @@ from torch import Tensor
 from npu_sharding import Body, Form, Part
 from npu_sharding.library import add
 
-from ._common import floats, leaf, like, wide
+from ._common import floats, leaf, round_like, upcast
 from ._schemas import add_rms_norm, gemma_rms_norm, rms_norm, rms_norm_backward
 
 
@@ -27,13 +27,13 @@ def _row_mean(values: Tensor, gamma: Tensor, part: Part | None) -> Tensor:
 
 
 def _norm(part: Part | None = None, *, input: Tensor, gamma: Tensor, epsilon: float) -> Any:
-    x = wide(input)
+    x = upcast(input)
     rstd = torch.rsqrt(_row_mean(x * x, gamma, part) + epsilon)
-    return like((x * rstd).mul_(gamma), input), rstd
+    return round_like((x * rstd).mul_(gamma), input), rstd
 
 
 def _gemma_norm(part: Part | None = None, *, input: Tensor, gamma: Tensor, epsilon: float) -> Any:
-    return _norm(part, input=input, gamma=1 + wide(gamma), epsilon=epsilon)
+    return _norm(part, input=input, gamma=1 + upcast(gamma), epsilon=epsilon)
 
 
 def _add_norm(
@@ -47,9 +47,9 @@ def _backward(
     part: Part | None = None, *, dy: Tensor, input: Tensor, gamma: Tensor, rstd: Tensor
 ) -> Any:
     rstd = rstd.reshape(*input.shape[: -gamma.ndim], *[1] * gamma.ndim)
-    normed, scaled = input * wide(rstd), wide(dy) * gamma
+    normed, scaled = input * upcast(rstd), upcast(dy) * gamma
     dx = (scaled - normed * _row_mean(scaled * normed, gamma, part)).mul_(rstd)
-    return like(dx, input), (dy * normed).sum_to_size(gamma.shape)
+    return round_like(dx, input), (dy * normed).sum_to_size(gamma.shape)
 
 
 def _requires(gamma: Any, **call: Any) -> None:
@@ -125,7 +125,7 @@ def _gradients(dy: Tensor, x: Tensor, gamma: Tensor, rstd: Tensor) -> Any:
 
 @gemma_rms_norm.missing_derivative
 def _gemma_derivative(grad_y: Tensor, input: Tensor, gamma: Tensor, rstd: Tensor) -> Any:
-    dx, dgamma = _gradients(grad_y, input, add([wide(gamma)], 1.0), rstd)
+    dx, dgamma = _gradients(grad_y, input, add([upcast(gamma)], 1.0), rstd)
     return {"input": dx, "gamma": dgamma}
 
 

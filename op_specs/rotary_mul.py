@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._common import floats, leaf, wide
+from ._common import floats, leaf, upcast
 from ._schemas import rotary_mul, rotary_mul_backward
 
 #: The modes, each with the number that must divide the last dim.
@@ -90,16 +90,16 @@ def _turn(x: Tensor, mode: str) -> Tensor:
 
 @rotary_mul.formula
 def _forward(input: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str, rotate: Any = None) -> Tensor:
-    cos, sin = wide(r1.to(input.dtype)), wide(r2.to(input.dtype))
-    x = _reorder(wide(input), rotary_mode) if rotate is None else wide(input)
-    turned = _turn(x, rotary_mode) if rotate is None else x @ wide(rotate)
+    cos, sin = upcast(r1.to(input.dtype)), upcast(r2.to(input.dtype))
+    x = _reorder(upcast(input), rotary_mode) if rotate is None else upcast(input)
+    turned = _turn(x, rotary_mode) if rotate is None else x @ upcast(rotate)
     return turned.mul_(sin).addcmul_(x, cos)
 
 
 @rotary_mul_backward.formula
 def _backward(grad: Tensor, input: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str) -> Any:
-    g, cos, sin = (wide(t.to(input.dtype)) for t in (grad, r1, r2))
-    x = _reorder(wide(input), rotary_mode)
+    g, cos, sin = (upcast(t.to(input.dtype)) for t in (grad, r1, r2))
+    x = _reorder(upcast(input), rotary_mode)
     dx = _reorder(g * cos - _turn(g * sin, rotary_mode), rotary_mode, undo=True)
     return dx, (g * x).sum_to_size(r1.shape), (g * _turn(x, rotary_mode)).sum_to_size(r2.shape)
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._common import floats, leaf, wide
+from ._common import floats, leaf, upcast
 from ._schemas import swiglu, swiglu_backward
 
 swiglu.spec(
@@ -22,13 +22,13 @@ swiglu.spec(
 
 @swiglu.formula
 def _forward(input: Tensor, dim: int) -> Tensor:
-    a, b = wide(input).tensor_split(2, dim)
+    a, b = upcast(input).tensor_split(2, dim)
     return F.silu(a).mul_(b)
 
 
 @swiglu_backward.formula
 def _backward(grad_output: Tensor, input: Tensor, dim: int) -> Tensor:
-    a, b = wide(input).tensor_split(2, dim)
+    a, b = upcast(input).tensor_split(2, dim)
     s = a.sigmoid()
     gs = grad_output * s
     return torch.cat((gs * b * (1 + a * (1 - s)), gs * a), dim)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._common import like, wide, wide_dtype
+from .._common import compute_dtype, round_like, upcast
 from .._routing import inverse
 from .call import (
     Call,
@@ -40,13 +40,13 @@ def _to_heads(tensor: Tensor, layout: str, heads: int) -> Tensor:
     """Return [batch, heads, sequence, width] in fp32. TND becomes a batch of one."""
     tensor = tensor.unsqueeze(0) if layout == "TND" else tensor
     tensor = tensor.unflatten(2, (heads, -1)) if "H" in layout else tensor
-    return wide(tensor.permute(*_ORDERS[layout], 3))
+    return upcast(tensor.permute(*_ORDERS[layout], 3))
 
 
 def _from_heads(tensor: Tensor, layout: str, model: Tensor) -> Tensor:
     tensor = tensor.movedim((0, 1, 2), _ORDERS[layout])
     tensor = tensor.flatten(2) if "H" in layout else tensor
-    return like(tensor.squeeze(0) if layout == "TND" else tensor, model)
+    return round_like(tensor.squeeze(0) if layout == "TND" else tensor, model)
 
 
 def _head_major_rows(statistics: Tensor, call: Call) -> Tensor:
@@ -135,7 +135,7 @@ def _dropout_state(is_v3: bool, query: Tensor, count: int) -> Any:
 def _before_any_key(call: Call, shape: Shape) -> tuple[Tensor, Tensor, Tensor]:
     """Return y and the two statistics of queries that have seen only the sink, if there is one."""
     query, sink = call["query"], call.get("sink")
-    rows, dtype = (shape.batch, shape.heads, shape.queries), wide_dtype(query.dtype)
+    rows, dtype = (shape.batch, shape.heads, shape.queries), compute_dtype(query.dtype)
     y = query.new_zeros(*rows, shape.value_width, dtype=dtype)
     logit = y.new_full((*rows, 1), -torch.inf)
     if sink is not None:
@@ -201,7 +201,7 @@ def backward(**call: Any) -> Any:
         dq[:, :, i], dk[:, :, j] = dscores @ k[:, :, j], dscores.mT @ q[:, :, i]
         dv[:, :, j] = weights.mT @ dy[:, :, i]
         if pse is not None:
-            dpse = like(dscores.sum_to_size(pse.shape), pse)
+            dpse = round_like(dscores.sum_to_size(pse.shape), pse)
         if sink is not None:
             of_sink = (sink.view(-1, 1, 1) - largest[:, :, i]).exp() / total[:, :, i]
             dsink -= (of_sink * mean[:, :, i]).sum((0, 2, 3))
@@ -214,7 +214,7 @@ def forward_fake(is_v3: bool, **call: Any) -> Any:
     shape, q = Shape.of(call), call["query"]
     width = shape.value_width * (shape.heads if "H" in shape.layout else 1)
     rows = q.shape[:2] if shape.layout == "TND" else (shape.batch, shape.heads, shape.queries)
-    statistics = [q.new_empty(*rows, 8, dtype=wide_dtype(q.dtype)) for _ in range(2)]
+    statistics = [q.new_empty(*rows, 8, dtype=compute_dtype(q.dtype)) for _ in range(2)]
     return (
         q.new_empty(*q.shape[:-1], width),
         *statistics,
@@ -225,7 +225,7 @@ def forward_fake(is_v3: bool, **call: Any) -> Any:
 
 def backward_fake(**call: Any) -> Any:
     shape, q, pse = Shape.of(call), call["query"], call["pse"]
-    dsink = q.new_empty(0 if call["sink"] is None else shape.heads, dtype=wide_dtype(q.dtype))
+    dsink = q.new_empty(0 if call["sink"] is None else shape.heads, dtype=compute_dtype(q.dtype))
     return (
         *(
             None if x is None else x.new_empty(x.shape)

@@ -142,7 +142,7 @@ def _dense_pieces(part: Part, local: Call) -> Iterator[Piece]:
         yield Piece((0, rows), (0, keys), {} if mask is None else {"sparse_mode": 1})
         return
     at = 0
-    for start, length in part.runs("s"):
+    for start, length in part.ranges("s"):
         for piece in _cut(local, start, start + length, queries, keys):
             own = at + piece.rows[0] - start, piece.rows[1]
             if piece.has_keys and not _has_template(local):
@@ -152,8 +152,8 @@ def _dense_pieces(part: Part, local: Call) -> Iterator[Piece]:
 
 
 def _packed_pieces(part: Part, whole: Call, local: Call) -> Iterator[Piece]:
-    key_runs, at = part.runs("t"), 0
-    for start, length in part.runs("s"):
+    key_runs, at = part.ranges("t"), 0
+    for start, length in part.ranges("s"):
         for group in _groups(_documents(whole, start, length), key_runs):
             first = group[0]
             first_key = _position(key_runs, first.keys) or 0

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from npu_sharding import Part
 
-from .._common import like, wide
-from . import formula as maths
+from .._common import round_like, upcast
+from . import formula
 from .call import Call, is_head_major, score_count
 from .pieces import Piece, pieces
 
@@ -60,20 +60,20 @@ def _must_exchange(part: Part, local: Call) -> bool:
 def _heads(part: Part, local: Call) -> Tensor:
     def indices(dim: str) -> Tensor:
         return torch.cat(
-            [torch.arange(a, a + n, device=local["query"].device) for a, n in part.runs(dim)]
+            [torch.arange(a, a + n, device=local["query"].device) for a, n in part.ranges(dim)]
         )
 
     return (indices("n").unsqueeze(1) * part.size("g") + indices("g")).flatten()
 
 
 def _own_rows(part: Part, statistics: Tensor) -> Tensor:
-    return _joined([statistics.narrow(0, *run) for run in part.runs("s")], 0)
+    return _joined([statistics.narrow(0, *run) for run in part.ranges("s")], 0)
 
 
 def _all_rows(part: Part, statistics: Tensor) -> Tensor:
     """Return every rank's rows of [rows, heads, 2], the two statistics side by side."""
     spread = statistics.new_zeros(part.size("s"), *statistics.shape[1:])
-    runs = part.runs("s")
+    runs = part.ranges("s")
     for run, rows in zip(runs, statistics.split([length for _, length in runs]), strict=True):
         spread.narrow(0, *run).copy_(rows)
     return part.all_reduce(spread, "s")
@@ -106,7 +106,7 @@ def _forward_piece(op: Any, whole: Call, local: Call, piece: Piece, call: Call) 
         return op(**call) if is_v3 else with_global_count(op, whole, **call)
     is_traced = type(call["query"]) is not Tensor
     count = 0 if is_v3 or is_traced else score_count(whole)
-    y, *others = maths.forward_without_keys(is_v3, call, count)
+    y, *others = formula.forward_without_keys(is_v3, call, count)
     return _as_if_from(local, y), *others
 
 
@@ -122,7 +122,7 @@ def forward(op: Any, part: Part, whole: Call, **local: Any) -> Any:
     if _must_exchange(part, local):
         own = _joined(
             [
-                maths.by_token(_pair(a, b), call)
+                formula.by_token(_pair(a, b), call)
                 for a, b, call in zip(largests, totals, calls, strict=True)
             ],
             0,
@@ -131,7 +131,7 @@ def forward(op: Any, part: Part, whole: Call, **local: Any) -> Any:
             1, _heads(part, local), own
         )
         every = _all_rows(part, part.all_reduce(part.all_reduce(wider, "n"), "g"))
-        statistics = _unpair(_own_rows(part, maths.by_head(every, whole)))
+        statistics = _unpair(_own_rows(part, formula.by_head(every, whole)))
     else:
         statistics = [_joined(largests, row_axis), _joined(totals, row_axis)]
     return _joined(ys, axis), *statistics, *(values[0] for values in rest)
@@ -140,19 +140,19 @@ def forward(op: Any, part: Part, whole: Call, **local: Any) -> Any:
 def with_pse_gradient(op: Any, **local: Any) -> Any:
     """The device allocates the gradient of `pse`, and never writes it."""
     dq, dk, dv, _, dsink = op(**local)
-    return dq, dk, dv, maths.backward(**local)[3], dsink
+    return dq, dk, dv, formula.backward(**local)[3], dsink
 
 
 def backward(op: Any, part: Part, whole: Call, **local: Any) -> Any:
     if exchanges := _must_exchange(part, local):
-        every = maths.by_token(
+        every = formula.by_token(
             _all_rows(part, _pair(*(local[name] for name in _STATISTICS))), whole
         )
         own = _own_rows(part, every).index_select(1, _heads(part, local))
         local |= zip(_STATISTICS, _unpair(own), strict=True)
     axis, pse = _axes(local)[0], local["pse"]
     learns_pse = pse is not None and whole["pse"].requires_grad
-    dk, dv = (wide(local[name][:0]).new_zeros(local[name].shape) for name in ("key", "value"))
+    dk, dv = (upcast(local[name][:0]).new_zeros(local[name].shape) for name in ("key", "value"))
     dpse = None if pse is None else dk.new_zeros(pse.shape)
     dqs, dsink = [], dk.new_zeros(0 if local.get("sink") is None else local["head_num"])
     for piece in pieces(part, whole, local):
@@ -161,7 +161,7 @@ def backward(op: Any, part: Part, whole: Call, **local: Any) -> Any:
             dqs.append(_as_if_from(local, torch.zeros_like(call["query"])))
             continue
         if exchanges:
-            call |= {name: maths.by_head(call[name], call) for name in _STATISTICS}
+            call |= {name: formula.by_head(call[name], call) for name in _STATISTICS}
         dq, own_dk, own_dv, own_dpse, own_dsink = (
             with_pse_gradient(op, **call) if learns_pse else op(**call)
         )
@@ -173,5 +173,5 @@ def backward(op: Any, part: Part, whole: Call, **local: Any) -> Any:
         if learns_pse and dpse is not None:
             _cut_bias(dpse, piece).add_(own_dpse)
     key = local["key"]
-    dpse = None if dpse is None else like(dpse, pse)
-    return _joined(dqs, axis), like(dk, key), like(dv, key), dpse, dsink
+    dpse = None if dpse is None else round_like(dpse, pse)
+    return _joined(dqs, axis), round_like(dk, key), round_like(dv, key), dpse, dsink

@@ -20,8 +20,7 @@ import torch
 
 from npu_sharding import Body, Form
 
-from . import formula as maths
-from . import shards
+from . import formula, shards
 from .call import has_compressed_alibi, requires, uncovered
 from .pieces import has_its_keys
 from .schemas import attention, attention_grad, attention_grad_v3, attention_v3
@@ -126,7 +125,7 @@ for _forward, _backward, _is_v3 in (
         reads=_reads,
         **_OPTIONS,
     )
-    _forward.reference(partial(maths.forward, _is_v3))
-    _forward.fake(partial(maths.forward_fake, _is_v3))
-    _backward.reference(maths.backward)
-    _backward.fake(maths.backward_fake)
+    _forward.reference(partial(formula.forward, _is_v3))
+    _forward.fake(partial(formula.forward_fake, _is_v3))
+    _backward.reference(formula.backward)
+    _backward.fake(formula.backward_fake)

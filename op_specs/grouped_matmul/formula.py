@@ -13,7 +13,7 @@ from torch import Tensor
 
 from npu_sharding.library import transposable
 
-from .._common import like, wide
+from .._common import round_like, upcast
 from .._device.workarounds import inner_product, zero_padding_rows
 from .._schemas import grouped_matmul
 from .call import (
@@ -77,7 +77,7 @@ def reference(**call: Any) -> list[Tensor]:
     pairs = zip(rows, _each(weight, 2), strict=True)
     if call["bias"]:
         terms = zip(pairs, _each(call["bias"], 1), strict=True)
-        products = [like(wide(a) @ wide(b) + bias, a) for (a, b), bias in terms]
+        products = [round_like(upcast(a) @ upcast(b) + bias, a) for (a, b), bias in terms]
     else:
         products = [a @ b for a, b in pairs]
     return [_joined(products, shapes[0][0])] if has_one_output(call) else products
@@ -139,7 +139,7 @@ def _group_by_group(
         grad = a.new_zeros(*a.shape[:-1], w.shape[1]) if grad is None else grad
         dx.append(grad @ w.mT)
         dweight.append(a.flatten(0, -2).mT @ grad.flatten(0, -2))
-        dbias.append(wide(grad).flatten(0, -2).sum(0))
+        dbias.append(upcast(grad).flatten(0, -2).sum(0))
     return {
         "x": dx if rows is x else [_joined(dx, x[0].shape[0])],
         "weight": dweight if weight[0].ndim == 2 else [torch.stack(dweight)],

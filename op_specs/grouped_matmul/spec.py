@@ -16,9 +16,9 @@ from torch import Tensor
 
 from npu_sharding import Body, Form, Part
 
-from .._common import leaf, values
+from .._common import leaf, randn_bf16
 from .._schemas import grouped_matmul, grouped_matmul_by_list
-from . import formula as maths
+from . import formula
 from .call import has_one_output, has_unequal_inner_dims, requires, uncovered
 
 
@@ -49,8 +49,8 @@ def _samples() -> list[Any]:
 
 
 def _list_samples() -> list[Any]:
-    weights = [values(4, 6), values(4, 6)]
-    return [{"x": [values(7, 4)], "weight": weights, "group_list": [2, 7], "split_item": 2}]
+    weights = [randn_bf16(4, 6), randn_bf16(4, 6)]
+    return [{"x": [randn_bf16(7, 4)], "weight": weights, "group_list": [2, 7], "split_item": 2}]
 
 
 def _unless(**call: Any) -> Any:
@@ -76,6 +76,6 @@ grouped_matmul.spec(
 grouped_matmul_by_list.spec(_by_rows(grouped_matmul_by_list, ""), samples=_list_samples, **_OPTIONS)
 
 for _op in (grouped_matmul, grouped_matmul_by_list):
-    _op.reference(maths.reference)
-    _op.fake(maths.fake)
-    _op.missing_derivative(maths.derivative)
+    _op.reference(formula.reference)
+    _op.fake(formula.fake)
+    _op.missing_derivative(formula.derivative)
