@@ -19,8 +19,17 @@ import torch.utils.checkpoint
 from ._adapter import hooks, internals, ops, plan_cache, registry
 from ._errors import ShardingError
 from ._planning.plan import Plan
-from .op_specs._device.kernels import run_strictly
-from .op_specs._device.limits import CHIPS, broken_limit, missing_feature, refusal, strict_chips
+from .op_specs._chips import (
+    CHIPS,
+    broken_limit,
+    limits_of,
+    missing_feature,
+    refusal,
+    run_strictly,
+    strict_chips,
+)
+
+__all__ = ["CHIPS", "limits_of", "reason_to_skip", "stand_in", "strict_wrappers", "wrapped_kernels"]
 
 #: Runs an op, given its reference and its arguments by name.
 Wrapper = Callable[[Callable[..., Any], dict[str, Any]], Any]

@@ -1,4 +1,4 @@
-"""What permute and unpermute share.
+"""What the pages of MoE permute and unpermute share.
 
 Slot t * K + k is token t's k-th expert, and `sorted_indices[slot]` is its row. A slot whose row
 is past the last one was dropped.
@@ -7,72 +7,98 @@ is past the last one was dropped.
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ._common import reals, upcast
-from ._schemas import unpermute_grad
+from ._chips import Limit
+from ._common import TensorLike, require_reals, upcast
 
 
-def requires(padded_mode: bool, **call: Any) -> None:
-    """What the patterns of these ops cannot say."""
+def require_valid_routing(
+    padded_mode: bool,
+    indices: TensorLike | None = None,
+    sorted_indices: TensorLike | None = None,
+    probs: TensorLike | None = None,
+    permuted_tokens: TensorLike | None = None,
+    grad_permuted_tokens: TensorLike | None = None,
+    grad_unpermuted_tokens: TensorLike | None = None,
+    tokens_size_0: int | None = None,
+    num_topK: int | None = None,
+) -> None:
+    """The indices are integers, one for each token's each expert, and `padded_mode` is False."""
     if padded_mode:
         raise ValueError("the device's kernel rejects 'padded_mode'=True. Pass False.")
-    reals("grad_permuted_tokens", "permuted_tokens", "grad_unpermuted_tokens", "probs")(**call)
-    ids, slots = call.get("indices"), call.get("sorted_indices")
-    if ids is not None and (ids.dtype not in (torch.int32, torch.int64) or ids.ndim > 2):
+    require_reals(
+        grad_permuted_tokens=grad_permuted_tokens,
+        permuted_tokens=permuted_tokens,
+        grad_unpermuted_tokens=grad_unpermuted_tokens,
+        probs=probs,
+    )
+    if indices is not None and (
+        indices.dtype not in (torch.int32, torch.int64) or indices.ndim > 2
+    ):
         raise ValueError(
-            f"'indices' is {ids.dtype} {list(ids.shape)}. Pass int32 or int64 [T, K] or [T]."
+            f"'indices' is {indices.dtype} {list(indices.shape)}. "
+            "Pass int32 or int64 [T, K] or [T]."
         )
-    if slots is not None and slots.dtype != torch.int32:
+    if sorted_indices is None:
+        return
+    if sorted_indices.dtype != torch.int32:
         raise ValueError("'sorted_indices' must be int32. Pass the one that permute returned.")
-    sizes = (call["tokens_size_0"], call["num_topK"]) if "num_topK" in call else None
-    for given in (ids, call.get("probs")):
-        sizes = sizes if given is None else given.shape
-    if slots is not None and sizes is not None and math.prod(sizes) != slots.numel():
+
+    if probs is not None:
+        _require_slot_count(sorted_indices, probs.shape)
+        if permuted_tokens is None:
+            raise ValueError("the gradient of 'probs' needs 'permuted_tokens'. Pass it.")
+    elif indices is not None:
+        _require_slot_count(sorted_indices, indices.shape)
+    elif tokens_size_0 is not None and num_topK is not None:
+        _require_slot_count(sorted_indices, (tokens_size_0, num_topK))
+
+
+def _require_slot_count(sorted_indices: TensorLike, sizes: tuple[int, ...]) -> None:
+    if math.prod(sizes) != sorted_indices.numel():
         raise ValueError(
-            f"'sorted_indices' has {slots.numel()} slots, but the other arguments say "
+            f"'sorted_indices' has {sorted_indices.numel()} slots, but the other arguments say "
             f"{list(sizes)}. Pass [tokens, top-k] with as many."
         )
-    if call.get("probs") is not None and call["permuted_tokens"] is None:
-        raise ValueError("the gradient of 'probs' needs 'permuted_tokens'. Pass it.")
 
 
-def inverse(permutation: Tensor) -> Tensor:
-    """In int32: the device scatters int64 values on its slow AI CPU."""
-    positions = torch.arange(permutation.shape[0], dtype=torch.int32, device=permutation.device)
-    return torch.empty_like(positions).scatter_(0, permutation.long(), positions)
-
-
-def kept_rows_grad(rows: Tensor, grad: Tensor, sorted_indices: Tensor, probs: Tensor) -> Any:
-    """Unpermute's gradients, by a call that has no dropped slot: Ascend 950 refuses those.
-
-    Each kept row becomes a token of its own, with one expert.
-    """
-    slot = inverse(sorted_indices)[: rows.shape[0]]
-    identity = torch.arange(rows.shape[0], dtype=torch.int32, device=rows.device)
-    weights = probs.flatten().index_select(0, slot).unsqueeze(1)
-    grad_rows, grad_weights = unpermute_grad(
-        rows, grad.index_select(0, slot // probs.shape[1]), identity, weights
-    )
-    grad_probs = probs.new_zeros(probs.numel()).index_copy(0, slot.long(), grad_weights.flatten())
-    return grad_rows, grad_probs.view(probs.shape)
+def sample_routing(slots: int) -> Tensor:
+    return torch.randperm(slots, dtype=torch.int32)
 
 
 def add_rows(rows: Tensor, slots: Tensor, weights: Tensor | None = None) -> Tensor:
     """For each token, add up the weighted rows of its slots, in fp32."""
     count, hidden = rows.shape
+    # Dropped slots point at one more row, of zeros. Its dtype promotes the others to fp32.
     padded = torch.cat((rows, upcast(rows[:0]).new_zeros(1, hidden)))
     if slots.numel() == 0 or hidden == 0:
         return padded.new_zeros(slots.shape[0], hidden)
     if weights is not None:
         weights = weights.to(padded.dtype)
         slots = slots.masked_fill(weights == 0, count)  # so a NaN in such a row does not spread
-    bags = slots.clamp(max=count)
-    return torch.nn.functional.embedding_bag(bags, padded, mode="sum", per_sample_weights=weights)
+    return F.embedding_bag(slots.clamp(max=count), padded, mode="sum", per_sample_weights=weights)
 
 
-def sample_routing(slots: int) -> Tensor:
-    return torch.randperm(slots, dtype=torch.int32)
+def _has_small_top_k(
+    indices: TensorLike | None = None, probs: TensorLike | None = None, num_topK: int = 1
+) -> bool:
+    by_token = probs if indices is None else indices
+    top_k = num_topK if by_token is None else math.prod(by_token.shape[1:])
+    return top_k <= 512
+
+
+#: Each of these ops tells its top-k by at most one of three arguments.
+TOP_K_LIMIT = Limit("a top-k of at most 512", _has_small_top_k)
+
+
+def slot_limit(name: str) -> Limit:
+    """`name` is the tensor that has one element for each slot."""
+
+    def is_kept(**call: TensorLike) -> bool:
+        return math.prod(call[name].shape) < 2**24 - 1
+
+    return Limit("fewer than 16777215 pairs of token and expert", is_kept)

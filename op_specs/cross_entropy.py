@@ -2,34 +2,133 @@
 
 Rows `n` split freely, except that a mean divides by the weights of all ranks' rows: a body adds
 those up. Classes `c` split through a body that exchanges a few numbers for each row, and never
-the logits. `weight` is small, and stays whole. The formula is in `_cross_entropy.py`.
+the logits. `weight` is small, and stays whole. The z-loss is not covered.
 """
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from npu_sharding import Body, Form
+from npu_sharding import Body, Form, Part
+from npu_sharding.library import declare
 
-from . import _cross_entropy as formula
-from ._common import leaf
-from ._schemas import cross_entropy, cross_entropy_backward
+from ._chips import A2_AND_A3, Limit, float_dtypes, limits, not_empty, strict_kernel, unwritten
+from ._common import (
+    Call,
+    Samples,
+    TensorLike,
+    compute_dtype,
+    leaf,
+    require_floats,
+    round_like,
+    upcast,
+)
+
+cross_entropy = declare(
+    "npu_cross_entropy_loss(Tensor input, Tensor target, Tensor? weight=None, str reduction='mean',"
+    " int ignore_index=-100, float label_smoothing=0.0, float lse_square_scale_for_zloss=0.0,"
+    " bool return_zloss=False) -> (Tensor, Tensor, Tensor, Tensor)",
+    "loss log_prob zloss lse_for_zloss",
+)
+cross_entropy_backward = declare(
+    "npu_cross_entropy_loss_backward(Tensor grad_loss, Tensor log_prob, Tensor target,"
+    " Tensor? weight=None, Tensor? grad_zloss=None, Tensor? lse_for_zloss=None,"
+    " str reduction='mean', int ignore_index=-100, float label_smoothing=0.0,"
+    " float lse_square_scale_for_zloss=0.0) -> Tensor",
+    "grad_input",
+    grad_input="grad_loss",
+)
+
+_Outputs = tuple[Tensor, Tensor, Tensor, Tensor]
+
+# The specs
 
 
-def _cases(pattern: str, body: Any, none: str, sum: str, mean: str) -> list[Form]:
-    def by(split: str) -> Body:
-        return Body(body, split=split, strided=True, empty=True)
+def _require_loss_arguments(
+    logits: TensorLike,
+    target: TensorLike,
+    weight: TensorLike | None,
+    reduction: str,
+    grad_loss: TensorLike | None = None,
+) -> None:
+    if reduction not in ("none", "sum", "mean"):
+        raise ValueError(f"'reduction' is '{reduction}'. Choose from: none, sum, mean.")
+    if target.dtype != torch.int64:
+        raise ValueError(f"'target' is {target.dtype}. Cast it to int64.")
+    classes = tuple(logits.shape[-1:])
+    if classes == (0,):
+        raise ValueError("the last dim of the logits is empty. Pass at least one class.")
+    if grad_loss is not None and reduction != "none" and grad_loss.numel() != 1:
+        raise ValueError(
+            f"'grad_loss' is {list(grad_loss.shape)}. Pass one value for a '{reduction}'."
+        )
+    if weight is not None and tuple(weight.shape) != classes:
+        raise ValueError(f"'weight' is {list(weight.shape)}. Pass one for each class.")
 
-    return [
-        Form(pattern.format(none), when={"reduction": "none"}, split="n", body=by("c")),
-        Form(pattern.format(sum), when={"reduction": "sum"}, split="n", body=by("c")),
-        Form(pattern.format(mean), when={"reduction": "mean"}, body=by("c n")),
-    ]
+
+def _require_valid_call(
+    input: TensorLike, target: TensorLike, weight: TensorLike | None, reduction: str
+) -> None:
+    """The logits are floats, the targets int64, and `weight` has one value for each class."""
+    require_floats(input=input, weight=weight)
+    _require_loss_arguments(input, target, weight, reduction)
 
 
-def _samples() -> list[Any]:
+def _require_valid_backward(
+    grad_loss: TensorLike,
+    log_prob: TensorLike,
+    target: TensorLike,
+    weight: TensorLike | None,
+    reduction: str,
+) -> None:
+    """The arguments are valid for the forward op, and a sum or a mean has one `grad_loss`."""
+    require_floats(log_prob=log_prob, grad_loss=grad_loss, weight=weight)
+    _require_loss_arguments(log_prob, target, weight, reduction, grad_loss)
+
+
+def _has_z_loss(lse_square_scale_for_zloss: float, return_zloss: bool = False) -> str | None:
+    """The call asks for the z-loss."""
+    return "z-loss" if lse_square_scale_for_zloss or return_zloss else None
+
+
+def _can_use_kernel(part: Part, logits: Tensor) -> bool:
+    """Whole rows can go through the fused kernel, which refuses an empty shard."""
+    return not part.splits("c") and logits.shape[0] > 0
+
+
+def _loss_of_shard(part: Part, input: Tensor, **call: Any) -> _Outputs:
+    """All-reduce a few numbers for each row over the classes, and a mean's sums over the rows."""
+    if not _can_use_kernel(part, input):
+        return _forward(input, part, **call)
+    losses, log_prob, _, _ = cross_entropy(upcast(input), **call | {"reduction": "none"})
+    return _Targets(part, input, call).outputs(losses, log_prob, input)
+
+
+def _gradient_of_shard(part: Part, grad_loss: Tensor, log_prob: Tensor, **call: Any) -> Tensor:
+    """Differentiate a rank's rows and classes. Only a mean all-reduces, for its total weight."""
+    if call["label_smoothing"] or not _can_use_kernel(part, log_prob):
+        return _backward(grad_loss, log_prob, part, **call)
+    grad_rows = _Targets(part, log_prob, call).row_gradients(grad_loss)
+    grad = cross_entropy_backward(grad_rows, upcast(log_prob), **call | {"reduction": "sum"})
+    return round_like(grad, grad_loss)
+
+
+def _has_label_smoothing(label_smoothing: float) -> bool:
+    """`label_smoothing` is not 0."""
+    return label_smoothing != 0
+
+
+def _gradient_by_formula(**call: Any) -> Tensor:
+    """Use torch's own ops: with label smoothing, the kernel of A2 and A3 writes nothing."""
+    return _backward(**call)
+
+
+def _samples() -> Samples:
     target = torch.tensor([3, -100, 0, 6, -100, 2])
     return [
         (leaf(6, 7), target, None, "mean"),
@@ -38,38 +137,200 @@ def _samples() -> list[Any]:
     ]
 
 
-_OPTIONS: dict[str, Any] = {
-    "plain": "weight",
-    "requires": formula.requires,
-    "unless": formula.z_loss,
-}
 cross_entropy.spec(
-    _cases(
-        "input: n c, target: n, weight?: ? -> loss: {}, log_prob: n c, zloss: -, lse_for_zloss: -",
-        formula.forward_body,
-        none="n | same c",
-        sum="1 | sum n | same c",
-        mean="1 | same n c",
-    ),
+    [
+        Form(
+            """input: n c, target: n, weight?: ?
+            -> loss: n | same c, log_prob: n c, zloss: -, lse_for_zloss: -""",
+            when={"reduction": "none"},
+            split="n",
+            body=Body(_loss_of_shard, split="c", strided=True, empty=True),
+        ),
+        Form(
+            """input: n c, target: n, weight?: ?
+            -> loss: 1 | sum n | same c, log_prob: n c, zloss: -, lse_for_zloss: -""",
+            when={"reduction": "sum"},
+            split="n",
+            body=Body(_loss_of_shard, split="c", strided=True, empty=True),
+        ),
+        Form(
+            """input: n c, target: n, weight?: ?
+            -> loss: 1 | same n c, log_prob: n c, zloss: -, lse_for_zloss: -""",
+            when={"reduction": "mean"},
+            body=Body(_loss_of_shard, split="c n", strided=True, empty=True),
+        ),
+    ],
+    plain="weight",
+    requires=_require_valid_call,
+    unless=_has_z_loss,
     samples=_samples,
-    **_OPTIONS,
 )
+
+# The derivative comes before the backward op's spec, which gets its samples from it.
 cross_entropy.differentiate(cross_entropy_backward, grad_zloss=None, lse_for_zloss=None)
 
-# With label smoothing the device's backward kernel writes nothing.
-cross_entropy_backward.amend(lambda label_smoothing: label_smoothing != 0, kernel=formula.backward)
+cross_entropy_backward.amend(_has_label_smoothing, kernel=_gradient_by_formula)
 cross_entropy_backward.spec(
-    _cases(
-        "grad_loss: {}, log_prob: n c, target: n, weight?: ?, grad_zloss?: -, lse_for_zloss?: -"
-        " -> grad(log_prob)",
-        formula.backward_body,
-        none="n",
-        sum="*?",
-        mean="*?",
-    ),
+    [
+        Form(
+            """grad_loss: n, log_prob: n c, target: n, weight?: ?, grad_zloss?: -,
+            lse_for_zloss?: - -> grad(log_prob)""",
+            when={"reduction": "none"},
+            split="n",
+            body=Body(_gradient_of_shard, split="c", strided=True, empty=True),
+        ),
+        Form(
+            """grad_loss: *?, log_prob: n c, target: n, weight?: ?, grad_zloss?: -,
+            lse_for_zloss?: - -> grad(log_prob)""",
+            when={"reduction": "sum"},
+            split="n",
+            body=Body(_gradient_of_shard, split="c", strided=True, empty=True),
+        ),
+        Form(
+            """grad_loss: *?, log_prob: n c, target: n, weight?: ?, grad_zloss?: -,
+            lse_for_zloss?: - -> grad(log_prob)""",
+            when={"reduction": "mean"},
+            body=Body(_gradient_of_shard, split="c n", strided=True, empty=True),
+        ),
+    ],
     linear="grad_loss",
-    **_OPTIONS,
+    plain="weight",
+    requires=_require_valid_backward,
+    unless=_has_z_loss,
 )
 
-cross_entropy.formula(formula.forward)
-cross_entropy_backward.formula(formula.backward)
+# The formulas, for one rank's rows and classes, or for all of them if `part` is None.
+# Everything between the inputs and the results is in fp32, as on the device: a row's loss, or the
+# gradient of that loss, need not fit 16 bits.
+
+
+class _Targets:
+    """The targets and the weights of the rows and classes at hand.
+
+    Attributes:
+        is_counted: for each row, whether its target is not `ignore_index`.
+        row_weights: the weight of each row's target, or 0 if the row is ignored.
+        is_local: whether the row counts, and its target is among this rank's classes.
+        local_column: where the target then is in the local logits.
+        all_weights: the weights of all ranks' classes.
+        local_weights: the weights of this rank's classes.
+    """
+
+    def __init__(self, part: Part | None, logits: Tensor, call: Call) -> None:
+        target, weight = call["target"], call["weight"]
+        self.part = part
+        self.smoothing = call["label_smoothing"]
+        self.reduction = call["reduction"]
+        self.classes = part.size("c") if part else logits.shape[1]
+
+        dtype = compute_dtype(logits.dtype)
+        if weight is None:
+            self.all_weights = logits.new_ones(self.classes, dtype=dtype)
+        else:
+            self.all_weights = weight.to(dtype)
+        self.is_counted = target != call["ignore_index"]
+        target_weights = self.all_weights.index_select(0, target * self.is_counted)
+        self.row_weights = target_weights * self.is_counted
+
+        self.local_column = torch.zeros_like(target)
+        self.is_local = torch.zeros_like(self.is_counted)
+        ranges = part.ranges("c") if part else [(0, self.classes)]
+        local_start = 0
+        for start, length in ranges:
+            inside = self.is_counted & (target >= start) & (target < start + length)
+            column = target + (local_start - start)
+            self.local_column = torch.where(inside, column, self.local_column)
+            self.is_local = self.is_local | inside
+            local_start += length
+        self.local_weights = torch.cat(
+            [self.all_weights.narrow(0, start, length) for start, length in ranges or [(0, 0)]]
+        )
+
+    def all_reduce(self, values: Tensor, dim: str, op: str = "sum") -> Tensor:
+        return self.part.all_reduce(values, dim, op) if self.part else values
+
+    def row_gradients(self, grad_loss: Tensor) -> Tensor:
+        """Return the gradient of each row's loss."""
+        grad = grad_loss.flatten().to(self.all_weights.dtype)
+        if self.reduction != "mean":
+            return grad
+        total_weight = self.all_reduce(self.row_weights.sum().view(1), "n")
+        return torch.where(total_weight == 0, 0, grad / total_weight)
+
+    def outputs(self, losses: Tensor, log_prob: Tensor, input: Tensor) -> _Outputs:
+        """Reduce the rows' losses, and round the results. The z-loss's two outputs are empty."""
+        if self.reduction == "mean":
+            sums = torch.stack((losses.sum(), self.row_weights.sum()))
+            total_loss, total_weight = self.all_reduce(sums, "n")
+            losses = (total_loss / total_weight).view(1)
+        elif self.reduction == "sum":
+            losses = losses.sum().view(1)
+        loss, log_prob = round_like(losses, input), round_like(log_prob, input)
+        return loss, log_prob, input.new_empty(0), input.new_empty(0)
+
+
+@cross_entropy.formula
+def _forward(input: Tensor, part: Part | None = None, **call: object) -> _Outputs:
+    targets, x = _Targets(part, input, call), upcast(input)
+    has_classes = x.shape[1] > 0
+    # log_prob = shifted - log(exp_sum), where exp_sum adds up exp(shifted) over all classes.
+    if part:
+        largest = x.amax(1) if has_classes else x.new_full(x.shape[:1], -torch.inf)
+        shifted = x - targets.all_reduce(largest, "c", "max").unsqueeze(1)
+        exp_sum = shifted.exp().sum(1)
+    else:
+        shifted = x.log_softmax(1)
+        exp_sum = x.new_ones(len(x))
+    if has_classes:
+        at_target = shifted.gather(1, targets.local_column.unsqueeze(1)).squeeze(1)
+    else:
+        at_target = exp_sum  # any values will do, since no target is local
+
+    terms = [exp_sum, torch.where(targets.is_local, at_target, 0)]
+    if targets.smoothing:
+        terms.append(shifted @ targets.local_weights)
+    sums = targets.all_reduce(torch.stack(terms), "c").unbind()
+    log_sum, at_target = sums[0].log(), sums[1]
+
+    losses = (log_sum - at_target) * targets.row_weights
+    if targets.smoothing:
+        uniform_losses = (log_sum * targets.all_weights.sum() - sums[2]) / targets.classes
+        losses = losses * (1 - targets.smoothing) + uniform_losses * targets.smoothing
+    log_prob = shifted - log_sum.unsqueeze(1) if part else shifted
+    return targets.outputs(torch.where(targets.is_counted, losses, 0), log_prob, input)
+
+
+@cross_entropy_backward.formula
+def _backward(
+    grad_loss: Tensor, log_prob: Tensor, part: Part | None = None, **call: object
+) -> Tensor:
+    targets = _Targets(part, log_prob, call)
+    grad_rows = (targets.row_gradients(grad_loss) * targets.is_counted).unsqueeze(1)
+    for_target = grad_rows * targets.row_weights.unsqueeze(1) * (1 - targets.smoothing)
+    for_each_class = grad_rows * targets.smoothing / targets.classes
+    grad = upcast(log_prob).exp().mul_(for_target + for_each_class * targets.all_weights.sum())
+    if targets.smoothing:
+        grad = grad - for_each_class * targets.local_weights
+    if grad.shape[1] > 0:
+        columns, is_local = targets.local_column.unsqueeze(1), targets.is_local.unsqueeze(1)
+        grad.scatter_add_(1, columns, -for_target * is_local)
+    return round_like(grad, grad_loss)
+
+
+# The chips
+
+limits(
+    [cross_entropy, cross_entropy_backward],
+    float_dtypes("input", "log_prob"),
+    not_empty("input", "log_prob"),
+    Limit("at most 200000 rows", lambda target: math.prod(target.shape) <= 200000),
+    Limit("an fp32 weight", lambda weight: weight is None or weight.dtype == torch.float32),
+)
+
+
+@strict_kernel(cross_entropy_backward, chips=A2_AND_A3)
+def _write_nothing_with_label_smoothing(
+    reference: Callable[[], Tensor], label_smoothing: float
+) -> Tensor:
+    grad = reference()
+    return unwritten(grad) if label_smoothing else grad

@@ -1,57 +1,102 @@
 """Grouped matmul that accumulates in place: input[g] += x[rows of g].T @ weight[rows of g].
 
 Trainers add up the experts' weight gradients with it. The columns `m` and `n` split freely. The
-rows `k` stay whole, since `group_list` holds global positions along them.
+rows `k` and the groups `g` stay whole, since `group_list` holds global positions along the rows.
 """
-
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from npu_sharding import Form
+from npu_sharding.library import declare
 
-from ._common import floats, randn_bf16, upcast
-from ._schemas import grouped_matmul_add
+from ._chips import A2_AND_A3, Limit, limits
+from ._common import Samples, TensorLike, randn_bf16, require_floats, upcast
 from .grouped_matmul.call import group_sizes
 from .grouped_matmul.formula import split_groups
 
+grouped_matmul_add = declare(
+    "npu_grouped_matmul_add_(Tensor(a!) input, Tensor x, Tensor weight, Tensor group_list, *,"
+    " bool transpose_x=True, bool transpose_weight=False, int group_type=2,"
+    " int? group_list_type=0) -> Tensor(a!)",
+    "y",
+)
 
-def _requires(x: Any, weight: Any, group_list: Any, **call: Any) -> None:
-    floats("input", "x")(x=x, **call)
+# The spec
+
+
+def _require_valid_call(
+    input: TensorLike,
+    x: TensorLike,
+    weight: TensorLike,
+    group_list: TensorLike,
+    transpose_x: bool,
+    transpose_weight: bool,
+    group_type: int,
+) -> None:
+    """The operands are floats of one dtype, the groups int64, and the layout is the default."""
+    require_floats(input=input, x=x)
     if x.dtype != weight.dtype or group_list.dtype != torch.int64:
         raise ValueError("'x' and 'weight' must have one dtype, and 'group_list' int64. Cast them.")
     if group_list.numel() == 0:
         raise ValueError("'group_list' is empty. Pass at least one group.")
-    if (call["transpose_x"], call["transpose_weight"], call["group_type"]) != (True, False, 2):
+    if (transpose_x, transpose_weight, group_type) != (True, False, 2):
         raise ValueError("leave 'transpose_x', 'transpose_weight' and 'group_type' as they are.")
 
 
-def _samples() -> list[Any]:
+def _has_group_dim(input: TensorLike) -> bool:
+    """`input` is 3-D, with a dim of its own for the groups."""
+    return input.ndim == 3
+
+
+def _samples() -> Samples:
     operands = randn_bf16(7, 4), randn_bf16(7, 6), torch.tensor([2, 2, 7])
     return [(torch.randn(3, 4, 6), *operands), (torch.randn(12, 6), *operands)]
 
 
-_OPERANDS = "x: k m, weight: k n, group_list: g"
 grouped_matmul_add.spec(
     [
-        Form(f"input: g m n, {_OPERANDS} -> y: g m n", when=lambda input: input.ndim == 3),
-        Form(f"input: (g m) n, {_OPERANDS} -> y: (g m) n"),
+        Form("input: g m n, x: k m, weight: k n, group_list: g -> y: g m n", when=_has_group_dim),
+        Form("input: (g m) n, x: k m, weight: k n, group_list: g -> y: (g m) n"),
     ],
     split="m n",
     linear=["input x", "input weight"],
     plain="group_list",
-    requires=_requires,
+    requires=_require_valid_call,
     samples=_samples,
 )
 
+# The formula
+
 
 @grouped_matmul_add.formula
-def _add(input: Tensor, x: Tensor, weight: Tensor, group_list: Tensor, **call: Any) -> Tensor:
-    sizes = group_sizes(group_list, len(x), not call.get("group_list_type"))
+def _add(
+    input: Tensor, x: Tensor, weight: Tensor, group_list: Tensor, group_list_type: int | None = 0
+) -> Tensor:
+    sizes = group_sizes(group_list, len(x), are_ends=not group_list_type)
     pairs = zip(split_groups(upcast(x), sizes), split_groups(upcast(weight), sizes), strict=True)
     return input.add_(torch.stack([a.T @ b for a, b in pairs]).view(input.shape))
 
 
-grouped_matmul_add.fake(lambda input: input)
+@grouped_matmul_add.fake
+def _add_fake(input: Tensor) -> Tensor:
+    return input
+
+
 grouped_matmul_add.no_derivative()
+
+# The chips
+
+limits(
+    grouped_matmul_add,
+    Limit(
+        "'x' and 'weight' in fp16 or bf16",
+        lambda x, weight: {x.dtype, weight.dtype} <= {torch.float16, torch.bfloat16},
+    ),
+    Limit("an fp32 input", lambda input: input.dtype == torch.float32),
+    Limit(
+        "cumulative ends only: it would ignore group_list_type",
+        lambda group_list_type=0: not group_list_type,
+        A2_AND_A3,
+    ),
+)

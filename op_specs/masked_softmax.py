@@ -1,34 +1,57 @@
 """Scaled masked softmax over the last dim: y = softmax(-10000 where masked, else scale * x).
 
 Rows are independent, so every leading dim `b` splits, and the mask is replicated along those that
-it broadcasts. The last dim stays whole.
+it broadcasts. The last dim stays whole, since the softmax adds it up.
 """
-
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._common import floats, leaf, upcast
-from ._schemas import masked_softmax, masked_softmax_backward
+from npu_sharding.library import declare
+
+from ._chips import Limit, float_dtypes, limits, not_empty, shard_keeps_limits
+from ._common import Call, TensorLike, leaf, require_floats, upcast
+
+masked_softmax = declare(
+    "npu_scaled_masked_softmax(Tensor x, Tensor mask, Scalar scale=1, bool fixed_triu_mask=False)"
+    " -> Tensor",
+    "y",
+)
+masked_softmax_backward = declare(
+    "npu_scaled_masked_softmax_backward(Tensor y_grad, Tensor y, Tensor mask, Scalar scale,"
+    " bool fixed_triu_mask) -> Tensor",
+    "dx",
+)
+
+# The spec
 
 
-def _requires(mask: Any, fixed_triu_mask: bool, **call: Any) -> None:
-    floats("x", "y", "y_grad")(**call)
+def _require_valid_call(mask: TensorLike, fixed_triu_mask: bool, **others: TensorLike) -> None:
+    """The scores are floats, the mask is bool, and `fixed_triu_mask` is False."""
+    require_floats(x=others.get("x"), y=others.get("y"), y_grad=others.get("y_grad"))
     if mask.dtype != torch.bool:
         raise ValueError(f"'mask' is {mask.dtype}. Pass a bool tensor that is True where hidden.")
     if fixed_triu_mask:
         raise ValueError("the device refuses 'fixed_triu_mask'=True. Pass the mask itself.")
 
 
+def _chips_take_shard(whole: Call, **shard: object) -> bool:
+    """Each chip that takes the whole call takes the shard, whose rows must come in 32s."""
+    op = masked_softmax if "x" in shard else masked_softmax_backward
+    return shard_keeps_limits(op, whole, shard)
+
+
 masked_softmax.spec(
     "x: *b t, mask: *#b #t -> y: *b t",
     split="b",
     plain="mask",
-    requires=_requires,
     backward=masked_softmax_backward,
+    requires=_require_valid_call,
+    where=_chips_take_shard,
     samples=lambda: [(leaf(2, 2, 64, 64), torch.rand(2, 1, 64, 64) < 0.3, 0.5)],
 )
+
+# The formulas
 
 
 @masked_softmax.formula
@@ -40,3 +63,25 @@ def _forward(x: Tensor, mask: Tensor, scale: float) -> Tensor:
 def _backward(y_grad: Tensor, y: Tensor, mask: Tensor, scale: float) -> Tensor:
     weighted = upcast(y_grad) * y
     return (weighted - y * weighted.sum(-1, keepdim=True)).mul_(scale).masked_fill_(mask, 0)
+
+
+# The chips
+
+
+def _has_aligned_last_dims(x: TensorLike) -> bool:
+    return x.ndim > 1 and all(size % 32 == 0 and size <= 4096 for size in x.shape[-2:])
+
+
+_ALIGNED = "two last dims that are multiples of 32, up to 4096"
+limits(
+    masked_softmax,
+    float_dtypes("x"),
+    not_empty("x"),
+    Limit(_ALIGNED, _has_aligned_last_dims),
+)
+limits(
+    masked_softmax_backward,
+    float_dtypes("y"),
+    not_empty("y"),
+    Limit(_ALIGNED, lambda y: _has_aligned_last_dims(y)),
+)

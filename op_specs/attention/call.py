@@ -1,4 +1,4 @@
-"""What an attention call's shapes and scalars say: its heads, its documents, and its window.
+"""What an attention call's shapes and scalars say, and which calls are valid.
 
 `call` holds the op's arguments by name, with tensors or with `TensorInfo`. Nothing here reads a
 tensor's values, except the ends of the packed documents, which are on the host.
@@ -12,19 +12,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._common import floats
+from .._common import Call, TensorLike, require_floats
 
-Call = dict[str, Any]
 LAYOUTS = "BSH", "SBH", "BSND", "BNSD", "TND"
 #: The default of `pre_tockens` and `next_tockens`, and the largest value that the device takes.
 NO_LIMIT = 2**31 - 1
+ALIBI_ROWS = 1024
+#: For the packed queries and keys, the argument that has their documents' ends.
 _ENDS = {"query": "actual_seq_qlen", "key": "actual_seq_kvlen"}
-_TEMPLATES = (2048, 2048), (1, 1, 2048, 2048)
-_ALIBI_ROWS = 1024
+#: The causal modes take a mask of one of these shapes, a template, whatever the call's lengths.
+_TEMPLATE_SHAPES = (2048, 2048), (1, 1, 2048, 2048)
 
 
-class Shape(NamedTuple):
-    """TND counts as a batch of one."""
+class Sizes(NamedTuple):
+    """A call's sizes, whatever its layout. TND counts as a batch of one."""
 
     layout: str
     batch: int
@@ -35,20 +36,14 @@ class Shape(NamedTuple):
     value_width: int
 
     @classmethod
-    def of(cls, call: Call) -> Shape:
+    def of(cls, call: Call) -> Sizes:
         query, key, value, heads = call["query"], call["key"], call["value"], call["head_num"]
         layout = call["input_layout"].upper()
         if layout not in LAYOUTS:
             raise ValueError(f"'input_layout' is '{layout}'. Choose from: {', '.join(LAYOUTS)}.")
         if any(t.ndim != len(layout) or t.dtype != query.dtype for t in (query, key, value)):
             raise ValueError(f"'query', 'key' and 'value' must be {layout} tensors of one dtype.")
-        at = layout.find("N")
-        if at < 0:
-            fits = heads > 0 and query.shape[2] > 0 and query.shape[2] % heads == 0
-            fits = fits and key.shape[2] % (query.shape[2] // heads) == 0
-            key_heads = key.shape[2] // (query.shape[2] // heads) if fits else 0
-        else:
-            key_heads = key.shape[at] if query.shape[at] == heads else 0
+        key_heads = _key_heads(query, key, heads, layout)
         if heads < 1 or key_heads == 0 or heads % key_heads != 0:
             raise ValueError(
                 f"'head_num' is {heads}, with 'query' {list(query.shape)} and 'key' "
@@ -56,9 +51,25 @@ class Shape(NamedTuple):
                 "the key heads."
             )
         batch = 1 if layout == "TND" else query.shape[layout.index("B")]
-        axis = 0 if layout == "TND" else layout.index("S")
-        width = value.shape[-1] // (key_heads if at < 0 else 1)
-        return cls(layout, batch, heads, int(key_heads), query.shape[axis], key.shape[axis], width)
+        dim = sequence_dim(layout)
+        value_width = value.shape[-1] // key_heads if "H" in layout else value.shape[-1]
+        queries, keys = query.shape[dim], key.shape[dim]
+        return cls(layout, batch, heads, int(key_heads), queries, keys, value_width)
+
+
+def sequence_dim(layout: str) -> int:
+    return 0 if layout == "TND" else layout.index("S")
+
+
+def _key_heads(query: TensorLike, key: TensorLike, heads: int, layout: str) -> int:
+    """Return 0 if the shapes do not fit this number of query heads."""
+    if "N" in layout:
+        dim = layout.index("N")
+        return key.shape[dim] if query.shape[dim] == heads else 0
+    if heads <= 0 or query.shape[2] == 0 or query.shape[2] % heads != 0:
+        return 0
+    width = query.shape[2] // heads
+    return key.shape[2] // width if key.shape[2] % width == 0 else 0
 
 
 class Window(NamedTuple):
@@ -71,10 +82,12 @@ class Window(NamedTuple):
     def of(cls, call: Call, queries: int, keys: int) -> Window:
         """Without a mask the device sees all keys, whatever the mode."""
         mode = 1 if call.get("atten_mask") is None else call["sparse_mode"]
-        shift = keys - queries if mode in (3, 4) else 0
+        shift = keys - queries if mode in (3, 4) else 0  # these count from the bottom right
         if mode in (0, 4):
             return cls(call["pre_tockens"] - shift, call["next_tockens"] + shift)
-        return cls(NO_LIMIT, shift if mode in (2, 3) else NO_LIMIT)
+        if mode in (2, 3):
+            return cls(NO_LIMIT, shift)
+        return cls(NO_LIMIT, NO_LIMIT)
 
     def rows_with_keys(self, queries: int, keys: int) -> tuple[int, int]:
         """Return the start and the stop of the queries whose window holds a key."""
@@ -84,35 +97,43 @@ class Window(NamedTuple):
         return start, stop
 
 
-def has_ends(call: Call) -> bool:
-    """Whether the ends can be read. The v3 ops take tensors, which have no values while traced."""
-    given = [call.get(name) for name in _ENDS.values()]
-    is_real = [
-        type(x) is Tensor and not x.is_meta if isinstance(x, Tensor) else hasattr(x, "tolist")
-        for x in given
-    ]
-    return all(real or not hasattr(x, "shape") for x, real in zip(given, is_real, strict=True))
+def can_read_ends(call: Call) -> bool:
+    """The v3 ops take the documents' ends as tensors, which have no values while traced."""
+    return all(_is_readable(call.get(name)) for name in _ENDS.values())
 
 
-def _listed(call: Call, name: str) -> list[int]:
-    given: Any = call.get(name)
-    return list(given.tolist() if hasattr(given, "tolist") else given or ())
+def _is_readable(ends: object) -> bool:
+    if isinstance(ends, Tensor):
+        return type(ends) is Tensor and not ends.is_meta
+    if hasattr(ends, "shape"):  # a `TensorInfo`, to which `reads=` may have added the values
+        return hasattr(ends, "tolist")
+    return True
+
+
+def _given_ends(call: Call, name: str) -> list[int]:
+    given = call.get(name)
+    if given is None:
+        return []
+    return list(given.tolist() if hasattr(given, "tolist") else given)
 
 
 def _ends(call: Call, name: str) -> list[int]:
-    """The device lets a list of ends be filled up with zeros."""
-    ends = _listed(call, name)
+    """Return the ends without the zeros that the device lets a list be filled up with."""
+    ends = _given_ends(call, name)
     while len(ends) > 1 and ends[-1] == 0:
         ends.pop()
     return ends
 
 
+def _ranges(call: Call, name: str) -> list[range]:
+    return [range(start, stop) for start, stop in pairwise([0, *_ends(call, name)])]
+
+
 def documents(call: Call) -> list[tuple[range, range]]:
     """Return the queries and the keys of each packed document. Padding rows may follow them."""
-    queries, keys = (
-        [range(*edges) for edges in pairwise([0, *_ends(call, name)])] for name in _ENDS.values()
-    )
-    return [(q, k) for q, k in zip_longest(queries, keys, fillvalue=range(0)) if q]
+    query_ranges, key_ranges = _ranges(call, "actual_seq_qlen"), _ranges(call, "actual_seq_kvlen")
+    pairs = zip_longest(query_ranges, key_ranges, fillvalue=range(0))
+    return [(queries, keys) for queries, keys in pairs if queries]
 
 
 def padding_start(call: Call) -> int:
@@ -120,16 +141,32 @@ def padding_start(call: Call) -> int:
     return _ends(call, "actual_seq_qlen")[-1]
 
 
-def lengths(call: Call) -> list[tuple[int, int]]:
-    """Return the numbers of queries and keys of each document, or of a dense call's sequence."""
-    if (axis := call["input_layout"].upper().find("S")) >= 0:
-        return [(call["query"].shape[axis], call["key"].shape[axis])]
-    return [(len(q), len(k)) for q, k in documents(call)] if has_ends(call) else []
+def sequence_lengths(call: Call) -> list[tuple[int, int]]:
+    """Return the numbers of queries and keys of each document, or of a dense call's sequence.
+
+    The list is empty if the documents' ends cannot be read.
+    """
+    layout = call["input_layout"].upper()
+    if "S" in layout:
+        dim = layout.index("S")
+        return [(call["query"].shape[dim], call["key"].shape[dim])]
+    if not can_read_ends(call):
+        return []
+    return [(len(queries), len(keys)) for queries, keys in documents(call)]
+
+
+def longest_sequence(call: Call) -> tuple[int, int] | None:
+    """Return the most queries and the most keys that any sequence has, if that is known."""
+    lengths = sequence_lengths(call)
+    if not lengths:
+        return None
+    return max(queries for queries, _ in lengths), max(keys for _, keys in lengths)
 
 
 def score_count(call: Call) -> int:
-    shape = Shape.of(call)
-    return int(shape.batch * shape.heads * sum(q * k for q, k in lengths(call)))
+    sizes = Sizes.of(call)
+    for_each_head = sum(queries * keys for queries, keys in sequence_lengths(call))
+    return int(sizes.batch * sizes.heads * for_each_head)
 
 
 def is_head_major(call: Call) -> bool:
@@ -137,45 +174,55 @@ def is_head_major(call: Call) -> bool:
     return bool(call["input_layout"].upper() == "TND" and call.get("softmax_layout") != "TND")
 
 
-def has_compressed_alibi(**call: Any) -> bool:
-    """For more than 1024 queries, `pse` may hold just the last 1024 rows of an ALiBi bias."""
-    pse, layout = call.get("pse"), call["input_layout"].upper()
+def has_compressed_alibi(query: TensorLike, pse: TensorLike | None, input_layout: str) -> bool:
+    """There are over 1024 queries, and `pse` holds just the last 1024 rows of an ALiBi bias."""
+    layout = input_layout.upper()
     if pse is None or pse.ndim != 4 or "S" not in layout:
         return False
-    return bool(pse.shape[2] == _ALIBI_ROWS < call["query"].shape[layout.index("S")])
+    return bool(pse.shape[2] == ALIBI_ROWS < query.shape[layout.index("S")])
 
 
-def uncovered(**call: Any) -> str | None:
-    """Name the feature of a call that neither the spec nor the reference covers."""
-    shape = Shape.of(call)
-    features = {
-        "dropout": call["keep_prob"] != 1 or call.get("dropout_mask") is not None,
-        "padding_mask": call.get("padding_mask") is not None,
-        "prefix": bool(call.get("prefix")),
-        "sparse_mode above 4": call["sparse_mode"] > 4,
-        "pse with TND": call.get("pse") is not None and shape.layout == "TND",
-        "compressed ALiBi": has_compressed_alibi(**call),
-    }
-    return next((name for name, used in features.items() if used), None)
+def uncovered_feature(**call: Any) -> str | None:
+    """It has dropout, a prefix, a padding mask, a mode above 4, compressed ALiBi or pse in TND."""
+    layout = Sizes.of(call).layout
+    if call["keep_prob"] != 1 or call.get("dropout_mask") is not None:
+        return "dropout"
+    if call.get("padding_mask") is not None:
+        return "padding_mask"
+    if call.get("prefix"):
+        return "prefix"
+    if call["sparse_mode"] > 4:
+        return "sparse_mode above 4"
+    if call["pse"] is not None and layout == "TND":
+        return "pse with TND"
+    if has_compressed_alibi(call["query"], call["pse"], layout):
+        return "compressed ALiBi"
+    return None
 
 
-def requires(**call: Any) -> None:
-    """Raise ValueError for a call that the device would refuse too. The patterns say the rest."""
-    floats("query", "pse", "sink", "softmax_max", "softmax_sum")(**call)
-    shape = Shape.of(call)
+def require_valid_call(**call: Any) -> None:
+    """The tensors are floats, and the heads, the mode, the mask and the documents' ends fit."""
+    require_floats(
+        query=call["query"],
+        pse=call["pse"],
+        sink=call.get("sink"),
+        softmax_max=call.get("softmax_max"),
+        softmax_sum=call.get("softmax_sum"),
+    )
+    sizes = Sizes.of(call)
     if not 0 <= call["sparse_mode"] <= 8:
         raise ValueError(f"'sparse_mode' is {call['sparse_mode']}. Choose from 0 to 8.")
     if not 0 < call["keep_prob"] <= 1:
         raise ValueError(f"'keep_prob' is {call['keep_prob']}. Pass a value above 0, up to 1.")
-    if shape.layout == "TND":
+    if sizes.layout == "TND":
         _require_ends(call)
     if call.get("atten_mask") is not None and call["sparse_mode"] <= 4:
-        _require_mask(call, shape)
+        _require_mask(call, sizes)
     if "dy" in call:
-        _require_saved(call, shape)
+        _require_saved(call, sizes)
 
 
-def _require_saved(call: Call, shape: Shape) -> None:
+def _require_saved(call: Call, sizes: Sizes) -> None:
     if any(call[name] is None for name in ("softmax_max", "softmax_sum", "attention_in")):
         raise ValueError(
             "pass 'softmax_max', 'softmax_sum' and 'attention_in' from the forward op."
@@ -183,52 +230,54 @@ def _require_saved(call: Call, shape: Shape) -> None:
     for name in ("dy", "attention_in"):
         if call[name].dtype != call["query"].dtype:
             raise ValueError(f"'{name}' is {call[name].dtype}. Give it the dtype of 'query'.")
-    if shape.layout == "TND":  # the pattern leaves the heads of head-major statistics open
+    if sizes.layout == "TND":  # the pattern leaves the heads of head-major statistics open
         for name in ("softmax_max", "softmax_sum"):
-            if tuple(call[name].shape) != (shape.queries, shape.heads, 8):
+            if tuple(call[name].shape) != (sizes.queries, sizes.heads, 8):
                 raise ValueError(f"'{name}' is {list(call[name].shape)}. Pass the forward op's.")
 
 
 def _require_ends(call: Call) -> None:
     for name in _ENDS.values():
-        given: Any = call.get(name)
-        if hasattr(given, "shape") and (
-            given.ndim != 1 or given.dtype not in (torch.int32, torch.int64)
-        ):
+        given = call.get(name)
+        if given is None or not hasattr(given, "shape"):
+            continue
+        if given.ndim != 1 or given.dtype not in (torch.int32, torch.int64):
             raise ValueError(f"'{name}' is {given.dtype} {list(given.shape)}. Pass 1-D integers.")
-    if not has_ends(call):
+    if not can_read_ends(call):
         return
-    is_padded, is_closed = [], []
+
+    counts, have_padding = [], []
     for tensor, name in _ENDS.items():
         ends, rows = _ends(call, name), call[tensor].shape[0]
-        if not ends or [0, *ends] != sorted([0, *ends]) or not min(rows, 1) <= ends[-1] <= rows:
+        is_ascending = [0, *ends] == sorted([0, *ends])
+        if not ends or not is_ascending or not min(rows, 1) <= ends[-1] <= rows:
             raise ValueError(
                 f"'{name}' is {ends}. Pass the cumulative end of each sequence in '{tensor}'."
             )
-        is_padded.append(ends[-1] < rows)
-        is_closed.append(_listed(call, name)[-1] == 0)
-    queries, keys = (_listed(call, name) for name in _ENDS.values())
-    stripped = {len(_ends(call, name)) for name in _ENDS.values()}
-    if len(queries) != len(keys) and len(stripped) > 1:
+        counts.append(len(ends))
+        have_padding.append(ends[-1] < rows)
+
+    queries, keys = _given_ends(call, "actual_seq_qlen"), _given_ends(call, "actual_seq_kvlen")
+    if len(queries) != len(keys) and counts[0] != counts[1]:
         raise ValueError(
             f"'actual_seq_qlen' is {queries} and 'actual_seq_kvlen' {keys}. Pass as many ends."
         )
-    if all(is_padded) and not all(is_closed):
+    if all(have_padding) and (queries[-1] != 0 or keys[-1] != 0):
         raise ValueError(
             f"'actual_seq_qlen' is {queries} and 'actual_seq_kvlen' {keys}, but more rows follow. "
             "Pass the cumulative end of each sequence, and close both lists with a 0 for padding."
         )
 
 
-def _require_mask(call: Call, shape: Shape) -> None:
+def _require_mask(call: Call, sizes: Sizes) -> None:
     mask, mode = call["atten_mask"], call["sparse_mode"]
     problem = f"'atten_mask' is {list(mask.shape)}."
     if mode >= 2:
-        if tuple(mask.shape) not in _TEMPLATES:
+        if tuple(mask.shape) not in _TEMPLATE_SHAPES:
             raise ValueError(f"{problem} sparse_mode {mode} takes the [2048, 2048] causal one.")
-    elif shape.layout == "TND":
-        longest = [max(counts) for counts in zip((0, 0), *lengths(call), strict=True)]
-        if mask.ndim != 2 or mask.shape[0] < longest[0] or mask.shape[1] < longest[1]:
-            raise ValueError(f"{problem} Pass one of {longest}, for the longest sequences.")
-    elif tuple(mask.shape[-2:]) != (shape.queries, shape.keys):
-        raise ValueError(f"{problem} End it in [{shape.queries}, {shape.keys}].")
+    elif sizes.layout == "TND":
+        queries, keys = longest_sequence(call) or (0, 0)
+        if mask.ndim != 2 or mask.shape[0] < queries or mask.shape[1] < keys:
+            raise ValueError(f"{problem} Pass one of {[queries, keys]}, for the longest sequences.")
+    elif tuple(mask.shape[-2:]) != (sizes.queries, sizes.keys):
+        raise ValueError(f"{problem} End it in [{sizes.queries}, {sizes.keys}].")

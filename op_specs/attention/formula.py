@@ -2,6 +2,9 @@
 
 `call` holds the op's arguments by name. A row whose keys are all masked gives zeros. So does a
 padding row, one after the last packed document, and it gets no gradient.
+
+The two statistics are each row's largest logit, and its sum of exp(logit - largest). The op
+returns 8 copies of each value. A sink is one more logit in every row, whose value is zero.
 """
 
 from __future__ import annotations
@@ -12,22 +15,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._common import compute_dtype, round_like, upcast
-from .._routing import inverse
+from .._common import Call, compute_dtype, invert_permutation, round_like, upcast
 from .call import (
-    Call,
-    Shape,
+    Sizes,
     Window,
     documents,
     is_head_major,
     padding_start,
-    requires,
+    require_valid_call,
     score_count,
-    uncovered,
+    uncovered_feature,
 )
 
-#: Where each layout has its batch, heads and sequence, once a packed H is split into N and D.
-_ORDERS = {
+#: y, the two statistics and `softmax_in`. The op's results for dropout follow them.
+MainOutputs = tuple[Tensor, Tensor, Tensor, Tensor]
+#: All that a forward op returns. The first op ends in three numbers, and v3 in two tensors.
+Outputs = (
+    tuple[Tensor, Tensor, Tensor, Tensor, int, int, int]
+    | tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
+)
+#: The gradients of query, key, value, pse and sink.
+Grads = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor]
+
+#: Where each layout has its batch, heads and sequence, once its H is unflattened into N and D.
+_DIMS = {
     "BSH": (0, 2, 1),
     "SBH": (1, 2, 0),
     "BSND": (0, 2, 1),
@@ -35,60 +46,112 @@ _ORDERS = {
     "TND": (0, 2, 1),
 }
 
-
-def _to_heads(tensor: Tensor, layout: str, heads: int) -> Tensor:
-    """Return [batch, heads, sequence, width] in fp32. TND becomes a batch of one."""
-    tensor = tensor.unsqueeze(0) if layout == "TND" else tensor
-    tensor = tensor.unflatten(2, (heads, -1)) if "H" in layout else tensor
-    return upcast(tensor.permute(*_ORDERS[layout], 3))
+# The references
 
 
-def _from_heads(tensor: Tensor, layout: str, model: Tensor) -> Tensor:
-    tensor = tensor.movedim((0, 1, 2), _ORDERS[layout])
-    tensor = tensor.flatten(2) if "H" in layout else tensor
-    return round_like(tensor.squeeze(0) if layout == "TND" else tensor, model)
+def forward(**call: object) -> Outputs:
+    return *_attend(call), 0, 0, score_count(call)
 
 
-def _head_major_rows(statistics: Tensor, call: Call) -> Tensor:
-    """For each (token, head), the row of memory that holds its statistic.
-
-    The padding counts as one more document. Each token's document is found on the host, since the
-    device would search for it on its slow AI CPU.
-    """
-    tokens, heads, device = int(statistics.shape[0]), statistics.shape[1], statistics.device
-    spans = [queries for queries, _ in documents(call)] + [range(padding_start(call), tokens)]
-    table = torch.tensor([(span.start, len(span)) for span in spans], device="cpu")
-    table = table.repeat_interleave(table[:, 1], 0, output_size=tokens).to(device)
-    start, length = table[:, :1], table[:, 1:]
-    token = torch.arange(tokens, device=device).unsqueeze(1)
-    return (start * (heads - 1) + token + length * torch.arange(heads, device=device)).flatten()
+def forward_v3(**call: object) -> Outputs:
+    y, largest, total, softmax_in = _attend(call)
+    return y, largest, total, softmax_in, *seed_and_offset(y)
 
 
-def by_token(statistics: Tensor, call: Call) -> Tensor:
-    return statistics.flatten(0, 1)[_head_major_rows(statistics, call)].view(statistics.shape)
+def _attend(call: Call) -> MainOutputs:
+    sizes, q, k, v = _operands(call)
+    y, largest, total = _with_sink_only(call, sizes)
+    for rows, keys in _sequences(call, sizes):
+        logits = _logits(call, q[:, :, rows], k[:, :, keys], call["scale"])
+        row_max = logits.amax(3, keepdim=True).maximum(largest[:, :, rows])
+        weights = logits.sub_(row_max).exp_()
+        sink_weight = total[:, :, rows] * (largest[:, :, rows] - row_max).exp()
+        largest[:, :, rows] = row_max
+        total[:, :, rows] = weights.sum(3, keepdim=True) + sink_weight
+        # The total is at least 1, but 0 in a fully masked row.
+        y[:, :, rows] = weights @ v[:, :, keys] / total[:, :, rows].clamp(min=1)
+    return _to_outputs(call, sizes, y, largest, total)
 
 
-def by_head(statistics: Tensor, call: Call) -> Tensor:
-    rows = inverse(_head_major_rows(statistics, call))
-    return statistics.flatten(0, 1)[rows].view(statistics.shape)
+def attend_without_keys(call: Call) -> MainOutputs:
+    """The results for queries that see no key. The device refuses a call with only such rows."""
+    sizes = Sizes.of(call)
+    return _to_outputs(call, sizes, *_with_sink_only(call, sizes))
 
 
-def _sequences(call: Call, shape: Shape) -> Iterator[tuple[slice, slice]]:
+def backward(**call: Any) -> Grads:
+    sizes, q, k, v = _operands(call)
+    largest = _from_statistic(call["softmax_max"], call)
+    total = _from_statistic(call["softmax_sum"], call).clamp(min=1)
+    dy = _to_bnsd(call["dy"], sizes.layout, sizes.heads)
+    y = _to_bnsd(call["attention_in"], sizes.layout, sizes.heads)
+    dy_dot_y = (dy * y).sum(3, keepdim=True)
+
+    pse, sink, scale = call["pse"], call.get("sink"), call["scale_value"]
+    dq, dk, dv = (tensor.new_zeros(tensor.shape) for tensor in (q, k, v))
+    dpse = None if pse is None else pse.new_zeros(pse.shape)
+    dsink = q.new_zeros(0 if sink is None else sizes.heads)
+    for rows, keys in _sequences(call, sizes):
+        weights = _logits(call, q[:, :, rows], k[:, :, keys], scale)
+        weights.sub_(largest[:, :, rows]).exp_().div_(total[:, :, rows])
+        dweights = dy[:, :, rows] @ v[:, :, keys].mT
+        dscores = dweights.sub_(dy_dot_y[:, :, rows]).mul_(weights).mul_(scale)
+        dq[:, :, rows] = dscores @ k[:, :, keys]
+        dk[:, :, keys] = dscores.mT @ q[:, :, rows]
+        dv[:, :, keys] = weights.mT @ dy[:, :, rows]
+        if pse is not None:
+            dpse = round_like(dscores.sum_to_size(pse.shape), pse)
+        if sink is not None:
+            sink_weight = (sink.view(-1, 1, 1) - largest[:, :, rows]).exp() / total[:, :, rows]
+            dsink -= (sink_weight * dy_dot_y[:, :, rows]).sum((0, 2, 3))
+
+    # A key head gets the sum over its group of query heads.
+    dk = dk.unflatten(1, (sizes.key_heads, -1)).sum(2)
+    dv = dv.unflatten(1, (sizes.key_heads, -1)).sum(2)
+    dq, dk, dv = (_from_bnsd(grad, sizes.layout, call["query"]) for grad in (dq, dk, dv))
+    return dq, dk, dv, dpse, dsink
+
+
+def _operands(call: Call) -> tuple[Sizes, Tensor, Tensor, Tensor]:
+    """Check the call, and return q, k and v in BNSD, with a key head for each query head."""
+    require_valid_call(**call)
+    if feature := uncovered_feature(**call):
+        raise NotImplementedError(f"the reference of fused attention does not cover {feature}.")
+    sizes = Sizes.of(call)
+    group = sizes.heads // sizes.key_heads
+    k = _to_bnsd(call["key"], sizes.layout, sizes.key_heads).repeat_interleave(group, 1)
+    v = _to_bnsd(call["value"], sizes.layout, sizes.key_heads).repeat_interleave(group, 1)
+    return sizes, _to_bnsd(call["query"], sizes.layout, sizes.heads), k, v
+
+
+def _sequences(call: Call, sizes: Sizes) -> Iterator[tuple[slice, slice]]:
     """Yield the queries and the keys that attend to each other."""
-    whole = [(range(shape.queries), range(shape.keys))]
-    for queries, keys in documents(call) if shape.layout == "TND" else whole:
+    if sizes.layout == "TND":
+        pairs = documents(call)
+    else:
+        pairs = [(range(sizes.queries), range(sizes.keys))]
+    for queries, keys in pairs:
         if keys:
             yield slice(queries.start, queries.stop), slice(keys.start, keys.stop)
 
 
-def _hidden(call: Call, queries: int, keys: int) -> Tensor | None:
+def _logits(call: Call, q: Tensor, k: Tensor, scale: float) -> Tensor:
+    logits = q @ k.mT
+    if call["pse"] is not None:
+        logits.add_(call["pse"])
+    masked = _masked(call, *logits.shape[2:])
+    logits.mul_(scale)
+    return logits if masked is None else logits.masked_fill_(masked, -torch.inf)
+
+
+def _masked(call: Call, queries: int, keys: int) -> Tensor | None:
     """Return where a query may not look."""
-    mask, mode = call.get("atten_mask"), call["sparse_mode"]
+    mask, mode = call["atten_mask"], call["sparse_mode"]
     if mask is None:
         return None
-    ahead = (
-        torch.arange(keys, device=mask.device) - torch.arange(queries, device=mask.device)[:, None]
-    )
+    key_positions = torch.arange(keys, device=mask.device)
+    query_positions = torch.arange(queries, device=mask.device)
+    ahead = key_positions - query_positions[:, None]
     window = Window.of(call, queries, keys)
     outside = (ahead > window.after) | (ahead < -window.before)
     if mode >= 2:
@@ -102,41 +165,11 @@ def _hidden(call: Call, queries: int, keys: int) -> Tensor | None:
     return mask
 
 
-def _scores(call: Call, q: Tensor, k: Tensor, scale: float) -> Tensor:
-    scores = q @ k.mT
-    if call.get("pse") is not None:
-        scores.add_(call["pse"])
-    hidden = _hidden(call, *scores.shape[2:])
-    scores.mul_(scale)
-    return scores if hidden is None else scores.masked_fill_(hidden, -torch.inf)
-
-
-def _operands(call: Call) -> tuple[Shape, Tensor, Tensor, Tensor]:
-    requires(**call)
-    if feature := uncovered(**call):
-        raise NotImplementedError(f"the reference of fused attention does not cover {feature}.")
-    shape = Shape.of(call)
-    group = shape.heads // shape.key_heads
-    k, v = (
-        _to_heads(call[name], shape.layout, shape.key_heads).repeat_interleave(group, 1)
-        for name in ("key", "value")
-    )
-    return shape, _to_heads(call["query"], shape.layout, shape.heads), k, v
-
-
-def _dropout_state(is_v3: bool, query: Tensor, count: int) -> Any:
-    """Return the seed and the offset, which are CPU tensors in v3; before it, the count too."""
-    if not is_v3:
-        return 0, 0, count
-    device = "meta" if query.is_meta else "cpu"
-    return [torch.zeros(1, dtype=torch.int64, device=device) for _ in range(2)]
-
-
-def _before_any_key(call: Call, shape: Shape) -> tuple[Tensor, Tensor, Tensor]:
+def _with_sink_only(call: Call, sizes: Sizes) -> tuple[Tensor, Tensor, Tensor]:
     """Return y and the two statistics of queries that have seen only the sink, if there is one."""
     query, sink = call["query"], call.get("sink")
-    rows, dtype = (shape.batch, shape.heads, shape.queries), compute_dtype(query.dtype)
-    y = query.new_zeros(*rows, shape.value_width, dtype=dtype)
+    rows, dtype = (sizes.batch, sizes.heads, sizes.queries), compute_dtype(query.dtype)
+    y = query.new_zeros(*rows, sizes.value_width, dtype=dtype)
     logit = y.new_full((*rows, 1), -torch.inf)
     if sink is not None:
         logit.copy_(sink.view(-1, 1, 1))
@@ -144,92 +177,109 @@ def _before_any_key(call: Call, shape: Shape) -> tuple[Tensor, Tensor, Tensor]:
     return y, largest, (logit - largest).exp()
 
 
-def _outputs(
-    is_v3: bool, call: Call, shape: Shape, y: Tensor, largest: Tensor, total: Tensor, count: int
-) -> Any:
-    statistics = [s.repeat(1, 1, 1, 8) for s in (largest, total)]
-    if shape.layout == "TND":
-        statistics = [s[0].transpose(0, 1).contiguous() for s in statistics]
-        for statistic in statistics:
-            statistic[padding_start(call) :] = 0
-        statistics = [by_head(s, call) if is_head_major(call) else s for s in statistics]
+def seed_and_offset(y: Tensor) -> tuple[Tensor, Tensor]:
+    """Return dropout's state as v3 does, in two CPU tensors."""
+    device = "meta" if y.is_meta else "cpu"
+    seed, offset = (torch.zeros(1, dtype=torch.int64, device=device) for _ in range(2))
+    return seed, offset
+
+
+# Between the op's layouts and BNSD
+
+
+def _to_bnsd(tensor: Tensor, layout: str, heads: int) -> Tensor:
+    """Return [batch, heads, sequence, width] in fp32. TND becomes a batch of one."""
+    if layout == "TND":
+        tensor = tensor.unsqueeze(0)
+    if "H" in layout:
+        tensor = tensor.unflatten(2, (heads, -1))
+    return upcast(tensor.permute(*_DIMS[layout], 3))
+
+
+def _from_bnsd(tensor: Tensor, layout: str, query: Tensor) -> Tensor:
+    tensor = tensor.movedim((0, 1, 2), _DIMS[layout])
+    if "H" in layout:
+        tensor = tensor.flatten(2)
+    if layout == "TND":
+        tensor = tensor.squeeze(0)
+    return round_like(tensor, query)
+
+
+def _to_outputs(call: Call, sizes: Sizes, y: Tensor, largest: Tensor, total: Tensor) -> MainOutputs:
     query = call["query"]
-    return (
-        _from_heads(y, shape.layout, query),
-        *statistics,
-        query.new_empty(0),
-        *_dropout_state(is_v3, query, count),
-    )
+    softmax_max, softmax_sum = _to_statistic(largest, call), _to_statistic(total, call)
+    return _from_bnsd(y, sizes.layout, query), softmax_max, softmax_sum, query.new_empty(0)
 
 
-def forward(is_v3: bool, **call: Any) -> Any:
-    shape, q, k, v = _operands(call)
-    y, largest, total = _before_any_key(call, shape)
-    for i, j in _sequences(call, shape):
-        scores = _scores(call, q[:, :, i], k[:, :, j], call["scale"])
-        top = scores.amax(3, keepdim=True).maximum(largest[:, :, i])
-        weights = scores.sub_(top).exp_()
-        of_sink = total[:, :, i] * (largest[:, :, i] - top).exp()
-        largest[:, :, i], total[:, :, i] = top, weights.sum(3, keepdim=True) + of_sink
-        y[:, :, i] = weights @ v[:, :, j] / total[:, :, i].clamp(min=1)
-    return _outputs(is_v3, call, shape, y, largest, total, score_count(call))
+def _to_statistic(values: Tensor, call: Call) -> Tensor:
+    """Turn [batch, heads, queries, 1] into a statistic as the op returns it."""
+    statistic = values.repeat(1, 1, 1, 8)
+    if call["input_layout"].upper() != "TND":
+        return statistic
+    statistic = statistic[0].transpose(0, 1).contiguous()
+    statistic[padding_start(call) :] = 0
+    return to_head_major(statistic, call) if is_head_major(call) else statistic
 
 
-def forward_without_keys(is_v3: bool, call: Call, count: int) -> Any:
-    """The results for queries that see no key. The device refuses a call with only such rows."""
-    shape = Shape.of(call)
-    return _outputs(is_v3, call, shape, *_before_any_key(call, shape), count)
+def _from_statistic(statistic: Tensor, call: Call) -> Tensor:
+    if is_head_major(call):
+        statistic = to_token_major(statistic, call)
+    if call["input_layout"].upper() == "TND":
+        statistic = statistic.transpose(0, 1).unsqueeze(0)
+    return statistic[..., :1]
 
 
-def backward(**call: Any) -> Any:
-    shape, q, k, v = _operands(call)
-    statistics = [call["softmax_max"], call["softmax_sum"]]
-    if shape.layout == "TND":
-        statistics = [by_token(s, call) if is_head_major(call) else s for s in statistics]
-        statistics = [s.transpose(0, 1).unsqueeze(0) for s in statistics]
-    largest, total = statistics[0][..., :1], statistics[1][..., :1].clamp(min=1)
-    dy, y = (_to_heads(call[name], shape.layout, shape.heads) for name in ("dy", "attention_in"))
-    mean = (dy * y).sum(3, keepdim=True)
-    dq, dk, dv = (t.new_zeros(t.shape) for t in (q, k, v))
-    pse, sink, scale = call["pse"], call.get("sink"), call["scale_value"]
-    dpse = None if pse is None else pse.new_zeros(pse.shape)
-    dsink = q.new_zeros(0 if sink is None else shape.heads)
-    for i, j in _sequences(call, shape):
-        weights = _scores(call, q[:, :, i], k[:, :, j], scale)
-        weights.sub_(largest[:, :, i]).exp_().div_(total[:, :, i])
-        dscores = (dy[:, :, i] @ v[:, :, j].mT).sub_(mean[:, :, i]).mul_(weights).mul_(scale)
-        dq[:, :, i], dk[:, :, j] = dscores @ k[:, :, j], dscores.mT @ q[:, :, i]
-        dv[:, :, j] = weights.mT @ dy[:, :, i]
-        if pse is not None:
-            dpse = round_like(dscores.sum_to_size(pse.shape), pse)
-        if sink is not None:
-            of_sink = (sink.view(-1, 1, 1) - largest[:, :, i]).exp() / total[:, :, i]
-            dsink -= (of_sink * mean[:, :, i]).sum((0, 2, 3))
-    dk, dv = (t.unflatten(1, (shape.key_heads, -1)).sum(2) for t in (dk, dv))
-    return *(_from_heads(t, shape.layout, call["query"]) for t in (dq, dk, dv)), dpse, dsink
+def to_token_major(statistics: Tensor, call: Call) -> Tensor:
+    """Reorder statistics that lie head by head within each document into [tokens, heads, ...]."""
+    return statistics.flatten(0, 1)[_head_major_rows(statistics, call)].view(statistics.shape)
 
 
-def forward_fake(is_v3: bool, **call: Any) -> Any:
-    requires(**call)
-    shape, q = Shape.of(call), call["query"]
-    width = shape.value_width * (shape.heads if "H" in shape.layout else 1)
-    rows = q.shape[:2] if shape.layout == "TND" else (shape.batch, shape.heads, shape.queries)
-    statistics = [q.new_empty(*rows, 8, dtype=compute_dtype(q.dtype)) for _ in range(2)]
-    return (
-        q.new_empty(*q.shape[:-1], width),
-        *statistics,
-        q.new_empty(0),
-        *_dropout_state(is_v3, q, 0),
-    )
+def to_head_major(statistics: Tensor, call: Call) -> Tensor:
+    rows = invert_permutation(_head_major_rows(statistics, call))
+    return statistics.flatten(0, 1)[rows].view(statistics.shape)
 
 
-def backward_fake(**call: Any) -> Any:
-    shape, q, pse = Shape.of(call), call["query"], call["pse"]
-    dsink = q.new_empty(0 if call["sink"] is None else shape.heads, dtype=compute_dtype(q.dtype))
-    return (
-        *(
-            None if x is None else x.new_empty(x.shape)
-            for x in (q, call["key"], call["value"], pse)
-        ),
-        dsink,
-    )
+def _head_major_rows(statistics: Tensor, call: Call) -> Tensor:
+    """For each (token, head), the row of memory that holds its statistic.
+
+    The padding counts as one more document. Each token's document is found on the host, since the
+    device would search for it on its slow AI CPU.
+    """
+    tokens, heads, device = int(statistics.shape[0]), statistics.shape[1], statistics.device
+    ranges = [queries for queries, _ in documents(call)] + [range(padding_start(call), tokens)]
+    table = torch.tensor([(queries.start, len(queries)) for queries in ranges], device="cpu")
+    table = table.repeat_interleave(table[:, 1], 0, output_size=tokens).to(device)
+    start, length = table[:, :1], table[:, 1:]
+    token = torch.arange(tokens, device=device).unsqueeze(1)
+    head = torch.arange(heads, device=device)
+    # The document begins at row start * heads, and the token is (token - start) into each head.
+    return (start * (heads - 1) + token + length * head).flatten()
+
+
+# The fake kernels
+
+
+def forward_fake(**call: object) -> Outputs:
+    return *_empty_outputs(call), 0, 0, 0
+
+
+def forward_v3_fake(**call: object) -> Outputs:
+    y, largest, total, softmax_in = _empty_outputs(call)
+    return y, largest, total, softmax_in, *seed_and_offset(y)
+
+
+def _empty_outputs(call: Call) -> MainOutputs:
+    require_valid_call(**call)
+    sizes, query = Sizes.of(call), call["query"]
+    width = sizes.value_width * sizes.heads if "H" in sizes.layout else sizes.value_width
+    rows = query.shape[:2] if sizes.layout == "TND" else (sizes.batch, sizes.heads, sizes.queries)
+    largest, total = (query.new_empty(*rows, 8, dtype=compute_dtype(query.dtype)) for _ in range(2))
+    return query.new_empty(*query.shape[:-1], width), largest, total, query.new_empty(0)
+
+
+def backward_fake(**call: Any) -> Grads:
+    sizes, query, pse = Sizes.of(call), call["query"], call["pse"]
+    dq, dk, dv = (call[name].new_empty(call[name].shape) for name in ("query", "key", "value"))
+    dpse = None if pse is None else pse.new_empty(pse.shape)
+    sinks = 0 if call["sink"] is None else sizes.heads
+    return dq, dk, dv, dpse, query.new_empty(sinks, dtype=compute_dtype(query.dtype))

@@ -1,4 +1,4 @@
-"""Cut one rank's queries into pieces, each of which is a call that the device takes.
+"""Divide one rank's queries into pieces, each of which is a call that the device takes.
 
 A piece's keys end where its queries' window does, so a causal mask or a window counts from the
 bottom right. Queries that see no key, and padding rows, are pieces without keys, for which no
@@ -15,9 +15,11 @@ from torch import Tensor
 
 from npu_sharding import Part
 
-from .call import NO_LIMIT, Call, Window, documents, has_ends, padding_start
+from .._common import Call
+from .call import NO_LIMIT, Window, can_read_ends, documents, padding_start, sequence_dim
 
-Runs = list[tuple[int, int]]
+#: The global start and the length of each range that a rank holds, as `Part.ranges` gives them.
+Ranges = list[tuple[int, int]]
 _NO_KEYS = 0, 0
 #: This `inner_precise` makes the device give zeros for a row whose keys are all masked.
 _ZERO_MASKED_ROWS = 2
@@ -28,7 +30,7 @@ class Piece(NamedTuple):
 
     rows: tuple[int, int]
     keys: tuple[int, int]
-    options: Call
+    options: dict[str, object]
 
     @property
     def has_keys(self) -> bool:
@@ -36,176 +38,220 @@ class Piece(NamedTuple):
 
 
 class _Document(NamedTuple):
-    """Global positions: of all its queries, of those that a run holds, and of its keys."""
+    """Global positions: of all its queries, of those in one range of a rank's, and of its keys."""
 
     queries: range
-    own: range
+    held: range
     keys: range
 
     @property
-    def is_whole(self) -> bool:
-        return self.own == self.queries
+    def is_complete(self) -> bool:
+        return self.held == self.queries
 
 
-def _documents(whole: Call, start: int, length: int) -> list[_Document]:
-    found = (
-        _Document(queries, range(max(queries.start, start), min(queries.stop, start + length)), k)
-        for queries, k in documents(whole)
-    )
-    return [document for document in found if document.own]
-
-
-def _position(runs: Runs, wanted: range) -> int | None:
-    """Return where these positions start on a rank; None unless it holds them in one stretch."""
-    at = 0
-    for start, length in runs:
-        if start <= wanted.start and wanted.stop <= start + length:
-            return at + wanted.start - start
-        at += length
-    return None
-
-
-def has_its_keys(runs: Callable[[str], Runs], **whole: Any) -> bool:
-    """Whether a rank holds all keys, or else whole documents with their keys."""
-    if not has_ends(whole):
+def has_its_keys(ranges: Callable[[str], Ranges], **whole: Any) -> bool:
+    """The rank holds all keys, or else complete documents together with their keys."""
+    if not can_read_ends(whole):
         return False
-    keys = runs("t")
-    if keys == [(0, whole["key"].shape[0])]:
+    query_ranges, key_ranges = ranges("s"), ranges("t")
+    if key_ranges == [(0, whole["key"].shape[0])]:
         return True
-    if any(length for _, length in runs("s")) != any(length for _, length in keys):
-        return False  # a shard that is empty of just one of the two would skip both
-    own = (document for run in runs("s") for document in _documents(whole, *run))
-    return all(d.is_whole and _position(keys, d.keys) is not None for d in own)
-
-
-def _with_template(window: Window, first: int, stop: int, keys: int) -> Piece:
-    """The rows from `first` to `stop` in a causal mode, with just the keys that they see."""
-    start, end = max(0, first - window.before), min(keys, stop + window.after)
-    before, after = window.before + end - stop, window.after + stop - end
-    if after == 0 and before >= end - start - 1:
-        options = {"sparse_mode": 3, "pre_tockens": NO_LIMIT, "next_tockens": 0}
-    else:
-        options = {"sparse_mode": 4} | _limits(before, after)
-    return Piece((first, stop - first), (start, end - start), options)
-
-
-def _shifted_window(call: Call, window: Window, first: int, leaves_rows_out: bool) -> Call:
-    """Mode 0 counts its window from the piece's first row. The device skips the blocks outside."""
-    if call["atten_mask"] is None or call["sparse_mode"] != 0:
-        return {}
-    options = _limits(window.before - first, window.after + first)
-    if leaves_rows_out:  # the device infers this from the whole call's window, not from a piece's
-        options["inner_precise"] = _ZERO_MASKED_ROWS
-    return options
-
-
-def _limits(before: int, after: int) -> Call:
-    return {"pre_tockens": min(before, NO_LIMIT), "next_tockens": min(after, NO_LIMIT)}
-
-
-def _cut(call: Call, first: int, stop: int, queries: int, keys: int) -> Iterator[Piece]:
-    """Yield the pieces of some rows of one sequence, at their positions in that sequence."""
-    window = Window.of(call, queries, keys)
-    seeing = window.rows_with_keys(queries, keys)
-    start, end = (min(max(row, first), stop) for row in seeing)
-    if first < start:
-        yield Piece((first, start - first), _NO_KEYS, {})
-    if start < end:
-        if _has_template(call):
-            yield _with_template(window, start, end, keys)
-        else:
-            options = _shifted_window(call, window, start, seeing != (0, queries))
-            yield Piece((start, end - start), (0, keys), options)
-    if end < stop:
-        yield Piece((end, stop - end), _NO_KEYS, {})
-
-
-def _has_template(call: Call) -> bool:
-    return call["atten_mask"] is not None and call["sparse_mode"] >= 2
+    has_queries = any(length for _, length in query_ranges)
+    has_keys = any(length for _, length in key_ranges)
+    if has_queries != has_keys:
+        return False  # a rank with an empty shard runs no kernel, which would drop the other one
+    for start, length in query_ranges:
+        for document in _documents_in(whole, start, length):
+            if not document.is_complete or _local_start(key_ranges, document.keys) is None:
+                return False
+    return True
 
 
 def pieces(part: Part, whole: Call, local: Call) -> Iterator[Piece]:
     """Yield the pieces in the order of the rank's queries, at their positions on the rank."""
-    is_packed = local["input_layout"].upper() == "TND"
+    if local["input_layout"].upper() == "TND":
+        found = _packed_pieces(part, whole, local)
+    else:
+        found = _dense_pieces(part, local)
     mask = local["atten_mask"]
-    for piece in _packed_pieces(part, whole, local) if is_packed else _dense_pieces(part, local):
+    for piece in found:
         if _has_template(local) and mask.ndim == 4:  # a 4-D mask must end in the call's lengths
             piece.options["atten_mask"] = mask[0, 0]
         yield piece
+
+
+def _has_template(call: Call) -> bool:
+    """Whether the mask is the fixed one of the causal modes, and not one of the call's lengths."""
+    return call["atten_mask"] is not None and call["sparse_mode"] >= 2
+
+
+# Some rows of one sequence
+
+
+def _pieces_of_rows(call: Call, start: int, stop: int, queries: int, keys: int) -> Iterator[Piece]:
+    """Yield the pieces of these rows of a sequence, at their positions in that sequence."""
+    window = Window.of(call, queries, keys)
+    rows_with_keys = window.rows_with_keys(queries, keys)
+    keys_from, keys_until = (min(max(row, start), stop) for row in rows_with_keys)
+    if start < keys_from:
+        yield Piece((start, keys_from - start), _NO_KEYS, {})
+    if keys_from < keys_until:
+        if _has_template(call):
+            yield _causal_piece(window, keys_from, keys_until, keys)
+        else:
+            has_rows_without_keys = rows_with_keys != (0, queries)
+            options = _shifted_window(call, window, keys_from, has_rows_without_keys)
+            yield Piece((keys_from, keys_until - keys_from), (0, keys), options)
+    if keys_until < stop:
+        yield Piece((keys_until, stop - keys_until), _NO_KEYS, {})
+
+
+def _causal_piece(window: Window, start: int, stop: int, keys: int) -> Piece:
+    """The rows from `start` to `stop` in a causal mode, with just the keys that they see."""
+    key_start, key_stop = max(0, start - window.before), min(keys, stop + window.after)
+    # The same window, counted from the bottom right of the piece.
+    before = window.before + key_stop - stop
+    after = window.after + stop - key_stop
+    options: dict[str, object]
+    if after == 0 and before >= key_stop - key_start - 1:
+        options = {"sparse_mode": 3, "pre_tockens": NO_LIMIT, "next_tockens": 0}
+    else:
+        options = {"sparse_mode": 4, **_window_options(before, after)}
+    return Piece((start, stop - start), (key_start, key_stop - key_start), options)
+
+
+def _shifted_window(
+    call: Call, window: Window, first_row: int, has_rows_without_keys: bool
+) -> dict[str, object]:
+    """Mode 0 counts its window from the piece's first row. The device skips the blocks outside."""
+    if call["atten_mask"] is None or call["sparse_mode"] != 0:
+        return {}
+    options = _window_options(window.before - first_row, window.after + first_row)
+    if has_rows_without_keys:
+        # The device infers this from the whole call's window, but would not from a piece's.
+        options["inner_precise"] = _ZERO_MASKED_ROWS
+    return options
+
+
+def _window_options(before: int, after: int) -> dict[str, object]:
+    return {"pre_tockens": min(before, NO_LIMIT), "next_tockens": min(after, NO_LIMIT)}
+
+
+# The dense layouts
 
 
 def _dense_pieces(part: Part, local: Call) -> Iterator[Piece]:
     queries, keys, mask = part.size("s"), part.size("t"), local["atten_mask"]
     window = Window.of(local, queries, keys)
     if not _has_template(local) and window.before >= queries - 1 and window.after >= keys - 1:
-        rows = local["query"].shape[local["input_layout"].upper().index("S")]
+        # The window hides nothing, so the rows' positions do not matter and one call takes all.
+        rows = local["query"].shape[sequence_dim(local["input_layout"].upper())]
         yield Piece((0, rows), (0, keys), {} if mask is None else {"sparse_mode": 1})
         return
-    at = 0
+    local_start = 0
     for start, length in part.ranges("s"):
-        for piece in _cut(local, start, start + length, queries, keys):
-            own = at + piece.rows[0] - start, piece.rows[1]
+        for piece in _pieces_of_rows(local, start, start + length, queries, keys):
+            first_row, row_count = piece.rows
+            local_rows = local_start + first_row - start, row_count
             if piece.has_keys and not _has_template(local):
-                piece.options["atten_mask"] = mask.narrow(-2, *own).contiguous()
-            yield piece._replace(rows=own)
-        at += length
+                piece.options["atten_mask"] = mask.narrow(-2, *local_rows).contiguous()
+            yield piece._replace(rows=local_rows)
+        local_start += length
+
+
+# Packed documents
 
 
 def _packed_pieces(part: Part, whole: Call, local: Call) -> Iterator[Piece]:
-    key_runs, at = part.ranges("t"), 0
+    key_ranges = part.ranges("t")
+    local_start = 0
     for start, length in part.ranges("s"):
-        for group in _groups(_documents(whole, start, length), key_runs):
+        for group in _groups(_documents_in(whole, start, length), key_ranges):
+            # These pieces count from the first query and the first key of the group.
             first = group[0]
-            first_key = _position(key_runs, first.keys) or 0
-            own = [_whole_documents(local, group)] if first.is_whole else _cut_one(local, first)
-            for piece in own:
-                rows = at + first.queries.start + piece.rows[0] - start, piece.rows[1]
-                yield Piece(rows, (first_key + piece.keys[0], piece.keys[1]), piece.options)
-        if (padding := min(length, start + length - padding_start(whole))) > 0:
-            yield Piece((at + length - padding, padding), _NO_KEYS, _ends(local, [0], [0]))
-        at += length
+            if first.is_complete:
+                group_pieces = [_piece_of_documents(local, group)]
+            else:
+                group_pieces = list(_pieces_of_partial_document(local, first))
+            row_offset = local_start + first.queries.start - start
+            key_offset = _local_start(key_ranges, first.keys) or 0
+            for piece in group_pieces:
+                rows = row_offset + piece.rows[0], piece.rows[1]
+                keys = key_offset + piece.keys[0], piece.keys[1]
+                yield Piece(rows, keys, piece.options)
+        padding = min(length, start + length - padding_start(whole))
+        if padding > 0:
+            rows = local_start + length - padding, padding
+            yield Piece(rows, _NO_KEYS, _ends_options(local, [0], [0]))
+        local_start += length
 
 
-def _groups(own: list[_Document], key_runs: Runs) -> list[list[_Document]]:
-    """Whole documents whose keys follow each other share a call. One that is cut gets its own."""
+def _documents_in(whole: Call, start: int, length: int) -> list[_Document]:
+    """Return the documents that have queries in this range."""
+    found = []
+    for queries, keys in documents(whole):
+        held = range(max(queries.start, start), min(queries.stop, start + length))
+        if held:
+            found.append(_Document(queries, held, keys))
+    return found
+
+
+def _local_start(ranges: Ranges, wanted: range) -> int | None:
+    """Return where these positions start on a rank; None unless one of its ranges has them all."""
+    local_start = 0
+    for start, length in ranges:
+        if start <= wanted.start and wanted.stop <= start + length:
+            return local_start + wanted.start - start
+        local_start += length
+    return None
+
+
+def _groups(held: list[_Document], key_ranges: Ranges) -> list[list[_Document]]:
+    """Group the documents that can go in one call."""
     groups: list[list[_Document]] = []
-    for document in own:
-        last = groups[-1][-1] if groups else None
-        if (
-            last
-            and all(d.is_whole and d.keys for d in (last, document))
-            and last.keys.stop == document.keys.start
-            and _position(key_runs, range(last.keys.start, document.keys.stop)) is not None
-        ):
+    for document in held:
+        if groups and _can_follow(groups[-1][-1], document, key_ranges):
             groups[-1].append(document)
         else:
             groups.append([document])
     return groups
 
 
-def _whole_documents(local: Call, group: list[_Document]) -> Piece:
-    queries = [d.queries.stop - group[0].queries.start for d in group]
-    keys = [d.keys.stop - group[0].keys.start for d in group]
-    options = _ends(local, queries, keys)
+def _can_follow(first: _Document, second: _Document, key_ranges: Ranges) -> bool:
+    """Both must be complete, with keys that follow each other on this rank."""
+    if not (first.is_complete and first.keys and second.is_complete and second.keys):
+        return False
+    if first.keys.stop != second.keys.start:
+        return False
+    return _local_start(key_ranges, range(first.keys.start, second.keys.stop)) is not None
+
+
+def _piece_of_documents(local: Call, group: list[_Document]) -> Piece:
+    query_ends = [document.queries.stop - group[0].queries.start for document in group]
+    key_ends = [document.keys.stop - group[0].keys.start for document in group]
+    options = _ends_options(local, query_ends, key_ends)
     if local["atten_mask"] is not None and not _has_template(local):
-        rows, columns = max(len(d.queries) for d in group), max(len(d.keys) for d in group)
+        rows = max(len(document.queries) for document in group)
+        columns = max(len(document.keys) for document in group)
         options["atten_mask"] = local["atten_mask"][:rows, :columns].contiguous()
-    return Piece((0, queries[-1]), (0, keys[-1]), options)
+    return Piece((0, query_ends[-1]), (0, key_ends[-1]), options)
 
 
-def _cut_one(local: Call, document: _Document) -> Iterator[Piece]:
-    first, mask = document.own.start - document.queries.start, local["atten_mask"]
-    lengths = len(document.queries), len(document.keys)
-    for piece in _cut(local, first, first + len(document.own), *lengths):
-        piece.options.update(_ends(local, [piece.rows[1]], [piece.keys[1]]))
+def _pieces_of_partial_document(local: Call, document: _Document) -> Iterator[Piece]:
+    mask = local["atten_mask"]
+    start = document.held.start - document.queries.start
+    stop = start + len(document.held)
+    queries, keys = len(document.queries), len(document.keys)
+    for piece in _pieces_of_rows(local, start, stop, queries, keys):
+        piece.options.update(_ends_options(local, [piece.rows[1]], [piece.keys[1]]))
         if piece.has_keys and mask is not None and not _has_template(local):
-            piece.options["atten_mask"] = mask.narrow(0, *piece.rows)[:, : lengths[1]].contiguous()
+            piece.options["atten_mask"] = mask.narrow(0, *piece.rows)[:, :keys].contiguous()
         yield piece
 
 
-def _ends(local: Call, queries: list[int], keys: list[int]) -> Call:
-    """The v3 ops take them as CPU tensors."""
-    ends = {"actual_seq_qlen": queries, "actual_seq_kvlen": keys}
+def _ends_options(local: Call, query_ends: list[int], key_ends: list[int]) -> dict[str, object]:
+    """The v3 ops take the ends as CPU tensors."""
+    ends = {"actual_seq_qlen": query_ends, "actual_seq_kvlen": key_ends}
     if isinstance(local["actual_seq_qlen"], Tensor):
         return {name: torch.tensor(values, device="cpu") for name, values in ends.items()}
-    return ends
+    return dict(ends)

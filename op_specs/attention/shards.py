@@ -1,177 +1,227 @@
 """Attention on one rank's queries and heads: the bodies, and the kernels for the other plans.
 
-A body makes one ordinary call for each piece of its queries; `_attention_pieces.py` cuts those.
-`op` is the forward or the backward op, `whole` the global call, and `local` this rank's arguments.
+A body makes one ordinary call for each piece of its queries, which `pieces.py` finds. `op` is the
+forward or the backward op, `whole` the global call, and `local` this rank's arguments.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from npu_sharding import Part
+from npu_sharding.library import Operator
 
-from .._common import round_like, upcast
+from .._common import Call, compute_dtype, round_like
 from . import formula
-from .call import Call, is_head_major, score_count
+from .call import is_head_major, score_count, sequence_dim
+from .formula import Grads, Outputs
 from .pieces import Piece, pieces
 
 _STATISTICS = "softmax_max", "softmax_sum"
 
-
-def _axes(local: Call) -> tuple[int, int]:
-    """Return the axis of the sequence in the query, and in the statistics."""
-    layout = local["input_layout"].upper()
-    return (0, 0) if layout == "TND" else (layout.index("S"), 2)
+# The bodies
 
 
-def _cut_bias(pse: Tensor, piece: Piece) -> Tensor:
-    pse = pse.narrow(-2, *piece.rows) if pse.shape[-2] > 1 else pse
-    return pse.narrow(-1, *piece.keys) if pse.shape[-1] > 1 else pse
+def forward(op: Operator, part: Part, whole: Call, local: Call) -> tuple[Tensor | int, ...]:
+    local_pieces = list(pieces(part, whole, local))
+    calls = [_call_for(piece, local) for piece in local_pieces]
+    results = [
+        _forward_piece(op, whole, local, piece, call)
+        for piece, call in zip(local_pieces, calls, strict=True)
+    ]
+    ys = [result[0] for result in results]
+    largests = [result[1] for result in results]
+    totals = [result[2] for result in results]
+    if _must_exchange_statistics(part, local):
+        token_major = [
+            formula.to_token_major(_pack(largest, total), call)
+            for largest, total, call in zip(largests, totals, calls, strict=True)
+        ]
+        largest, total = _unpack(_to_head_major_shard(part, whole, _cat(token_major, 0)))
+    else:
+        dim = _statistics_sequence_dim(local)
+        largest, total = _cat(largests, dim), _cat(totals, dim)
+    # `softmax_in` and the results for dropout are the same for every piece.
+    return _cat(ys, _sequence_dim(local)), largest, total, *results[0][3:]
 
 
-def _arguments(local: Call, piece: Piece) -> Call:
-    axis, row_axis = _axes(local)
-    cuts = dict.fromkeys(("query", "dy", "attention_in"), (axis, *piece.rows))
-    cuts |= dict.fromkeys(("key", "value"), (axis, *piece.keys))
-    cuts |= dict.fromkeys(_STATISTICS, (row_axis, *piece.rows))
-    call = local | {
-        k: local[k].narrow(*cut).contiguous() for k, cut in cuts.items() if local.get(k) is not None
-    }
+def _forward_piece(op: Operator, whole: Call, local: Call, piece: Piece, call: Call) -> Outputs:
+    is_v3 = "numels" not in op.outputs
+    if piece.has_keys:
+        return op(**call) if is_v3 else with_global_count(op, whole, call)
+    y, largest, total, softmax_in = formula.attend_without_keys(call)
+    outputs = _depending_on_inputs(y, local), largest, total, softmax_in
+    if is_v3:
+        return *outputs, *formula.seed_and_offset(y)
+    is_traced = type(call["query"]) is not Tensor
+    count = 0 if is_traced else score_count(whole)
+    return *outputs, 0, 0, count
+
+
+def backward(op: Operator, part: Part, whole: Call, local: Call) -> Grads:
+    exchanges_statistics = _must_exchange_statistics(part, local)
+    if exchanges_statistics:
+        packed = _pack(local["softmax_max"], local["softmax_sum"])
+        largest, total = _unpack(_from_head_major_shard(part, whole, packed))
+        local = local | {"softmax_max": largest, "softmax_sum": total}
+
+    key, value, pse = local["key"], local["value"], local["pse"]
+    pse_needs_grad = pse is not None and whole["pse"].requires_grad
+    has_sink = local.get("sink") is not None
+    dim = _sequence_dim(local)
+    dqs = []
+    dk = key.new_zeros(key.shape, dtype=compute_dtype(key.dtype))
+    dv = value.new_zeros(value.shape, dtype=compute_dtype(value.dtype))
+    dpse = None if pse is None else dk.new_zeros(pse.shape)
+    dsink = dk.new_zeros(local["head_num"] if has_sink else 0)
+
+    for piece in pieces(part, whole, local):
+        call = _call_for(piece, local)
+        if not piece.has_keys:
+            dqs.append(_depending_on_inputs(torch.zeros_like(call["query"]), local))
+            continue
+        if exchanges_statistics:
+            call |= {name: formula.to_head_major(call[name], call) for name in _STATISTICS}
+        grads = with_pse_gradient(op, call) if pse_needs_grad else op(**call)
+        piece_dq, piece_dk, piece_dv, piece_dpse, piece_dsink = grads
+        dqs.append(piece_dq)
+        if has_sink:
+            dsink += piece_dsink
+        dk.narrow(dim, *piece.keys).add_(piece_dk)
+        dv.narrow(dim, *piece.keys).add_(piece_dv)
+        if pse_needs_grad:
+            assert dpse is not None
+            assert piece_dpse is not None
+            _narrow_pse(dpse, piece).add_(piece_dpse)
+
+    if dpse is not None:
+        dpse = round_like(dpse, pse)
+    return _cat(dqs, dim), round_like(dk, key), round_like(dv, key), dpse, dsink
+
+
+# The kernels
+
+
+def with_global_count(op: Operator, whole: Call, local: Call) -> Outputs:
+    """`numels` counts the scores of the whole call. A traced call gives 0, as torch_npu's does."""
+    y, largest, total, softmax_in, seed, offset, local_count = op(**local)
+    is_traced = not local_count and not local["query"].is_meta
+    return y, largest, total, softmax_in, seed, offset, 0 if is_traced else score_count(whole)
+
+
+def with_pse_gradient(op: Operator, local: Call) -> Grads:
+    """The device allocates the gradient of `pse`, and never writes it."""
+    dq, dk, dv, _, dsink = op(**local)
+    _, _, _, dpse, _ = formula.backward(**local)
+    return dq, dk, dv, dpse, dsink
+
+
+# One piece's call
+
+
+def _call_for(piece: Piece, local: Call) -> Call:
+    def narrow(name: str, dim: int, start_and_length: tuple[int, int]) -> None:
+        if local.get(name) is not None:
+            call[name] = local[name].narrow(dim, *start_and_length).contiguous()
+
+    call = dict(local)
+    dim = _sequence_dim(local)
+    for name in ("query", "dy", "attention_in"):
+        narrow(name, dim, piece.rows)
+    for name in ("key", "value"):
+        narrow(name, dim, piece.keys)
+    for name in _STATISTICS:
+        narrow(name, _statistics_sequence_dim(local), piece.rows)
     if local["pse"] is not None:
-        call["pse"] = _cut_bias(local["pse"], piece).contiguous()
+        call["pse"] = _narrow_pse(local["pse"], piece).contiguous()
     return call | piece.options
 
 
-def _joined(tensors: Any, axis: int) -> Tensor:
-    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors), axis)
+def _narrow_pse(pse: Tensor, piece: Piece) -> Tensor:
+    if pse.shape[-2] > 1:
+        pse = pse.narrow(-2, *piece.rows)
+    if pse.shape[-1] > 1:
+        pse = pse.narrow(-1, *piece.keys)
+    return pse
 
 
-def _must_exchange(part: Part, local: Call) -> bool:
-    """Statistics that lie head by head within each document are a shard of the whole only if the
-    rank holds whole documents and all heads."""
-    return is_head_major(local) and (
-        part.ranks("s") != part.ranks("t") or part.splits("n") or part.splits("g")
-    )
+def _sequence_dim(local: Call) -> int:
+    return sequence_dim(local["input_layout"].upper())
 
 
-def _heads(part: Part, local: Call) -> Tensor:
+def _statistics_sequence_dim(local: Call) -> int:
+    return 0 if local["input_layout"].upper() == "TND" else 2
+
+
+def _cat(tensors: Sequence[Tensor], dim: int) -> Tensor:
+    """As `torch.cat`, without its copy of a single tensor."""
+    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors), dim)
+
+
+def _depending_on_inputs(result: Tensor, local: Call) -> Tensor:
+    """Make a result that no kernel computed depend on the inputs. If the compiler dropped the
+    collectives that brought them as dead code, the other ranks would wait for ever."""
+    inputs = [x for x in local.values() if isinstance(x, Tensor) and x.device == result.device]
+    return torch.ops.npu_sharding.anchor(result, [x.detach() for x in inputs])
+
+
+# Statistics that lie head by head within each document. The ranks exchange both at once, packed
+# into [rows, heads, 2].
+
+
+def _must_exchange_statistics(part: Part, local: Call) -> bool:
+    """A rank's statistics are a shard of the whole ones only if it holds whole documents and all
+    heads."""
+    if not is_head_major(local):
+        return False
+    return part.ranks("s") != part.ranks("t") or part.splits("n") or part.splits("g")
+
+
+def _to_head_major_shard(part: Part, whole: Call, token_major: Tensor) -> Tensor:
+    """Turn the statistics of this rank's queries and heads into its shard of the whole op's."""
+    all_heads = token_major.new_zeros(len(token_major), whole["head_num"], 2)
+    all_heads.index_copy_(1, _local_heads(part, token_major.device), token_major)
+    all_heads = part.all_reduce(part.all_reduce(all_heads, "n"), "g")
+    return _local_rows(part, formula.to_head_major(_all_rows(part, all_heads), whole))
+
+
+def _from_head_major_shard(part: Part, whole: Call, shard: Tensor) -> Tensor:
+    token_major = formula.to_token_major(_all_rows(part, shard), whole)
+    return _local_rows(part, token_major).index_select(1, _local_heads(part, shard.device))
+
+
+def _local_heads(part: Part, device: torch.device) -> Tensor:
+    """Return the global index of each of this rank's query heads."""
+
     def indices(dim: str) -> Tensor:
+        ranges = part.ranges(dim)
         return torch.cat(
-            [torch.arange(a, a + n, device=local["query"].device) for a, n in part.ranges(dim)]
+            [torch.arange(start, start + length, device=device) for start, length in ranges]
         )
 
     return (indices("n").unsqueeze(1) * part.size("g") + indices("g")).flatten()
 
 
-def _own_rows(part: Part, statistics: Tensor) -> Tensor:
-    return _joined([statistics.narrow(0, *run) for run in part.ranges("s")], 0)
+def _local_rows(part: Part, statistics: Tensor) -> Tensor:
+    return _cat([statistics.narrow(0, start, length) for start, length in part.ranges("s")], 0)
 
 
 def _all_rows(part: Part, statistics: Tensor) -> Tensor:
-    """Return every rank's rows of [rows, heads, 2], the two statistics side by side."""
-    spread = statistics.new_zeros(part.size("s"), *statistics.shape[1:])
-    runs = part.ranges("s")
-    for run, rows in zip(runs, statistics.split([length for _, length in runs]), strict=True):
-        spread.narrow(0, *run).copy_(rows)
-    return part.all_reduce(spread, "s")
+    """Gather every rank's rows, by a sum to which each rank adds its own among zeros."""
+    gathered = statistics.new_zeros(part.size("s"), *statistics.shape[1:])
+    ranges = part.ranges("s")
+    chunks = statistics.split([length for _, length in ranges])
+    for (start, length), rows in zip(ranges, chunks, strict=True):
+        gathered.narrow(0, start, length).copy_(rows)
+    return part.all_reduce(gathered, "s")
 
 
-def _pair(largest: Tensor, total: Tensor) -> Tensor:
+def _pack(largest: Tensor, total: Tensor) -> Tensor:
     return torch.stack((largest[..., 0], total[..., 0]), 2)
 
 
-def _unpair(statistics: Tensor) -> list[Tensor]:
+def _unpack(statistics: Tensor) -> list[Tensor]:
     return [values.unsqueeze(2).repeat(1, 1, 8) for values in statistics.unbind(2)]
-
-
-def with_global_count(op: Any, whole: Call, **local: Any) -> Any:
-    """`numels` counts the scores of the whole call. A traced call gives 0, as torch_npu's does."""
-    *outputs, count = op(**local)
-    return *outputs, score_count(whole) if count or local["query"].is_meta else 0
-
-
-def _as_if_from(local: Call, tensor: Tensor) -> Tensor:
-    """Make a result that no kernel computed depend on the inputs. A compiler would else drop the
-    collectives that brought them, and the other ranks would wait for ever."""
-    inputs = [x for x in local.values() if isinstance(x, Tensor) and x.device == tensor.device]
-    return torch.ops.npu_sharding.anchor(tensor, [x.detach() for x in inputs])
-
-
-def _forward_piece(op: Any, whole: Call, local: Call, piece: Piece, call: Call) -> Any:
-    is_v3 = "numels" not in op.outputs
-    if piece.has_keys:
-        return op(**call) if is_v3 else with_global_count(op, whole, **call)
-    is_traced = type(call["query"]) is not Tensor
-    count = 0 if is_v3 or is_traced else score_count(whole)
-    y, *others = formula.forward_without_keys(is_v3, call, count)
-    return _as_if_from(local, y), *others
-
-
-def forward(op: Any, part: Part, whole: Call, **local: Any) -> Any:
-    own_pieces = list(pieces(part, whole, local))
-    calls = [_arguments(local, piece) for piece in own_pieces]
-    results = [
-        _forward_piece(op, whole, local, piece, call)
-        for piece, call in zip(own_pieces, calls, strict=True)
-    ]
-    ys, largests, totals, *rest = zip(*results, strict=True)
-    axis, row_axis = _axes(local)
-    if _must_exchange(part, local):
-        own = _joined(
-            [
-                formula.by_token(_pair(a, b), call)
-                for a, b, call in zip(largests, totals, calls, strict=True)
-            ],
-            0,
-        )
-        wider = own.new_zeros(len(own), whole["head_num"], 2).index_copy_(
-            1, _heads(part, local), own
-        )
-        every = _all_rows(part, part.all_reduce(part.all_reduce(wider, "n"), "g"))
-        statistics = _unpair(_own_rows(part, formula.by_head(every, whole)))
-    else:
-        statistics = [_joined(largests, row_axis), _joined(totals, row_axis)]
-    return _joined(ys, axis), *statistics, *(values[0] for values in rest)
-
-
-def with_pse_gradient(op: Any, **local: Any) -> Any:
-    """The device allocates the gradient of `pse`, and never writes it."""
-    dq, dk, dv, _, dsink = op(**local)
-    return dq, dk, dv, formula.backward(**local)[3], dsink
-
-
-def backward(op: Any, part: Part, whole: Call, **local: Any) -> Any:
-    if exchanges := _must_exchange(part, local):
-        every = formula.by_token(
-            _all_rows(part, _pair(*(local[name] for name in _STATISTICS))), whole
-        )
-        own = _own_rows(part, every).index_select(1, _heads(part, local))
-        local |= zip(_STATISTICS, _unpair(own), strict=True)
-    axis, pse = _axes(local)[0], local["pse"]
-    learns_pse = pse is not None and whole["pse"].requires_grad
-    dk, dv = (upcast(local[name][:0]).new_zeros(local[name].shape) for name in ("key", "value"))
-    dpse = None if pse is None else dk.new_zeros(pse.shape)
-    dqs, dsink = [], dk.new_zeros(0 if local.get("sink") is None else local["head_num"])
-    for piece in pieces(part, whole, local):
-        call = _arguments(local, piece)
-        if not piece.has_keys:
-            dqs.append(_as_if_from(local, torch.zeros_like(call["query"])))
-            continue
-        if exchanges:
-            call |= {name: formula.by_head(call[name], call) for name in _STATISTICS}
-        dq, own_dk, own_dv, own_dpse, own_dsink = (
-            with_pse_gradient(op, **call) if learns_pse else op(**call)
-        )
-        dqs.append(dq)
-        if local.get("sink") is not None:
-            dsink += own_dsink
-        for total, term in ((dk, own_dk), (dv, own_dv)):
-            total.narrow(axis, *piece.keys).add_(term)
-        if learns_pse and dpse is not None:
-            _cut_bias(dpse, piece).add_(own_dpse)
-    key = local["key"]
-    dpse = None if dpse is None else round_like(dpse, pse)
-    return _joined(dqs, axis), round_like(dk, key), round_like(dv, key), dpse, dsink

@@ -1,131 +1,267 @@
-"""Fused attention, in five layouts and with grouped-query heads. docs/attention.md has examples.
+"""Fused attention, y = softmax(mask(scale * (q k^T + pse))) v, with grouped-query heads.
 
 - The batch `b` splits freely.
 - So do the key heads `n`, each with its group `g` of query heads. A single key head is shared
   instead, and `g` splits. `head_num` is made local.
 - The queries `s` split through a body, which needs all the keys `t` that they look at. Packed
   documents that end where the shards do need only their own: there `s+t` split together.
+- The heads' widths stay whole: each score adds up `d`, and its gradient adds up `e`.
 
-Dropout, compressed ALiBi and the prefix and split-query modes are not covered. The checks are in
-`_attention_call.py`, the formula is in `_attention.py`, and the bodies are in
-`_attention_shards.py`.
+The dims between `<` and `>` lie in the order that `input_layout` names. Dropout, compressed ALiBi
+and the prefix and split-query modes are not covered.
 """
 
 from __future__ import annotations
 
-from functools import partial
-from typing import Any
+from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
-from npu_sharding import Body, Form
+from npu_sharding import Body, Form, Part
+from npu_sharding.library import declare
 
+from .._common import Call, Samples, TensorLike, leaf
 from . import formula, shards
-from .call import has_compressed_alibi, requires, uncovered
+from .call import has_compressed_alibi, require_valid_call, uncovered_feature
+from .formula import Grads, Outputs
 from .pieces import has_its_keys
-from .schemas import attention, attention_grad, attention_grad_v3, attention_v3
 
-_DENSE = {
+attention = declare(
+    "npu_fusion_attention(Tensor query, Tensor key, Tensor value, int head_num, str input_layout,"
+    " Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None, float scale=1.,"
+    " float keep_prob=1., int pre_tockens=2147483647, int next_tockens=2147483647,"
+    " int inner_precise=0, int[]? prefix=None, int[]? actual_seq_qlen=None,"
+    " int[]? actual_seq_kvlen=None, int sparse_mode=0, bool gen_mask_parallel=True,"
+    ' bool sync=False, str softmax_layout="", Tensor? sink=None, Tensor? dropout_mask=None,'
+    " int seed=0, int offset=0) -> (Tensor, Tensor, Tensor, Tensor, int, int, int)",
+    "y softmax_max softmax_sum softmax_in used_seed used_offset numels",
+)
+attention_grad = declare(
+    "npu_fusion_attention_grad(Tensor query, Tensor key, Tensor value, Tensor dy, int head_num,"
+    " str input_layout, *, Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None,"
+    " Tensor? softmax_max=None, Tensor? softmax_sum=None, Tensor? softmax_in=None,"
+    " Tensor? attention_in=None, float scale_value=1., float keep_prob=1.,"
+    " int pre_tockens=2147483647, int next_tockens=2147483647, int inner_precise=0, int seed=0,"
+    " int offset=0, int numels=0, int[]? prefix=None, int[]? actual_seq_qlen=None,"
+    " int[]? actual_seq_kvlen=None, int sparse_mode=0, bool gen_mask_parallel=True,"
+    ' bool sync=False, str softmax_layout="", Tensor? sink=None)'
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    "dq dk dv dpse dsink",
+)
+
+# The specs
+
+DENSE_LAYOUTS = {
     "input_layout": {"BSND": "B S N D", "BNSD": "B N S D", "BSH": "B S (N D)", "SBH": "S B (N D)"}
 }
-_PACKED = {"input_layout": {"TND": "T N D"}}
-
-_FORWARD = """query: <{b} s (n g) d>, key: <{b} t n d>, value: <{b} t n e>, sink?: (n g), {masks}
-    -> y: <{b} s (n g) e>, softmax_max: {rows}{how}, softmax_sum: {rows}{how}, softmax_in: -"""
-_BACKWARD = """query: <{b} s (n g) d>, key: <{b} t n d>, value: <{b} t n e>, sink?: (n g), {masks},
-    dy: <{b} s (n g) e>, attention_in?: <{b} s (n g) e>, softmax_max?: {rows}, softmax_sum?: {rows},
-    softmax_in?: - -> grad(query), grad(key), grad(value), {dpse}, grad(sink)"""
-#: What a rank takes whole. An op that lacks one of these tensors passes it over.
-_WHOLE = "padding_mask?: -, dropout_mask?: -"
-_WHOLE_V3 = "padding_mask?: -, actual_seq_qlen?: -, actual_seq_kvlen?: -, seed?: -, offset?: -"
+PACKED_LAYOUT = {"input_layout": {"TND": "T N D"}}
 
 
-def _cases(pattern: str, whole: str, body: Any) -> list[Form]:
-    def dense(mask: str, when: Any, pse: str = "#b #(n g) #s #t") -> Form:
-        masks = f"pse?: {pse}, atten_mask?: {mask}, {whole}"
-        text = pattern.format(b="b", masks=masks, rows="b (n g) s 8", how="", dpse="grad(pse)")
-        return Form(
-            text, when=when, layouts=_DENSE, split="b n g", body=Body(body, split="s", strided=True)
-        )
+def has_token_major_statistics(softmax_layout: str = "") -> bool:
+    """`softmax_layout` is 'TND'."""
+    return softmax_layout == "TND"
 
-    def packed(rows: str, how: str, when: Any, split: str, by_body: str) -> Form:
-        masks, dpse = f"pse?: -, atten_mask?: -, {whole}", "dpse?: *? | same n g s"
-        text = pattern.format(b="", masks=masks, rows=rows, how=how, dpse=dpse)
-        own = Body(body, split=by_body, strided=True, where=has_its_keys)
-        return Form(text, when=when, layouts=_PACKED, split=split, body=own)
 
+def pse_needs_grad(pse: TensorLike | None) -> bool:
+    """`pse` requires a gradient."""
+    return pse is not None and pse.requires_grad
+
+
+def head_dim_of_mask() -> tuple[int, ...]:
+    """A mask's size of 1 on the heads' dim is a broadcast, also with one head on each rank."""
+    return (-3,)
+
+
+def _with_global_count(whole: Call, **local: object) -> Outputs:
+    """Return the whole call's number of scores as `numels`, and not this rank's."""
+    return shards.with_global_count(attention, whole, local)
+
+
+def _attend_by_pieces(part: Part, whole: Call, **local: object) -> tuple[Tensor | int, ...]:
+    """Call the op on each range of this rank's queries, with the keys that the range sees."""
+    return shards.forward(attention, part, whole, local)
+
+
+def _differentiate_by_pieces(part: Part, whole: Call, **local: object) -> Grads:
+    """Call the op on each range of this rank's queries, and add up the keys' gradients."""
+    return shards.backward(attention_grad, part, whole, local)
+
+
+def _with_pse_gradient(**local: object) -> Grads:
+    """Compute the gradient of `pse` by the formula, since the chips never write it."""
+    return shards.with_pse_gradient(attention_grad, local)
+
+
+def samples(ends: Callable[[list[int]], object]) -> Samples:
+    """`ends` turns a list of the documents' ends into what the op takes."""
+
+    def sample(
+        layout: str, heads: int, query: tuple[int, ...], key: tuple[int, ...], **options: object
+    ) -> Call:
+        tensors = {"query": leaf(*query), "key": leaf(*key), "value": leaf(*key)}
+        return {**tensors, "head_num": heads, "input_layout": layout, "scale": 0.5, **options}
+
+    random_mask = torch.rand(2, 1, 3, 3) < 0.3
+    causal_mask = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
+    window = {"pre_tockens": 1, "next_tockens": 0, "atten_mask": causal_mask, "sparse_mode": 4}
+    documents = {"actual_seq_qlen": ends([2, 4]), "actual_seq_kvlen": ends([3, 6])}
     return [
-        # `unless=` keeps this case from being split. It only tells where the sequence is.
-        dense("-", when=has_compressed_alibi, pse="#b (n g) ? t"),
-        dense("#b #(n g) s t", when={"sparse_mode": (0, 1)}),
-        dense("-", when=None),  # the causal modes take one fixed template
-        packed("s (n g) 8", "", lambda softmax_layout="": softmax_layout == "TND", "n g", "s s+t"),
-        # By default these statistics lie head by head within each document.
-        packed("s ? 8", " | same n g", None, "", "n g s s+t"),
-    ]
-
-
-def _samples(ends: Any) -> list[dict[str, Any]]:
-    def sample(layout: str, heads: int, q: Any, k: Any, **rest: Any) -> dict[str, Any]:
-        tensors = (torch.randn(shape).bfloat16().requires_grad_() for shape in (q, k, k))
-        call = {"head_num": heads, "input_layout": layout, "scale": 0.5}
-        return dict(zip(("query", "key", "value"), tensors, strict=True)) | call | rest
-
-    window = {"atten_mask": torch.ones(2048, 2048, dtype=torch.bool).triu(1), "sparse_mode": 4}
-    packed = {"actual_seq_qlen": ends([2, 4]), "actual_seq_kvlen": ends([3, 6])}
-    return [
-        sample(
-            "BSH", 4, (2, 3, 16), (2, 3, 8), atten_mask=torch.rand(2, 1, 3, 3) < 0.3, sparse_mode=1
-        ),
-        sample("BNSD", 3, (1, 3, 4, 4), (1, 1, 5, 4), pre_tockens=1, next_tockens=0, **window),
-        sample("TND", 2, (4, 2, 4), (6, 2, 4), **packed),
+        sample("BSH", 4, (2, 3, 16), (2, 3, 8), atten_mask=random_mask, sparse_mode=1),
+        sample("BNSD", 3, (1, 3, 4, 4), (1, 1, 5, 4), **window),
+        sample("TND", 2, (4, 2, 4), (6, 2, 4), **documents),
         sample("BSND", 2, (1, 2, 2, 4), (1, 2, 2, 4), sink=torch.randn(2, requires_grad=True)),
     ]
 
 
-_OPTIONS: dict[str, Any] = {
-    "sizes": {"head_num": "(n g)"},
-    "sequence": "s t",
-    "requires": requires,
-    "unless": uncovered,
-}
-for _forward, _backward, _is_v3 in (
-    (attention, attention_grad, False),
-    (attention_v3, attention_grad_v3, True),
-):
-    _whole = _WHOLE_V3 if _is_v3 else _WHOLE
-    _reads = "actual_seq_qlen actual_seq_kvlen" * _is_v3
-    # A mask's size of 1 on the axis of heads is a broadcast, also with one head on each rank.
-    _plain = dict.fromkeys(["atten_mask", *_reads.split()], lambda: (-3,))
-    _forward.spec(
-        _cases(
-            _FORWARD + ", used_seed: -, used_offset: -" * _is_v3,
-            _whole,
-            partial(shards.forward, _forward),
+attention.spec(
+    [
+        # Compressed ALiBi. `unless=` keeps it whole, so this only tells where the sequence is.
+        Form(
+            """query: <b s (n g) d>, key: <b t n d>, value: <b t n e>, sink?: (n g),
+            pse?: #b (n g) ? t, atten_mask?: -, padding_mask?: -, dropout_mask?: -
+            -> y: <b s (n g) e>, softmax_max: b (n g) s 8, softmax_sum: b (n g) s 8,
+            softmax_in: -""",
+            when=has_compressed_alibi,
+            layouts=DENSE_LAYOUTS,
+            split="b n g",
+            body=Body(_attend_by_pieces, split="s", strided=True),
         ),
-        linear="value -> y",
-        kernel=None if _is_v3 else partial(shards.with_global_count, _forward),
-        samples=partial(_samples, torch.tensor if _is_v3 else list),
-        plain=_plain,
-        reads=_reads,
-        **_OPTIONS,
-    )
-    _forward.differentiate(
-        _backward, of="query key value pse sink", attention_in="y", scale_value="scale",
-        seed="used_seed", offset="used_offset",
-    )  # fmt: skip
-    _backward.amend(
-        lambda pse: pse is not None and pse.requires_grad,
-        kernel=partial(shards.with_pse_gradient, _backward),
-    )
-    _backward.spec(
-        _cases(_BACKWARD, _whole, partial(shards.backward, _backward)),
-        linear="dy",
-        plain=_plain,
-        reads=_reads,
-        **_OPTIONS,
-    )
-    _forward.reference(partial(formula.forward, _is_v3))
-    _forward.fake(partial(formula.forward_fake, _is_v3))
-    _backward.reference(formula.backward)
-    _backward.fake(formula.backward_fake)
+        # A mask with one value for each query and key, which is sharded with them.
+        Form(
+            """query: <b s (n g) d>, key: <b t n d>, value: <b t n e>, sink?: (n g),
+            pse?: #b #(n g) #s #t, atten_mask?: #b #(n g) s t, padding_mask?: -, dropout_mask?: -
+            -> y: <b s (n g) e>, softmax_max: b (n g) s 8, softmax_sum: b (n g) s 8,
+            softmax_in: -""",
+            when={"sparse_mode": (0, 1)},
+            layouts=DENSE_LAYOUTS,
+            split="b n g",
+            body=Body(_attend_by_pieces, split="s", strided=True),
+        ),
+        # The causal modes, whose mask is one fixed template.
+        Form(
+            """query: <b s (n g) d>, key: <b t n d>, value: <b t n e>, sink?: (n g),
+            pse?: #b #(n g) #s #t, atten_mask?: -, padding_mask?: -, dropout_mask?: -
+            -> y: <b s (n g) e>, softmax_max: b (n g) s 8, softmax_sum: b (n g) s 8,
+            softmax_in: -""",
+            layouts=DENSE_LAYOUTS,
+            split="b n g",
+            body=Body(_attend_by_pieces, split="s", strided=True),
+        ),
+        # Packed documents, with statistics that lie token by token.
+        Form(
+            """query: <s (n g) d>, key: <t n d>, value: <t n e>, sink?: (n g),
+            pse?: -, atten_mask?: -, padding_mask?: -, dropout_mask?: -
+            -> y: <s (n g) e>, softmax_max: s (n g) 8, softmax_sum: s (n g) 8, softmax_in: -""",
+            when=has_token_major_statistics,
+            layouts=PACKED_LAYOUT,
+            split="n g",
+            body=Body(_attend_by_pieces, split="s s+t", strided=True, where=has_its_keys),
+        ),
+        # Packed documents, with statistics that lie head by head within each document.
+        Form(
+            """query: <s (n g) d>, key: <t n d>, value: <t n e>, sink?: (n g),
+            pse?: -, atten_mask?: -, padding_mask?: -, dropout_mask?: -
+            -> y: <s (n g) e>, softmax_max: s ? 8 | same n g, softmax_sum: s ? 8 | same n g,
+            softmax_in: -""",
+            layouts=PACKED_LAYOUT,
+            split="",
+            body=Body(_attend_by_pieces, split="n g s s+t", strided=True, where=has_its_keys),
+        ),
+    ],
+    linear="value -> y",
+    sizes={"head_num": "(n g)"},
+    sequence="s t",
+    plain={"atten_mask": head_dim_of_mask},
+    requires=require_valid_call,
+    unless=uncovered_feature,
+    kernel=_with_global_count,
+    samples=lambda: samples(ends=list),
+)
+
+# The derivative comes before the backward op's spec, which gets its samples from it.
+attention.differentiate(
+    attention_grad,
+    of="query key value pse sink",
+    attention_in="y",
+    scale_value="scale",
+    seed="used_seed",
+    offset="used_offset",
+)
+
+attention_grad.amend(pse_needs_grad, kernel=_with_pse_gradient)
+attention_grad.spec(
+    [
+        # Compressed ALiBi. `unless=` keeps it whole, so this only tells where the sequence is.
+        Form(
+            """query: <b s (n g) d>, key: <b t n d>, value: <b t n e>, sink?: (n g),
+            pse?: #b (n g) ? t, atten_mask?: -, padding_mask?: -,
+            dy: <b s (n g) e>, attention_in?: <b s (n g) e>,
+            softmax_max?: b (n g) s 8, softmax_sum?: b (n g) s 8, softmax_in?: -
+            -> grad(query), grad(key), grad(value), grad(pse), grad(sink)""",
+            when=has_compressed_alibi,
+            layouts=DENSE_LAYOUTS,
+            split="b n g",
+            body=Body(_differentiate_by_pieces, split="s", strided=True),
+        ),
+        # A mask with one value for each query and key, which is sharded with them.
+        Form(
+            """query: <b s (n g) d>, key: <b t n d>, value: <b t n e>, sink?: (n g),
+            pse?: #b #(n g) #s #t, atten_mask?: #b #(n g) s t, padding_mask?: -,
+            dy: <b s (n g) e>, attention_in?: <b s (n g) e>,
+            softmax_max?: b (n g) s 8, softmax_sum?: b (n g) s 8, softmax_in?: -
+            -> grad(query), grad(key), grad(value), grad(pse), grad(sink)""",
+            when={"sparse_mode": (0, 1)},
+            layouts=DENSE_LAYOUTS,
+            split="b n g",
+            body=Body(_differentiate_by_pieces, split="s", strided=True),
+        ),
+        # The causal modes, whose mask is one fixed template.
+        Form(
+            """query: <b s (n g) d>, key: <b t n d>, value: <b t n e>, sink?: (n g),
+            pse?: #b #(n g) #s #t, atten_mask?: -, padding_mask?: -,
+            dy: <b s (n g) e>, attention_in?: <b s (n g) e>,
+            softmax_max?: b (n g) s 8, softmax_sum?: b (n g) s 8, softmax_in?: -
+            -> grad(query), grad(key), grad(value), grad(pse), grad(sink)""",
+            layouts=DENSE_LAYOUTS,
+            split="b n g",
+            body=Body(_differentiate_by_pieces, split="s", strided=True),
+        ),
+        # Packed documents, with statistics that lie token by token.
+        Form(
+            """query: <s (n g) d>, key: <t n d>, value: <t n e>, sink?: (n g),
+            pse?: -, atten_mask?: -, padding_mask?: -,
+            dy: <s (n g) e>, attention_in?: <s (n g) e>,
+            softmax_max?: s (n g) 8, softmax_sum?: s (n g) 8, softmax_in?: -
+            -> grad(query), grad(key), grad(value), dpse?: *? | same n g s, grad(sink)""",
+            when=has_token_major_statistics,
+            layouts=PACKED_LAYOUT,
+            split="n g",
+            body=Body(_differentiate_by_pieces, split="s s+t", strided=True, where=has_its_keys),
+        ),
+        # Packed documents, with statistics that lie head by head within each document.
+        Form(
+            """query: <s (n g) d>, key: <t n d>, value: <t n e>, sink?: (n g),
+            pse?: -, atten_mask?: -, padding_mask?: -,
+            dy: <s (n g) e>, attention_in?: <s (n g) e>,
+            softmax_max?: s ? 8, softmax_sum?: s ? 8, softmax_in?: -
+            -> grad(query), grad(key), grad(value), dpse?: *? | same n g s, grad(sink)""",
+            layouts=PACKED_LAYOUT,
+            split="",
+            body=Body(
+                _differentiate_by_pieces, split="n g s s+t", strided=True, where=has_its_keys
+            ),
+        ),
+    ],
+    linear="dy",
+    sizes={"head_num": "(n g)"},
+    sequence="s t",
+    plain={"atten_mask": head_dim_of_mask},
+    requires=require_valid_call,
+    unless=uncovered_feature,
+)
+
+attention.reference(formula.forward)
+attention.fake(formula.forward_fake)
+attention_grad.reference(formula.backward)
+attention_grad.fake(formula.backward_fake)

@@ -1,1 +1,10 @@
-"""Grouped matmul."""
+"""Grouped matmul, unquantised: y_i = x_i @ weight_i + bias_i for each group i.
+
+Its page is this folder. Read it in this order:
+
+    spec.py        the schemas, why each dim splits, the specs and their samples
+    call.py        what a call's shapes and scalars say, and which calls are valid
+    formula.py     the reference and the fake kernel
+    derivative.py  the derivative, which torch_npu lacks
+    chips.py       the chips' limits, and what they leave unwritten
+"""

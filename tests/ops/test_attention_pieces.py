@@ -21,7 +21,7 @@ from npu_sharding._notation.rules import REPLICATE, rules_of
 from npu_sharding._planning.plan import Plan
 from npu_sharding._stand_in import strict_wrappers
 from npu_sharding._tools.prove.simulate import Simulation
-from npu_sharding.op_specs.attention.formula import by_head
+from npu_sharding.op_specs.attention.formula import to_head_major
 
 TEMPLATE = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
 FORWARD, BACKWARD = npu.npu_fusion_attention.default, npu.npu_fusion_attention_grad.default
@@ -207,7 +207,7 @@ def test_statistics_are_reordered_without_a_search_on_the_device():
 
     names, ends = set(), {"actual_seq_qlen": [2, 5], "actual_seq_kvlen": [2, 5]}
     with Seen():
-        by_head(torch.empty(5, 2, 8, device="meta"), ends)
+        to_head_major(torch.empty(5, 2, 8, device="meta"), ends)
     assert names
     assert not [name for name in names if "searchsorted" in name or "repeat_interleave" in name]
 

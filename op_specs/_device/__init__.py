@@ -1,1 +1,0 @@
-"""What the chips refuse or leave unwritten, and the ways around that."""
