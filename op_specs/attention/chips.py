@@ -81,13 +81,15 @@ def _window_holds_a_key(**call: object) -> bool:
     return False
 
 
-def _template_limit(modes: tuple[int, ...], shape: tuple[int, int]) -> Limit:
+def _template_limit(mode: int) -> Limit:
+    shape = (3072, 2048) if mode == 6 else (2048, 2048)
+
     def is_kept(atten_mask: TensorLike | None, sparse_mode: int) -> bool:
-        if atten_mask is None or sparse_mode not in modes:
+        if atten_mask is None or sparse_mode != mode:
             return True
         return tuple(atten_mask.shape) in (shape, (1, 1, *shape))
 
-    return Limit(f"a mask of {list(shape)} in sparse_mode {', '.join(map(str, modes))}", is_kept)
+    return Limit(f"a mask of {list(shape)} in sparse_mode {mode}", is_kept)
 
 
 limits([attention_v3, attention_grad_v3], Limit("the sequences' ends on the CPU", _has_ends_on_cpu))
@@ -133,8 +135,7 @@ limits(
     ),
     Limit("a 4-D mask only if it ends in the call's own [Sq, Skv]", _4d_mask_has_own_lengths),
     Limit("a window that holds a key", _window_holds_a_key),
-    _template_limit((2, 3, 4, 7, 8), (2048, 2048)),
-    _template_limit((6,), (3072, 2048)),
+    *(_template_limit(mode) for mode in _TEMPLATE_MODES),
 )
 optional_feature(
     _ALL_OPS, "attention's 'sink'", lambda sink=None: sink is not None, cann=(8, 5), chips=A2_AND_A3
