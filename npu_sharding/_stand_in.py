@@ -11,13 +11,14 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
+from typing import NoReturn
 
 import torch
 import torch.utils.checkpoint
 
 from ._adapter import hooks, internals, ops, plan_cache, registry
 from ._errors import ShardingError
+from ._notation.signature import Arguments
 from ._planning.plan import Plan
 from .op_specs._chips import (
     CHIPS,
@@ -31,9 +32,11 @@ from .op_specs._chips import (
 
 __all__ = ["CHIPS", "limits_of", "reason_to_skip", "stand_in", "strict_wrappers", "wrapped_kernels"]
 
-#: Runs an op, given its reference and its arguments by name.
-Wrapper = Callable[[Callable[..., Any], dict[str, Any]], Any]
+#: Runs an op in place of its reference. It gets that reference, and the arguments by name.
+Wrapper = Callable[[Callable[..., object], Arguments], object]
+#: The wrappers in force, by the op's name in `torch.ops.npu`.
 _wrappers: dict[str, Wrapper] = {}
+#: The ops whose CPU and CUDA kernels look in `_wrappers`.
 _wrappable: set[str] = set()
 _library = torch.library.Library("npu", "IMPL")
 
@@ -51,83 +54,109 @@ def stand_in(chip: str | None = None) -> None:
     if chip is not None and chip not in CHIPS:
         raise ValueError(f"chip={chip!r} is unknown. Pass {', '.join(map(repr, CHIPS))} or None.")
     if "torch_npu" not in sys.modules:  # importing npu_sharding has imported a real one
-        _add_modules()
+        _add_torch_npu_module()
     elif "torch_npu._C" in sys.modules and not sys.modules["torch_npu"].npu.is_available():
-        _spare_the_missing_device()
-    _wrap(strict_wrappers(chip) if chip else {})
+        _patch_wheel_for_no_device()
+    _set_wrappers(strict_wrappers(chip) if chip else {})
 
 
-def _add_modules() -> None:
-    def module(name: str, **members: Any) -> ModuleType:
-        def missing(attribute: str) -> Any:
-            raise AttributeError(
-                f"npu_sharding's stand-in has no {name}.{attribute}. It has the ops that "
-                "`npu-sharding list` shows, and no device. The rest needs the torch_npu wheel."
-            )
-
-        spec = importlib.machinery.ModuleSpec(name, None, origin="stand-in", is_package=True)
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        vars(sys.modules[name]).update(members, __getattr__=missing)
-        return sys.modules[name]
-
-    names = {name.partition(".")[0] for name in _built_in()}
-    device = module("torch_npu.npu", is_available=lambda: False, device_count=lambda: 0)
-    members = {name: getattr(torch.ops.npu, name) for name in names}
-    module("torch_npu", npu=device, __version__=torch.__version__.partition("+")[0], **members)
-    vars(torch).setdefault("npu", device)
+def _add_torch_npu_module() -> None:
+    """Make `import torch_npu` and `torch.npu` work, with our ops and no device."""
+    npu = _add_module("torch_npu.npu", is_available=lambda: False, device_count=lambda: 0)
+    names = {name.partition(".")[0] for name in _built_in_ops()}
+    packets = {name: getattr(torch.ops.npu, name) for name in names}
+    _add_module("torch_npu", npu=npu, __version__=torch.__version__.partition("+")[0], **packets)
+    vars(torch).setdefault("npu", npu)
 
 
-def _spare_the_missing_device() -> None:
-    """torch_npu makes its device checkpointing's default, and asks for its model in two places."""
+def _add_module(name: str, **members: object) -> ModuleType:
+    def raise_for_missing(attribute: str) -> NoReturn:
+        raise AttributeError(
+            f"npu_sharding's stand-in has no {name}.{attribute}. It has the ops that "
+            "`npu-sharding list` shows, and no device. The rest needs the torch_npu wheel."
+        )
+
+    spec = importlib.machinery.ModuleSpec(name, None, origin="stand-in", is_package=True)
+    module = importlib.util.module_from_spec(spec)
+    vars(module).update(members, __getattr__=raise_for_missing)
+    sys.modules[name] = module
+    return module
+
+
+def _patch_wheel_for_no_device() -> None:
+    """Keep the real torch_npu from asking for an NPU that is not there.
+
+    It makes `npu` the default device of activation checkpointing. And it asks for the chip's model
+    when an optimizer picks its foreach kernels, and in attention's Meta kernel.
+    """
     torch.utils.checkpoint.DefaultDeviceType.set_device_type("cpu")
-    answers = {
+    replacements = {
         ("torch.optim.optimizer", "_get_foreach_kernels_supported_devices"): lambda: ["cuda"],
         ("torch_npu.op_plugin.meta._meta_registrations", "get_soc_version"): lambda: 0,
     }
-    for (module, name), answer in answers.items():
+    for (module, name), replacement in replacements.items():
         if hasattr(sys.modules.get(module), name):
-            setattr(sys.modules[module], name, answer)
+            setattr(sys.modules[module], name, replacement)
 
 
-def reason_to_skip(chip: str | None, device: str, op: ops.Op, call: dict[str, Any]) -> str | None:
+def reason_to_skip(chip: str | None, device: str, op: ops.Op, call: Arguments) -> str | None:
     """Say why a sample cannot run on this chip, or on the NPU and the CANN that are here."""
     cann = None
     if device.startswith("npu"):
         npu = sys.modules["torch_npu"].npu
-        chip = "950" if re.search("950|910_95", npu.get_device_name()) else chip
-        version = getattr(npu.utils, "get_cann_version", str)()
-        if found := re.match(r"(\d+)\.(\d*)", version):  # 8.3.RC1, 8.5.0
-            cann = int(found[1]), int(found[2] or 0)
-    return missing_feature(chip, cann, op.name().removeprefix("npu::"), call)
+        if re.search("950|910_95", npu.get_device_name()):
+            chip = "950"
+        cann = _cann_version(npu)
+    return missing_feature(chip, cann, _short_name(op.name()), call)
 
 
-def _built_in() -> dict[str, ops.Op]:
-    found = (op for op, entry in registry.entries.items() if entry.reference)
-    return {op.name().removeprefix("npu::"): op for op in found if op.namespace == "npu"}
+def _cann_version(npu: ModuleType) -> tuple[int, int] | None:
+    """Read the first two numbers of a version such as 8.3.RC1 or 8.5.0, if torch_npu tells it."""
+    if not hasattr(npu.utils, "get_cann_version"):
+        return None
+    found = re.match(r"(\d+)\.(\d*)", npu.utils.get_cann_version())
+    if found is None:
+        return None
+    return int(found[1]), int(found[2] or 0)
+
+
+def _short_name(qualified_name: str) -> str:
+    return qualified_name.removeprefix("npu::")
+
+
+def _built_in_ops() -> dict[str, ops.Op]:
+    """Return the ops of `torch.ops.npu` that have a reference, by their names there."""
+    return {
+        _short_name(op.name()): op
+        for op, entry in registry.entries.items()
+        if entry.reference and op.namespace == "npu"
+    }
 
 
 @dataclass(frozen=True)
-class _Strict:
+class _StrictWrapper:
     """The wrapper that makes one op as strict as a chip."""
 
     chip: str
     op: str
 
-    def __call__(self, reference: Callable[..., Any], call: dict[str, Any]) -> Any:
+    def __call__(self, reference: Callable[..., object], call: Arguments) -> object:
         return run_strictly(self.chip, self.op, reference, call)
 
 
 def strict_wrappers(chip: str) -> dict[str, Wrapper]:
-    return {name: _Strict(chip, name) for name in _built_in()}
+    """Return, for `wrapped_kernels`, what makes each built-in op as strict as this chip."""
+    return {name: _StrictWrapper(chip, name) for name in _built_in_ops()}
 
 
 def _require_shards_within_limits(plan: Plan) -> None:
     """Raise on every rank, before it sends, what a strict kernel would raise on any of them.
 
-    A limit that only the whole call breaks, such as a number of rows, binds no kernel.
+    A limit that only the whole call breaks, such as a number of rows, does not count, since no
+    kernel sees the whole call.
     """
-    strict = _wrappers.get(plan.call.signature.name.removeprefix("npu::"))
-    if not isinstance(strict, _Strict):
+    strict = _wrappers.get(_short_name(plan.call.signature.name))
+    if not isinstance(strict, _StrictWrapper):
         return
     # A body makes calls of its own, which keep every limit that the whole call keeps.
     if plan.runs_body and not broken_limit(strict.chip, strict.op, plan.call.arguments):
@@ -146,29 +175,31 @@ def wrapped_kernels(wrappers: Mapping[str, Wrapper]) -> Iterator[None]:
     """For a while, run the named ops of `torch.ops.npu` through these, on CPU and CUDA tensors."""
     before = dict(_wrappers)
     try:
-        _wrap(before | dict(wrappers))
+        _set_wrappers(before | dict(wrappers))
         yield
     finally:
-        _wrap(before)
+        _set_wrappers(before)
 
 
-def _wrap(wrappers: dict[str, Wrapper]) -> None:
+def _set_wrappers(wrappers: dict[str, Wrapper]) -> None:
     global _wrappers
     for name in wrappers.keys() - _wrappable:
-        _make_wrappable(name, _built_in()[name])
+        _make_wrappable(name, _built_in_ops()[name])
     if wrappers != _wrappers:
-        plan_cache.forget_plans()  # they were held against other limits
+        plan_cache.forget_plans()  # they were checked against other limits
     _wrappers = wrappers
     strict_chips.clear()
-    strict_chips.update({name: w.chip for name, w in wrappers.items() if isinstance(w, _Strict)})
+    for name, wrapper in wrappers.items():
+        if isinstance(wrapper, _StrictWrapper):
+            strict_chips[name] = wrapper.chip
 
 
 def _make_wrappable(name: str, op: ops.Op) -> None:
-    """Put a kernel over the reference, once. From then on a switch only changes `_wrappers`."""
+    """Replace an op's CPU and CUDA kernels, once, with one that looks in `_wrappers`."""
     signature, reference = ops.signature_of(op), registry.entries[op].reference
     assert reference is not None
 
-    def kernel(*args: Any, **kwargs: Any) -> Any:
+    def kernel(*args: object, **kwargs: object) -> object:
         if (wrapper := _wrappers.get(name)) is None:
             return reference(*args, **kwargs)
         return wrapper(reference, signature.defaults | signature.name_arguments(args, kwargs))
@@ -176,6 +207,7 @@ def _make_wrappable(name: str, op: ops.Op) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns of the override, which is intended
         for key in ("CPU", "CUDA"):
+            # torch.library refuses a second Python kernel for a key that it has noted here.
             internals.python_kernels.discard(f"npu/{name}/{key}")
             _library.impl(name, kernel, key)
     _wrappable.add(name)
