@@ -1,10 +1,14 @@
 """The reference of fused attention against scaled_dot_product_attention."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
 from support.calls import leaf, npu
 from torch.testing import assert_close
+
+from npu_sharding._adapter import registry
 
 TEMPLATE = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
 LAYOUTS = {
@@ -107,3 +111,16 @@ def test_what_is_not_covered_raises(options):
     q = torch.ones(1, 2, 4)
     with pytest.raises(NotImplementedError, match="does not cover"):
         npu.npu_fusion_attention(q, q, q, 1, "BSH", **options)
+
+
+@pytest.mark.parametrize("name", ["npu_fusion_attention", "npu_fusion_attention_grad"])
+def test_v3_has_the_same_cases_but_for_tensors_that_every_rank_gets_whole(name):
+    def cases(name):
+        described = []
+        for form in registry.entries[getattr(npu, name).default].spec.forms:
+            pattern = " ".join(re.sub(r",\s+\w+\??: -", "", form.pattern).split())
+            body = form.body.split, form.body.strided, form.body.where
+            described.append((pattern, form.when, form.layouts, form.split, form.linear, body))
+        return described
+
+    assert cases(f"{name}_v3") == cases(name)

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from devtools.fake_mesh import fake_mesh, placed
 from npu_sharding._adapter import registry
-from npu_sharding._stand_in import reason_to_skip
+from npu_sharding._stand_in import limits_of, reason_to_skip
 from npu_sharding._tools.cli.commands import main
 from npu_sharding._tools.prove.samples import samples_of
 
@@ -178,6 +178,27 @@ def test_a_limit_binds_on_its_chips_only(words, chips, call, kept, broken):
             with pytest.raises(RuntimeError, match=f"Ascend {chip} refuses .*{re.escape(words)}"):
                 call(broken)
     call(broken)
+
+
+def test_limits_are_listed_in_order_with_their_chips():
+    assert limits_of("npu_grouped_matmul_add_") == [
+        ("'x' and 'weight' in fp16 or bf16", ALL),
+        ("an fp32 input", ALL),
+        ("cumulative ends only: it would ignore group_list_type", BEFORE_950),
+    ]
+    assert limits_of("npu_dtype_cast") == limits_of("no_such_op") == []
+
+
+@pytest.mark.parametrize(
+    ("limit", "op", "other_op"),
+    [
+        ("rows of a multiple of 64 bytes", "npu_swiglu_backward", "npu_swiglu"),
+        ("no fp32 in this overload", "npu_grouped_matmul.List", "npu_grouped_matmul"),
+    ],
+)
+def test_a_limit_is_listed_only_for_the_op_that_has_it(limit, op, other_op):
+    assert (limit, ALL) in limits_of(op)
+    assert (limit, ALL) not in limits_of(other_op)
 
 
 def pse_gradient():

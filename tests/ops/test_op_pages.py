@@ -1,4 +1,4 @@
-"""What docs/ops.md claims."""
+"""What docs/ops.md claims, and what each page in op_specs/ must show."""
 
 import re
 
@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from support.calls import npu
 from support.placing import S, torch_before
+from support.wheels import WHEEL, declared_operators
 from torch.distributed.tensor import distribute_tensor
 
 from devtools.fake_mesh import fake_mesh, placed
@@ -24,6 +25,30 @@ def test_every_forward_op_is_on_the_page():
     names = {op.name().removeprefix("npu::") for op in registry.entries if op.namespace == "npu"}
     forward = {n for n in names if not re.search(r"^_|_grad|_backward|\.|cast_$", n)}
     assert {name for name in forward if f"`{name}`" not in PAGE} == set()
+
+
+def functions_named_by(spec):
+    options = [{"requires": spec.requires, "unless": spec.unless}]
+    options += [vars(form) for form in spec.forms]
+    options += [{"when": when, **changes} for when, changes in spec.amendments]
+    found = []
+    for given in options:
+        for name in ("requires", "unless", "when", "where", "kernel", "empty"):
+            found.append(given.get(name))
+        if body := given.get("body"):
+            found += [body.run, body.where]
+    return [function for function in found if callable(function)]
+
+
+@pytest.mark.skipif(bool(WHEEL), reason="a wheel may lack ops, or add arguments to them")
+def test_each_function_that_a_spec_names_has_a_name_and_a_summary():
+    """`npu-sharding list` prints both."""
+    entries = [registry.entries[operator.op] for operator in declared_operators()]
+    assert len(entries) == sum(op.namespace == "npu" for op in registry.entries)
+    for entry in entries:
+        for function in functions_named_by(entry.spec):
+            assert function.__name__.isidentifier(), entry.op
+            assert (function.__doc__ or "").partition("\n")[0].endswith("."), function.__name__
 
 
 @needs_strided_views

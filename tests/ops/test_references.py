@@ -178,11 +178,13 @@ def test_gelu_backward_broadcasts_and_promotes():
 @pytest.mark.parametrize(("dim", "tanh", "left"), [(-1, 1, False), (0, 0, True), (1, 0, False)])
 def test_geglu(dim, tanh, left):
     x = leaf(2, 4, 6)
-    plain, gated = x.chunk(2, dim)[:: -1 if left else 1]
-    factor = F.gelu(gated, approximate="tanh" if tanh else "none")
+    value, gate = x.chunk(2, dim)
+    if left:
+        value, gate = gate, value
+    factor = F.gelu(gate, approximate="tanh" if tanh else "none")
     y, gelu = npu.npu_geglu(x, dim, tanh, left)
     assert_close(gelu, factor)
-    assert_same_with_gradients(y, plain * factor, x)
+    assert_same_with_gradients(y, value * factor, x)
 
 
 def test_scaled_masked_softmax():
@@ -287,9 +289,9 @@ def test_grouped_matmul_over_the_inner_dim(rows):
     ],
 )
 def test_grouped_matmul_refusals(options, error):
-    plain = {"group_list": torch.tensor([2]), "split_item": 2, "group_type": 0}
+    valid = {"group_list": torch.tensor([2]), "split_item": 2, "group_type": 0}
     with pytest.raises(error, match=r"not cover|not fit in 2 rows"):
-        npu.npu_grouped_matmul([torch.ones(2, 3)], [torch.ones(1, 3, 3)], **plain | options)
+        npu.npu_grouped_matmul([torch.ones(2, 3)], [torch.ones(1, 3, 3)], **valid | options)
 
 
 @pytest.mark.parametrize(

@@ -12,5 +12,9 @@ def chip_kernels(chip):
 
 def device_kernels(is_950=False):
     """A2's kernels. `is_950` takes unpermute's from Ascend 950, where they are stricter."""
-    stricter = {k: v for k, v in strict_wrappers("950").items() if is_950 and "unpermute" in k}
-    return wrapped_kernels(strict_wrappers("A2") | stricter)
+    wrappers = strict_wrappers("A2")
+    if is_950:
+        for name, wrapper in strict_wrappers("950").items():
+            if "unpermute" in name:
+                wrappers[name] = wrapper
+    return wrapped_kernels(wrappers)

@@ -53,7 +53,14 @@ def lacking_ops_in(error):
     text = ""
     while error is not None:
         text, error = f"{text} {error}", error.__cause__
-    pages = [m for name, m in list(sys.modules.items()) if name.startswith("npu_sharding.op_specs")]
-    declared = [v for page in pages for v in vars(page).values() if isinstance(v, Operator)]
-    lacking = {operator.name for operator in declared if operator.op is None}
+    lacking = {operator.name for operator in declared_operators() if operator.op is None}
     return sorted(lacking & set(re.findall(r"\w+", text)))
+
+
+def declared_operators():
+    """Return each `Operator` that a page declares, whether or not the wheel has its op."""
+    operators = set()
+    for name, module in list(sys.modules.items()):
+        if name.startswith("npu_sharding.op_specs"):
+            operators.update(x for x in vars(module).values() if isinstance(x, Operator))
+    return operators
