@@ -61,8 +61,8 @@ unpermute_grad_v2 = declare(
 #: The gradients of the rows and of `probs`.
 _Grads = tuple[Tensor, Tensor | None]
 
-# The specs of the forward ops. Two conditions cut across the cases of all four ops, so each is an
-# `amend` just above the spec.
+# The specs of the forward ops. Two conditions apply to every case of all four ops, each on its own.
+# Written out they would make eight cases of two, so each is an `amend` just above the spec.
 
 
 def _has_true_restore_shape(

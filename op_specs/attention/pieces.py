@@ -59,7 +59,7 @@ def has_its_keys(ranges: Callable[[str], Ranges], **whole: Any) -> bool:
     has_queries = any(length for _, length in query_ranges)
     has_keys = any(length for _, length in key_ranges)
     if has_queries != has_keys:
-        return False  # a rank with an empty shard runs no kernel, which would drop the other one
+        return False  # one empty shard would make the rank skip the kernel for both
     for start, length in query_ranges:
         for document in _documents_in(whole, start, length):
             if not document.is_complete or _local_start(key_ranges, document.keys) is None:
