@@ -165,7 +165,7 @@ def _depending_on_inputs(result: Tensor, local: Call) -> Tensor:
     """Make a result that no kernel computed depend on the inputs. If the compiler dropped the
     collectives that brought them as dead code, the other ranks would wait for ever."""
     inputs = [x for x in local.values() if isinstance(x, Tensor) and x.device == result.device]
-    return torch.ops.npu_sharding.anchor(result, [x.detach() for x in inputs])
+    return torch.ops.npu_sharding.depending_on(result, [x.detach() for x in inputs])
 
 
 # Statistics that lie head by head within each document. The ranks exchange both at once, packed
