@@ -79,7 +79,7 @@ def _calls_from(name: str, member: object) -> list[object]:
     return list(calls)
 
 
-def _op_named(text: str) -> object:
+def _op_named(text: str) -> Callable[..., object]:
     """Look an op up in `torch.ops`. A name without a namespace is one of `npu`."""
     path = " ".join(split_names(text)).split(".")
     if len(path) == 1:
@@ -87,10 +87,8 @@ def _op_named(text: str) -> object:
     found: object = torch.ops
     for name in path:
         found = getattr(found, name, None)
-        if found is None:
-            raise ShardingError(
-                f"there is no op '{text}'. Pass --import FILE, or write FILE.py:NAME."
-            )
+    if not callable(found):
+        raise ShardingError(f"there is no op '{text}'. Pass --import FILE, or write FILE.py:NAME.")
     return found
 
 
