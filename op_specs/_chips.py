@@ -165,6 +165,9 @@ def limits_of(op: str) -> list[tuple[str, tuple[str, ...]]]:
     pairs = []
     for group in _limit_groups.get(op, ()):
         pairs += [(limit.text, limit.chips) for limit in group.limits]
+    for feature in _features.get(op, ()):
+        major, minor = feature.cann
+        pairs.append((f"{feature.text} only from CANN {major}.{minor} on", feature.chips))
     return list(dict.fromkeys(pairs))
 
 

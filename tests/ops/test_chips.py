@@ -187,6 +187,8 @@ def test_limits_are_listed_in_order_with_their_chips():
         ("cumulative ends only: it would ignore group_list_type", BEFORE_950),
     ]
     assert limits_of("npu_dtype_cast") == limits_of("no_such_op") == []
+    newer_feature = ("attention's 'sink' only from CANN 8.5 on", BEFORE_950)
+    assert limits_of("npu_fusion_attention")[-1] == newer_feature
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,10 @@ import textwrap
 
 import pytest
 import torch
-from support.user_ops import head_means
+from support.user_ops import head_means, softmax
 
 from devtools.processes import python, started
-from npu_sharding import Form, ShardingError, sharded, spec
+from npu_sharding import Body, Form, ShardingError, sharded, spec
 from npu_sharding._adapter import hooks
 from npu_sharding._tools.cli import main
 from npu_sharding._tools.cli.commands import _parser
@@ -35,6 +35,61 @@ def test_list(run):
     assert "input: *b *n, gamma: *n -> y: *b *n" in run("list")[1]
 
 
+def test_list_shows_every_option_of_a_spec(run):
+    def local(x):
+        """Run on a shard.
+
+        This paragraph is left out.
+        """
+
+    def exchange(part, x):
+        """Add the sums of
+        all ranks."""
+
+    def short(x):
+        """The rows are short."""
+
+    def fits(ranges):
+        pass
+
+    body = Body(exchange, split="d", all_reduces={"d": "b 1"}, strided=True, where=fits)
+    options = dict.fromkeys(["when", "where", "requires", "unless"], short)
+    options |= {"kernel": local, "empty": local, "plain": "x", "sequence": "b", "reads": "x"}
+    spec(softmax, "x: b d -> y: b d", split="b", linear="x", body=body, **options)
+    assert run("list", "tests::softmax")[1].splitlines()[2:] == [
+        "  if a condition on x holds:",
+        "    x: b d -> y: b d",
+        "    split: b d; linear: x",
+        "    plain: x",
+        "    sequence: b",
+        "    when: short: The rows are short.",
+        "    where: short: The rows are short.",
+        "    kernel: local: Run on a shard.",
+        "    empty: local: Run on a shard.",
+        "    body, for d: exchange: Add the sums of all ranks.",
+        "      takes strided shards",
+        "      all-reduces over d: [b 1]",
+        "      where: fits",
+        "  requires: short: The rows are short.",
+        "  unless: short: The rows are short.",
+        "  reads: x",
+    ]
+
+
+def test_list_shows_the_chips_limits(run):
+    out = run("list", "npu_rotary_mul")[1]
+    assert "  limit on A2, A3: a last dim below 896" in out
+    assert "  limit on 950: a last dim of at most 1024" in out
+    assert "npu_rms_norm" not in out
+    (record,) = run("list", "npu_add_rms_norm", "--json")[1]
+    assert {"takes": "no empty tensor", "chips": ["A2", "A3", "950"]} in record["limits"]
+
+
+def test_list_names_an_unknown_op(run):
+    code, _, error = run("list", "npu_rms_nrom")
+    assert (code, "npu_rms_norm" in error) == (2, True)
+
+
 def test_list_shows_every_case(run):
     cases = [
         Form("x: b (n d) -> y: b n", when={"heads": (2, 4)}, split="b"),
@@ -43,16 +98,19 @@ def test_list_shows_every_case(run):
     ]
     spec(head_means, cases, sizes={"heads": "n"})
     out = run("list")[1]
-    assert out[out.index("tests::head_means") :].splitlines()[1:10] == [
+    assert out[out.index("tests::head_means") :].splitlines()[1:13] == [
         "  if heads is 2 or 4:",
         "    x: b (n d) -> y: b n",
         "    split: b; linear: -",
+        "    sizes: heads is n",
         "  else if a condition on x holds:",
         "    x: b (n d) -> y: b n",
         "    split: n; linear: x",
+        "    sizes: heads is n",
         "  else:",
         "    x: *b (n d) -> y: *b n",
         "    split: -; linear: -",
+        "    sizes: heads is n",
     ]
     assert "BSH is B S (N D)" in out
     record = next(r for r in run("list", "--json")[1] if r["op"] == "tests::head_means")

@@ -18,7 +18,6 @@ from typing import NamedTuple
 import torch
 
 from ... import __version__
-from ..._adapter import registry
 from ..._adapter.hooks import plan_for
 from ..._adapter.internals import pytree
 from ..._adapter.registry_entry import RegistryEntry
@@ -52,8 +51,15 @@ class Outcome(NamedTuple):
 Command = Callable[[argparse.Namespace, TargetLoader], Outcome]
 
 
+def _entries_of_targets(options: argparse.Namespace, loader: TargetLoader) -> list[RegistryEntry]:
+    entries: list[RegistryEntry] = []
+    for target in options.targets or ["all"]:
+        entries += loader.entries_of_target(target)
+    return list(dict.fromkeys(entries))  # two targets may name the same op
+
+
 def _list(options: argparse.Namespace, loader: TargetLoader) -> Outcome:
-    records = [record_of(entry) for entry in registry.entries.values()]
+    records = [record_of(entry) for entry in _entries_of_targets(options, loader)]
     return Outcome(EXIT_OK, format_records(records), records)
 
 
@@ -81,10 +87,7 @@ def _explain(options: argparse.Namespace, loader: TargetLoader) -> Outcome:
 
 def _check(options: argparse.Namespace, loader: TargetLoader) -> Outcome:
     device = _usable_device(options.device)
-    entries: list[RegistryEntry] = []
-    for target in options.targets or ["all"]:
-        entries += loader.entries_of_target(target)
-    entries = list(dict.fromkeys(entries))  # two targets may name the same op
+    entries = _entries_of_targets(options, loader)
 
     reports = []
     skip = partial(reason_to_skip, options.chip, device)
@@ -163,7 +166,18 @@ def _parser() -> argparse.ArgumentParser:
         )
         return command
 
-    add_command("list", _list, "show the ops, their specs, and whose kernel and rule are in force")
+    def add_targets(command: argparse.ArgumentParser) -> None:
+        command.add_argument(
+            "targets",
+            nargs="*",
+            metavar="TARGET",
+            help="an op, a .py file, a module, or FILE.py:NAME; by default, every spec",
+        )
+
+    command = add_command(
+        "list", _list, "show the ops, their specs, and whose kernel and rule are in force"
+    )
+    add_targets(command)
 
     command = add_command(
         "explain",
@@ -181,12 +195,7 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--mesh", required=True, help="its sizes, as in 8, 2x4 or dp=2,tp=4")
 
     command = add_command("check", _check, "prove specs on their samples")
-    command.add_argument(
-        "targets",
-        nargs="*",
-        metavar="TARGET",
-        help="an op, a .py file, a module, or FILE.py:NAME; by default, every spec",
-    )
+    add_targets(command)
     command.add_argument(
         "--device", default="cpu", help="npu or cuda: also compare its kernels with the references"
     )
