@@ -69,7 +69,7 @@ def new_shape(make, mesh, placements, tries, cold=False):
         calls = make(mesh, next(_lengths[make, mesh.ndim]), placements)
         seconds(local := plain(calls))
         if cold:  # as if no call had had these placements
-            redistribution._route.cache_clear()
+            redistribution._find_steps.cache_clear()
             search._options.cache_clear()
         times.append(seconds(calls) - seconds(local))
     return statistics.median(times[1:])

@@ -28,7 +28,7 @@ from .._runtime.local_call import LocalCall, slot_number
 from . import collectives, function_checks, hooks, internals
 from .prepared import PreparedCall
 from .redistribution import DifferentiableRedistribution, redistribute_together
-from .versions import VersionLinks, with_version_counter
+from .version_counters import VersionLinks, with_version_counter
 
 
 class FunctionBoundary:

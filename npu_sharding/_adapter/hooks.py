@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from .prepared import PreparedCall
 
 #: Wraps each call on DTensors: `hook(prepared, arguments, proceed)` returns what `proceed()` does.
-#: A hook with a method `on_move(op, transfer)` is also told of collectives that no plan counts.
+#: If it has a method `on_collective(op, transfer)`, that gets the collectives that no plan counts.
 CallHook = Callable[["PreparedCall", Arguments, Callable[[], Any]], Any]
 
 call_hooks: list[CallHook] = []
@@ -40,8 +40,8 @@ def call_through_hooks(
 def report_transfer(op: str, transfer: Transfer) -> None:
     """Tell `traffic()` and `strict()` of a collective that no plan counts, before it runs."""
     for hook in call_hooks:
-        if on_move := getattr(hook, "on_move", None):
-            on_move(op, transfer)
+        if on_collective := getattr(hook, "on_collective", None):
+            on_collective(op, transfer)
 
 
 def report_all_reduce(op: str, name: str, tensor: Tensor, mesh: DeviceMesh, mesh_dim: int) -> None:

@@ -207,7 +207,7 @@ def handler_tables() -> list[Handlers]:
     return [dispatcher._custom_op_handlers, *(table for table in kept if table is not None)]
 
 
-def lent_handlers() -> Handlers:
+def handlers_replaced_by_ring_attention() -> Handlers:
     """Return the handlers that torch_npu's ring attention has replaced, and will put back."""
     return getattr(sys.modules.get(_RING), "_cp_prev_handlers", {})
 

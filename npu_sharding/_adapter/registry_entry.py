@@ -50,7 +50,7 @@ class Registration(NamedTuple):
     def write(self, op: ops.Op) -> None:
         handler_tables = internals.handler_tables()
         changes: list[tuple[dict[ops.Op, Any], object]]
-        if op in (replaced := internals.lent_handlers()):
+        if op in (replaced := internals.handlers_replaced_by_ring_attention()):
             # Ring attention keeps the op until it is turned off, and then puts this handler back.
             replaced[op] = self.handler
             changes = [(t, self.handler) for t in handler_tables if t is not handler_tables[0]]
@@ -127,7 +127,7 @@ class RegistryEntry:
     def registration_without_ours(self) -> Registration:
         """Return what DTensor's tables would hold without us, later registrations included."""
         now = Registration.read(self.op)
-        if self.op in (replaced := internals.lent_handlers()):
+        if self.op in (replaced := internals.handlers_replaced_by_ring_attention()):
             now = (self.installed or self.previous)._replace(handler=replaced[self.op])
         if self.installed is None:
             return now

@@ -29,7 +29,7 @@ from .prepared import PreparedCall
 from .redistribution import DifferentiableRedistribution
 from .registry_entry import RegistryEntry
 from .sequence_order import ForwardState, Order
-from .versions import VersionLinks
+from .version_counters import VersionLinks
 
 #: Each keeps the kernel of one op registered.
 _libraries: dict[ops.Op, torch.library.Library] = {}

@@ -153,7 +153,7 @@ def redistribution_steps(
     source, target = effective(source, mesh), effective(target, mesh)
     even_in_source = _even_strided_dims(source, mesh, shape)
     even_in_target = _even_strided_dims(target, mesh, shape)
-    return _route(source, target, mesh, even_in_source, even_in_target, pads)
+    return _find_steps(source, target, mesh, even_in_source, even_in_target, pads)
 
 
 def _even_strided_dims(
@@ -203,7 +203,7 @@ def _as_placements(
 
 
 @lru_cache(maxsize=4096)
-def _route(
+def _find_steps(
     source: PlacementInfos,
     target: PlacementInfos,
     mesh: MeshShape,

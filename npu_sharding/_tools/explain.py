@@ -170,7 +170,7 @@ _NOT_IN_FORCE = "This spec is not in force. Call npu_sharding.enable()."
 
 
 def _reasons_without_plan(entry: RegistryEntry, why_not_ours: str) -> list[str]:
-    if entry.op in internals.lent_handlers():
+    if entry.op in internals.handlers_replaced_by_ring_attention():
         return ["While context parallelism is on, torch_npu's ring attention runs this op."]
     why = why_not_ours or "left to the previous rule, since the spec does not cover it"
     if not registry.is_active(entry):

@@ -19,7 +19,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from .._adapter.dtensors import to_placement_info
 from .._adapter.redistribution import redistribute
-from .._adapter.versions import VersionLinks
+from .._adapter.version_counters import VersionLinks
 from .._notation.rules import PARTIAL, REPLICATE, PlacementInfo, PlacementInfos
 
 Placements = Sequence[Placement]

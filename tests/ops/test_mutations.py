@@ -8,8 +8,8 @@ from support.device_kernels import chip_kernels
 from npu_sharding import ShardingError, SpecError
 from npu_sharding._adapter import registry
 from npu_sharding._notation.pattern import Pattern
+from npu_sharding._tools.prove.sample_call import OpUnderTest, Sample
 from npu_sharding._tools.prove.samples import check_samples, samples_of
-from npu_sharding._tools.prove.subject import Sample, Subject
 from npu_sharding._tools.prove.trials import Trial
 
 each_op = pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def new_rules(edited, original):
 def test_every_wrong_edit_is_caught(entry):
     caught, survivors = set(), set()
     for arguments in samples_of(entry):
-        sample = Sample.given(Subject.of(entry), arguments)
+        sample = Sample.from_user_call(OpUnderTest.of(entry), arguments)
         original = Trial(sample, entry.spec.form_for(sample.infos))
         for name, form in edits(original):
             if name in caught:

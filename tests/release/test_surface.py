@@ -104,10 +104,10 @@ def test_names_and_exceptions():
 
 
 def test_variables_and_columns():
-    from npu_sharding._tools.watch import environment, sheet
+    from npu_sharding._tools.watch import csv_report, environment
 
     assert set(VARIABLES.split()) <= set(environment._NAMES)
-    assert list(sheet.COLUMNS[:17]) == COLUMNS.split()
+    assert list(csv_report.COLUMNS[:17]) == COLUMNS.split()
 
 
 def run(capsys, *words):

@@ -5,7 +5,7 @@ import math
 
 from npu_sharding._notation.rules import REPLICATE, rules_of
 from npu_sharding._planning.plan import BORROWED, Plan
-from npu_sharding._tools.cli.typed_call import parse_call
+from npu_sharding._tools.cli.parsing import parse_call
 from npu_sharding._tools.names import entries_named
 
 SHAPES = {

@@ -12,7 +12,7 @@ from npu_sharding import Body, Form, ShardingError, sharded, spec
 from npu_sharding._adapter import hooks
 from npu_sharding._tools.cli import main
 from npu_sharding._tools.cli.commands import _parser
-from npu_sharding._tools.cli.typed_call import parse_call
+from npu_sharding._tools.cli.parsing import parse_call
 from npu_sharding._tools.names import entries_named
 
 HUGE = "9" * 5000

@@ -3,7 +3,7 @@ import torch
 
 from npu_sharding._tools.prove.compare import compare
 from npu_sharding._tools.prove.tolerance import gradient_tolerance, result_tolerance
-from npu_sharding._tools.watch.diagnosis import Tolerance, worst_of
+from npu_sharding._tools.watch.diagnosis import Tolerance, worst_difference
 
 
 def agree(actual, expected, **options):
@@ -51,7 +51,7 @@ def test_tolerance_follows_the_coarsest_dtype_except_for_an_8_bit_input():
     assert result_tolerance(fp32, [fp8, bf16]) == 2e-2
     assert result_tolerance(fp8, [fp32]) == 0.25
     assert gradient_tolerance(fp32, [fp32, fp8], [bf16]) == 4e-2
-    assert not worst_of({"y": 1.05 * fp32}, {"y": fp32}, {"x": fp8}, Tolerance())[1].ok
+    assert not worst_difference({"y": 1.05 * fp32}, {"y": fp32}, {"x": fp8}, Tolerance())[1].ok
 
 
 def test_write_in_place_is_compared_relative_to_the_change():

@@ -12,7 +12,7 @@ from npu_sharding import SpecError, debug, spec
 from npu_sharding._adapter import hooks, registry
 from npu_sharding._tools.cli import main
 from npu_sharding._tools.watch import environment
-from npu_sharding._tools.watch.sheet import CsvReport
+from npu_sharding._tools.watch.csv_report import CsvReport
 
 #: A file of format version 1, which every later release must replay.
 VERSION_1 = {

@@ -29,8 +29,8 @@ from ..watch.replay import replay
 from ..watch.replay_file import ReplayError
 from .drafting import draft_from_options
 from .listing import format_records, record_of
+from .parsing import parse_call, parse_mesh
 from .targets import TargetLoader, UsageError
-from .typed_call import parse_call, parse_mesh
 
 EXIT_OK = 0
 EXIT_FAULT_FOUND = 1

@@ -24,9 +24,9 @@ from ..._sharded import signature_of
 from ..names import split_names
 from ..prove.draft import Draft, draft
 from ..prove.findings import caught
-from ..prove.subject import seeded
+from ..prove.sample_call import seeded
+from .parsing import normalize_width, parse_call
 from .targets import TargetLoader, split_member
-from .typed_call import normalize_width, parse_call
 
 #: The start of a value that can only be a tensor: `4,6`, `4x6`, `torch.Size([6])` or `6:fp32`.
 _TENSOR_START = re.compile(r"\d+[,xX*\u00d7]|torch\.Size|[\d,\[\]()]*:")

@@ -17,7 +17,7 @@ from ..._adapter import collectives, dtensors
 from ..._adapter.internals import pytree
 from ..prove import shards
 from ..prove.compare import Difference, compare, is_left_out
-from ..prove.simulate import Sharded, compare_shards, fresh
+from ..prove.simulate import Sharded, compare_shards, leaf_copy
 from ..prove.tolerance import gradient_tolerance, result_tolerance
 from .modules import Modules
 from .ranks import world
@@ -215,7 +215,7 @@ def _forward_and_backward(op: Callable[..., T], call: _Call) -> tuple[T, _Observ
 
 def _leaf_copy(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, DTensor):
-        return fresh(tensor)
+        return leaf_copy(tensor)
     local = dtensors.local_of(tensor).detach().clone()
     copy = dtensors.wrap(local, dtensors.dtensor_spec_of(tensor))
     return copy.requires_grad_(tensor.requires_grad)
@@ -291,7 +291,7 @@ def _problems(
         if isinstance(value, _AllShards):
             compare_replica = _skipping_identical(compare_value, expected_value)
             difference = compare_shards(value.sharded, tuple(mesh.shape), compare_replica)
-            value = next(iter(value.sharded.parts.values()))
+            value = next(iter(value.sharded.local_tensors.values()))
         else:
             difference = compare_value(value)
         # An output may be None on one side and a placeholder on the other. A gradient may not.

@@ -61,7 +61,9 @@ def check_call(
     OpUnderTest.of(entry).require_plain_tensors(arguments)
     report = Report(entry.spec.signature.name)
     with seeded(), _errors_into(report, report.op):
-        trial = _trial_for(entry, Sample.given(OpUnderTest.of(entry, arguments), arguments), report)
+        trial = _trial_for(
+            entry, Sample.from_user_call(OpUnderTest.of(entry, arguments), arguments), report
+        )
         if trial.sample.is_large:
             trial = _check_at_full_size_and_crop(entry, trial)
 
@@ -146,7 +148,9 @@ def _cropped(entry: RegistryEntry, trial: Trial) -> Trial | None:
     if 2 * nbytes > sample.nbytes:
         return None
     with caught():
-        cropped = _trial_for(entry, Sample.given(sample.under_test, arguments), trial.report)
+        cropped = _trial_for(
+            entry, Sample.from_user_call(sample.under_test, arguments), trial.report
+        )
         every_rule_has_a_plan = all(any(cropped.plans_of(rule)) for rule in cropped.rules)
         if every_rule_has_a_plan and cropped.form == trial.form:
             return cropped
@@ -170,7 +174,7 @@ def _check_derivative(recorder: BackwardRecorder, is_required: bool, report: Rep
         if entry is not None:
             cases_before = report.cases
             with _errors_into(report, op.name()):
-                sample = Sample.given(OpUnderTest.of(entry, arguments), arguments)
+                sample = Sample.from_user_call(OpUnderTest.of(entry, arguments), arguments)
                 # An op with samples of its own gets the thorough tests when those are checked.
                 is_thorough = entry.spec.samples is None
                 check_all_rules(_trial_for(entry, sample, report), None, is_thorough)

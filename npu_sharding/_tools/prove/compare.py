@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 #: Names an output: its position among the op's returns, and its index if that return is a list.
-Key = tuple[int, int | None]
+OutputKey = tuple[int, int | None]
 
 _INT_DTYPE_BY_ITEMSIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 #: An element is an outlier if it is more than this many times the upper quartile.
@@ -59,7 +59,7 @@ def comparable(tensor: Tensor) -> Tensor:
     return values
 
 
-def gaps(actual: Tensor, expected: Tensor) -> Tensor:
+def abs_differences(actual: Tensor, expected: Tensor) -> Tensor:
     """Return `|actual - expected|`. Equal infinities or two NaNs give 0, and one NaN inf."""
     actual, expected = comparable(actual), comparable(expected)
     same = (actual == expected) | (actual.isnan() & expected.isnan())
@@ -104,7 +104,7 @@ def compare(
         origin = (0,) * expected.ndim
         return Difference(0, expected.numel(), 0.0, origin, 0.0, origin)
 
-    gap = gaps(actual, expected)
+    gap = abs_differences(actual, expected)
     magnitude = abs_values(expected)
     if not is_inexact(expected):
         wrong = actual.cpu() != expected.cpu()
@@ -142,7 +142,7 @@ def _beyond_default_tolerance(
     excess = gap - underflow
     scale = magnitude
     if before is not None:
-        scale = magnitude.minimum(gaps(before, expected))
+        scale = magnitude.minimum(abs_differences(before, expected))
         # Storing the updated value rounds it, however small the update is.
         excess -= min(rtol, 4 * finfo.eps) * magnitude
     excess.sub_(scale, alpha=rtol)
@@ -229,7 +229,7 @@ def is_identical(a: Tensor, b: Tensor) -> bool:
     return torch.equal(a, b.to(a.device))
 
 
-def each_return(returns: Sequence[object]) -> Iterator[tuple[Key, object]]:
+def each_return(returns: Sequence[object]) -> Iterator[tuple[OutputKey, object]]:
     """Yield each output of an op with its key. Each item of a list is an output of its own."""
     for position, value in enumerate(returns):
         if isinstance(value, (list, tuple)):

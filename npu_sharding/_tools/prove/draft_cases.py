@@ -36,7 +36,7 @@ class ValidatedSample:
         under_test.require_plain_tensors(call)
         if not under_test.tensors(call):
             raise ShardingError("the sample has no tensor, so there is nothing to split.")
-        self.sample = Sample.given(under_test, call)
+        self.sample = Sample.from_user_call(under_test, call)
         report = Report(under_test.signature.name)
         self.gradients = gradients_of(self.sample, report)
         check_against_reference(self.sample, self.gradients, report, under_test.reference)

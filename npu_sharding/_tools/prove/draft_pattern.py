@@ -13,7 +13,7 @@ from ..._notation.expansion import Factors
 from ..._notation.form import Form
 from ..._notation.pattern import item_name
 from ..._notation.signature import Arguments, set_item
-from .compare import Key
+from .compare import OutputKey
 from .harsher_data import resample
 from .sample_call import Sample
 
@@ -24,7 +24,7 @@ Sizes = Mapping[str, int | tuple[int, ...]]
 class DimRef(NamedTuple):
     """One dim of an input, of a size argument or of an output."""
 
-    owner: Key | str  # an argument's name, or an output's key
+    owner: OutputKey | str  # an argument's name, or an output's key
     dim: int
 
 
@@ -36,9 +36,9 @@ class Reduction(NamedTuple):
     word: str
 
 
-def shapes_of(sample: Sample) -> dict[Key | str, tuple[int, ...]]:
+def shapes_of(sample: Sample) -> dict[OutputKey | str, tuple[int, ...]]:
     """Return the shape of each input and output, and each int or list of ints as a shape."""
-    shapes: dict[Key | str, tuple[int, ...]] = {}
+    shapes: dict[OutputKey | str, tuple[int, ...]] = {}
     for name, value in sample.arguments.items():
         sizes = tuple(value) if isinstance(value, (list, tuple)) else (value,)
         is_int = sample.signature.parameters[name].kind in ("int", "ints")
@@ -81,7 +81,7 @@ class DraftPattern:
         candidates += [f"d{i}" for i in range(len(self.sizes) + 1)]
         return next(name for name in candidates if name not in self.sizes)
 
-    def factors(self, owner: Key | str) -> list[Factors]:
+    def factors(self, owner: OutputKey | str) -> list[Factors]:
         """Return the factors of each word of a shape. A run is one word."""
         shape = shapes_of(self.sample)[owner]
         of_dims = [self.dims.get(DimRef(owner, dim), (size,)) for dim, size in enumerate(shape)]
@@ -110,7 +110,7 @@ class DraftPattern:
             sizes={name: self._shape_text(name) for name in self.size_arguments},
         )
 
-    def _label(self, key: Key | str) -> str:
+    def _label(self, key: OutputKey | str) -> str:
         """Return an input's own name, or a name such as `y` or `y1` for an output."""
         if isinstance(key, str):
             return key
@@ -120,14 +120,14 @@ class DraftPattern:
             name = f"out_{name}"
         return item_name(name, index)
 
-    def _shape_text(self, owner: Key | str) -> str:
+    def _shape_text(self, owner: OutputKey | str) -> str:
         words = []
         for factors in self.factors(owner):
             word = " ".join(map(str, factors))
             words.append(f"({word})" if len(factors) > 1 else word)
         return " ".join(words)
 
-    def _operand_text(self, owner: Key | str) -> str:
+    def _operand_text(self, owner: OutputKey | str) -> str:
         label = self._label(owner)
         dims_by_word: dict[str, list[str]] = {}
         for reduction in self.reductions:
@@ -142,7 +142,7 @@ class DraftPattern:
         signature = self.sample.signature
         expected = self.sample.expected
         for position, kind in enumerate(signature.returns):
-            keys: list[Key | str] = [key for key in expected if key[0] == position]
+            keys: list[OutputKey | str] = [key for key in expected if key[0] == position]
             for key in keys or [(position, None)]:
                 value = expected.get(key)
                 label = self._label(key)

@@ -13,7 +13,7 @@ from ..._notation.pattern import ANY
 from .draft_pattern import DimRef, DraftPattern, shapes_of
 from .findings import caught
 from .sample_call import Sample
-from .simulate import fresh
+from .simulate import leaf_copy
 from .tracing import Trace
 from .trials import Trial
 
@@ -245,7 +245,7 @@ def _reference_branches_on(pattern: DraftPattern, name: str) -> bool:
     reference = under_test.reference
     if reference is None or not pattern.split:
         return False
-    on_cpu = sample.signature.map_tensors(fresh, under_test.to_device("cpu", sample.arguments))
+    on_cpu = sample.signature.map_tensors(leaf_copy, under_test.to_device("cpu", sample.arguments))
     baseline = Trace(reference, sample.signature, on_cpu)
     on_meta = under_test.to_device("meta", on_cpu)
 

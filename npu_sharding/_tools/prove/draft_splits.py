@@ -21,7 +21,7 @@ from ..._notation.parser import parse
 from ..._notation.pattern import item_name
 from ..._notation.signature import set_item
 from .advice import try_split
-from .compare import gaps
+from .compare import abs_differences
 from .draft_pattern import DimRef, DraftPattern, Reduction, shapes_of
 from .sample_call import Sample
 from .trials import Trial
@@ -86,7 +86,7 @@ def _result_dims_that_follow(sample: Sample, ref: DimRef) -> set[DimRef]:
         old = sample.expected.get(key)
         if not (isinstance(old, Tensor) and isinstance(new, Tensor) and old.shape == new.shape):
             continue
-        moved = gaps(new, old) > 0
+        moved = abs_differences(new, old) > 0
         if not moved.any():
             continue
         for dim in range(new.ndim):

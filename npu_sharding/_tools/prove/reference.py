@@ -9,7 +9,7 @@ from .compare import compare, is_left_out
 from .findings import Failure, Report, caught
 from .gradients import Gradients
 from .sample_call import Sample
-from .simulate import Results, name_of, run_whole
+from .simulate import Results, result_name, run_whole
 
 
 def check_against_reference(
@@ -76,7 +76,7 @@ def kernel_failures(
             yield Failure(
                 sample.signature.name,
                 f"{kernel_name} is not the reference: {difference}",
-                output=name_of(None, key),
+                output=result_name(None, key),
                 differing=difference.differing,
                 largest=difference.absolute,
             )

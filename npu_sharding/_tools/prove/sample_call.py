@@ -21,16 +21,16 @@ from ..._notation.spec import Spec
 from . import harsher_data
 from .compare import (
     Difference,
-    Key,
+    OutputKey,
+    abs_differences,
     comparable,
     compare,
-    gaps,
     is_identical,
     is_inexact,
     is_wide_float,
 )
 from .findings import caught
-from .simulate import SEED, Results, fresh, results_of, run_whole
+from .simulate import SEED, Results, leaf_copy, results_of, run_whole
 from .tolerance import result_tolerance
 
 _LARGE_SAMPLE_BYTES = 2**20
@@ -144,7 +144,7 @@ class Sample:
         self.is_large = self.nbytes >= _LARGE_SAMPLE_BYTES
         self._harsher_cache: dict[int, Sample | None] = {}
 
-        copies = self.signature.map_tensors(fresh, arguments)
+        copies = self.signature.map_tensors(leaf_copy, arguments)
         rng_states = self._rng_states()
         try:
             with torch.no_grad():
@@ -160,7 +160,7 @@ class Sample:
                 raise ShardingError(f"the op writes to its input '{name}'. {fix}.")
 
     @classmethod
-    def given(cls, under_test: OpUnderTest, arguments: Arguments) -> Sample:
+    def from_user_call(cls, under_test: OpUnderTest, arguments: Arguments) -> Sample:
         """Make a sample of a user's call, and raise if no rule could be proven on it.
 
         Constant float tensors get noise, since a weight of all ones would hide a wrong rule.
@@ -253,7 +253,7 @@ class Sample:
             return None
         return self.with_arguments(arguments, description)
 
-    def value_before(self, key: Key | str) -> Tensor | None:
+    def value_before(self, key: OutputKey | str) -> Tensor | None:
         """For an input that the op writes to, return its value before the call."""
         return self.tensors[key] if isinstance(key, str) else None
 
@@ -262,7 +262,7 @@ class Sample:
 
     def compare_result(
         self,
-        key: Key | str,
+        key: OutputKey | str,
         actual: object,
         terms: Tensor | None = None,
         allow_non_finite: bool = False,
@@ -297,9 +297,9 @@ class Sample:
         return compare(actual, expected, rtol, terms=scale, before=before)
 
     @cached_property
-    def _sensitivity(self) -> dict[Key | str, float]:
+    def _sensitivity(self) -> dict[OutputKey | str, float]:
         """The most that an element of each result moves when the inputs' last bits change."""
-        sensitivity: dict[Key | str, float] = {}
+        sensitivity: dict[OutputKey | str, float] = {}
         for seed in range(2):
             with seeded(seed):
                 arguments = self.signature.map_tensors(_change_last_bits, self.arguments)
@@ -311,7 +311,9 @@ class Sample:
                 if not isinstance(expected, Tensor) or expected.numel() == 0:
                     continue
                 if value.shape == expected.shape:
-                    moved = float(gaps(value, expected).nan_to_num_(nan=0, posinf=0).max())
+                    moved = float(
+                        abs_differences(value, expected).nan_to_num_(nan=0, posinf=0).max()
+                    )
                     sensitivity[key] = max(moved, sensitivity.get(key, 0.0))
         return sensitivity
 

@@ -18,13 +18,13 @@ from ..._planning.plan import Plan
 from ..._runtime.local_call import LocalCall, slot_number
 from ..._runtime.redistribution import repeat_slices
 from . import shards
-from .compare import Difference, Key, each_return, is_identical, is_left_out
+from .compare import Difference, OutputKey, each_return, is_identical, is_left_out
 from .rank_threads import SimulatedRank, run_ranks
 from .shards import Rank
 
-#: A call's results: each output under its `Key`, and each input that the op writes to under its
-#: name. A value is a tensor, None, or whatever else the op returns.
-Results = dict[Key | str, Any]
+#: A call's results: each output under its `OutputKey`, and each input that the op writes to under
+#: its name. A value is a tensor, None, or whatever else the op returns.
+Results = dict[OutputKey | str, Any]
 
 #: Not a seed that users pick. With the same seed, our random numbers would repeat their sample's.
 SEED = 0x5EED
@@ -33,12 +33,12 @@ SEED = 0x5EED
 class Sharded(NamedTuple):
     """A DTensor of a simulation: every rank's local tensor, the placements and the global shape."""
 
-    parts: dict[Rank, Tensor]
+    local_tensors: dict[Rank, Tensor]
     placements: PlacementInfos
     shape: tuple[int, ...]
 
 
-def fresh(tensor: Tensor) -> Tensor:
+def leaf_copy(tensor: Tensor) -> Tensor:
     """Return a copy that is a leaf of autograd, with the same `requires_grad`."""
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
@@ -58,12 +58,12 @@ def results_of(signature: Signature, arguments: Arguments, returned: object) -> 
 
 def run_whole(op: Callable[..., object], signature: Signature, arguments: Arguments) -> Results:
     """Call an op on copies of the whole tensors, without autograd."""
-    copies = signature.map_tensors(fresh, arguments)
+    copies = signature.map_tensors(leaf_copy, arguments)
     with torch.no_grad():
         return results_of(signature, copies, op(**copies))
 
 
-def name_of(plan: Plan | None, key: Key | str) -> str:
+def result_name(plan: Plan | None, key: OutputKey | str) -> str:
     """Return a result's name for a message: the one in the plan's pattern, if it has one."""
     if isinstance(key, str):
         return key
@@ -162,7 +162,9 @@ class Simulation:
             self._input_copies[id(local)] = _InputCopy(name, local, local.clone())
         return self._input_copies[id(local)].copy
 
-    def _collect(self, key: Key | str, by_rank: dict[Rank, Results]) -> Sharded | list[object]:
+    def _collect(
+        self, key: OutputKey | str, by_rank: dict[Rank, Results]
+    ) -> Sharded | list[object]:
         values = {rank: results[key] for rank, results in by_rank.items()}
         if not all(isinstance(value, Tensor) for value in values.values()):
             return list(values.values())
@@ -176,16 +178,18 @@ class Simulation:
         _, placements, shape = outputs[self.ranks[0]]
         return Sharded({rank: output.local for rank, output in outputs.items()}, placements, shape)
 
-    def whole(self, key: Key | str) -> object:
+    def whole(self, key: OutputKey | str) -> object:
         """Return one result as `full_tensor()` would on the first rank."""
         result = self.results[key]
         if not isinstance(result, Sharded):
             return result[0]
-        return next(shards.assemble(result.parts, result.placements, self.mesh, result.shape))
+        return next(
+            shards.assemble(result.local_tensors, result.placements, self.mesh, result.shape)
+        )
 
     def differences(
         self, expected: Results, compare_result: Callable[..., Difference]
-    ) -> Iterator[tuple[Key | str, Difference]]:
+    ) -> Iterator[tuple[OutputKey | str, Difference]]:
         """Yield each result that fails `compare_result(key, actual, terms=)` on any replica."""
         for key, expected_value in expected.items():
             compare_with_expected = partial(compare_result, key)
@@ -193,7 +197,7 @@ class Simulation:
             local_values: Sequence[object]
             if isinstance(result, Sharded):
                 difference = compare_shards(result, self.mesh, compare_with_expected)
-                local_values = list(result.parts.values())
+                local_values = list(result.local_tensors.values())
             else:
                 difference = worst([compare_with_expected(value) for value in result])
                 local_values = result

@@ -19,7 +19,7 @@ import torch
 from ..._notation.signature import Arguments, get_item, set_item
 from ..._planning.plan import Plan
 from ..._runtime.local_call import slot_number
-from .compare import Key
+from .compare import OutputKey
 from .propagation import BRANCHES_ON_SIZE, Propagation
 from .tracing import READ, Trace
 
@@ -35,7 +35,7 @@ class UnreadableReference(Exception):
 class Violation(NamedTuple):
     """Why a rule does not follow from the reference."""
 
-    result: Key | str  # the result that is wrong, or "" for a problem of the whole call
+    result: OutputKey | str  # the result that is wrong, or "" for a problem of the whole call
     problem: str
 
 

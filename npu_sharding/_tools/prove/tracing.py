@@ -12,7 +12,7 @@ from torch import Tensor
 from ..._adapter import ops
 from ..._adapter.internals import pytree
 from ..._notation.signature import Arguments, Signature
-from .compare import Key
+from .compare import OutputKey
 from .findings import caught
 from .harsher_data import is_integer
 from .simulate import results_of
@@ -159,7 +159,7 @@ class Trace(ops.DispatchMode):
         super().__init__()
         self.steps: list[Step] = []
         self.reads: list[object] = []
-        self.results: dict[Key | str, TracedTensor] = {}
+        self.results: dict[OutputKey | str, TracedTensor] = {}
         self.ends_at_forced_read = False
         self._baseline = baseline
         self._forced_reads = forced_reads or {}

@@ -23,7 +23,7 @@ from .compare import is_wide_float
 from .findings import Failure, Report, caught
 from .harsher_data import VARIED_INTEGERS
 from .sample_call import Sample
-from .simulate import Simulation, name_of
+from .simulate import Simulation, result_name
 from .structure import UnreadableReference, find_violation
 
 #: No larger mesh is simulated.
@@ -187,7 +187,7 @@ class Trial:
             self.note(rule, f"rests on values alone: {error}")
             return []
         if violation is not None:
-            return [plan_failure(plan, violation.problem, name_of(plan, violation.result))]
+            return [plan_failure(plan, violation.problem, result_name(plan, violation.result))]
         self.report.basis.append("the structure of the reference")
         return []
 
@@ -223,7 +223,7 @@ class Trial:
                 if sample.expected[key] is None and key[0] in aliases:
                     continue  # the kernel leaves out an output that only repeats an input
                 problem = f"{prefix}{difference}"
-                output = name_of(plan, key)
+                output = result_name(plan, key)
                 failures.append(
                     plan_failure(plan, problem, output, difference.differing, difference.absolute)
                 )

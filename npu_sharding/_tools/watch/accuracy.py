@@ -19,8 +19,8 @@ from ..._adapter.registry_entry import RegistryEntry
 from ..._notation.signature import Arguments
 from ..names import matches
 from . import replay_file
+from .csv_report import CsvReport, row_for
 from .diagnosis import CheckResult, Diagnosis, Tolerance
-from .sheet import CsvReport, row_for
 
 T = TypeVar("T")
 

@@ -17,9 +17,9 @@ from ..._notation.rules import REPLICATE
 from ..._notation.signature import Arguments, Signature
 from ..._planning.plan import Plan
 from ..._planning.redistribution import Redistribution
-from ..prove.compare import Difference, Key, compare, index_of, is_inexact, is_left_out
+from ..prove.compare import Difference, OutputKey, compare, index_of, is_inexact, is_left_out
 from ..prove.samples import to_device
-from ..prove.simulate import Results, name_of, results_of, run_whole, worst
+from ..prove.simulate import Results, result_name, results_of, run_whole, worst
 from ..prove.tolerance import replica_tolerance, result_tolerance
 
 K = TypeVar("K")
@@ -115,8 +115,8 @@ class Diagnosis:
             expected = run_reference(entry, arguments)
         except NotImplementedError as error:
             return CheckResult("SKIP", "no reference", detail=str(error))
-        key, difference = worst_of(actual, expected, arguments, self.tolerance, magnitudes)
-        name = name_of(self.prepared.plan, key)
+        key, difference = worst_difference(actual, expected, arguments, self.tolerance, magnitudes)
+        name = result_name(self.prepared.plan, key)
         if difference.ok:
             return CheckResult("PASS", tensor=name, difference=difference)
         if isinstance(actual[key], Tensor) and not difference.mismatch:
@@ -125,7 +125,7 @@ class Diagnosis:
         # The kernel on whole tensors tells whether the kernel or the sharding is at fault.
         unsharded = run_whole(entry.op, self.signature, arguments)
         unsharded = {compared: unsharded[compared] for compared in actual}
-        _, kernel_difference = worst_of(unsharded, expected, arguments, self.tolerance)
+        _, kernel_difference = worst_difference(unsharded, expected, arguments, self.tolerance)
         if kernel_difference.ok:
             cause, detail = "rule", "the kernel on whole tensors agrees with the reference"
         else:
@@ -175,13 +175,13 @@ def run_reference(entry: RegistryEntry, arguments: Arguments) -> Results:
     return run_whole(entry.op, signature, arguments)
 
 
-def worst_of(
+def worst_difference(
     actual: Results,
     expected: Results,
     arguments: Arguments,
     tolerance: Tolerance,
     magnitudes: Results | None = None,
-) -> tuple[Key | str, Difference]:
+) -> tuple[OutputKey | str, Difference]:
     """Compare each of a call's results, and return the key and the difference of the worst.
 
     Args:
@@ -215,7 +215,7 @@ def worst_of(
     return worst_key, largest
 
 
-def _unwritten(plan: Plan | None) -> list[Key | str]:
+def _unwritten(plan: Plan | None) -> list[OutputKey | str]:
     """Return the tensors that may hold uninitialised memory, and so must not be compared.
 
     Those are the ones that the pattern marks `name: -`, and gradients that nothing requires.
@@ -256,7 +256,7 @@ def non_finite_output(
     plan: Plan | None, results: Results, inputs: Mapping[str, Tensor]
 ) -> CheckResult | None:
     """Return a failure if a result holds a NaN or a +inf. It names an input with -inf, if any."""
-    outputs = {name_of(plan, key): value for key, value in results.items()}
+    outputs = {result_name(plan, key): value for key, value in results.items()}
     failure = _first_non_finite(outputs, "an output", allow_minus_inf=True)
     if failure is None:
         return None

@@ -15,9 +15,9 @@ from ..._notation.rules import REPLICATE, format_table
 from ..._notation.signature import Arguments, TensorInfo
 from ..._planning.plan import Plan
 from ..._planning.search import choose
-from ..prove.compare import Difference, Key, gaps, index_of
+from ..prove.compare import Difference, OutputKey, abs_differences, index_of
 from ..prove.samples import to_device
-from ..prove.simulate import Results, Simulation, name_of, run_whole
+from ..prove.simulate import Results, Simulation, result_name, run_whole
 from ..validation import has_schema_type, schema_type_of
 from . import replay_file
 from .diagnosis import (
@@ -27,7 +27,7 @@ from .diagnosis import (
     run_reference,
     tensors_by_name,
     without_unwritten,
-    worst_of,
+    worst_difference,
 )
 from .replay_file import ReplayError, SavedCall
 
@@ -151,21 +151,31 @@ def _rerun(
         with torch.no_grad():
             simulation = Simulation(entry.op, plan, arguments)
 
-    def reproduced(cause: str, actual: Results, key: Key | str, difference: Difference) -> _Finding:
-        text = f"Reproduced: the {cause} is wrong in '{name_of(plan, key)}': {difference}."
+    def reproduced(
+        cause: str, actual: Results, key: OutputKey | str, difference: Difference
+    ) -> _Finding:
+        text = f"Reproduced: the {cause} is wrong in '{result_name(plan, key)}': {difference}."
         return _Finding(cause, text, (actual[key], expected[key]))
 
-    def compare_replica(key: Key | str, actual: object, terms: Tensor | None = None) -> Difference:
-        _, difference = worst_of({key: actual}, expected, arguments, tolerance, {key: terms})
+    def compare_replica(
+        key: OutputKey | str, actual: object, terms: Tensor | None = None
+    ) -> Difference:
+        _, difference = worst_difference(
+            {key: actual}, expected, arguments, tolerance, {key: terms}
+        )
         return difference
 
-    key, difference = worst_of(without_unwritten(plan, unsharded), expected, arguments, tolerance)
+    key, difference = worst_difference(
+        without_unwritten(plan, unsharded), expected, arguments, tolerance
+    )
     if not difference.ok:
         return reproduced("kernel", unsharded, key, difference)
 
     if simulation is not None:
         sharded = {key: simulation.whole(key) for key in simulation.results}
-        key, difference = worst_of(without_unwritten(plan, sharded), expected, arguments, tolerance)
+        key, difference = worst_difference(
+            without_unwritten(plan, sharded), expected, arguments, tolerance
+        )
         if not difference.ok:
             return reproduced("rule", sharded, key, difference)
         # `whole` gives the first replica of each result, and a later one may still be wrong.
@@ -185,7 +195,9 @@ def _largest_differences(actual: object, expected: object, top: int) -> list[dic
         return []
     if actual.shape != expected.shape:
         return []
-    differences, positions = gaps(actual, expected).flatten().topk(min(top, actual.numel()))
+    differences, positions = (
+        abs_differences(actual, expected).flatten().topk(min(top, actual.numel()))
+    )
     largest: list[dict[str, object]] = []
     for difference, position in zip(differences, positions, strict=True):
         if difference > 0:

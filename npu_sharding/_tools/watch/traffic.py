@@ -1,6 +1,6 @@
 """Hooks that count, or forbid, the communication that plans add.
 
-Each is a `hooks.CallHook`. Its `on_move` gets the collectives that are part of no plan's bytes.
+Each is a `hooks.CallHook`. Its `on_collective` gets the collectives that no plan counts.
 """
 
 from __future__ import annotations
@@ -77,7 +77,7 @@ class CountingHook:
                 self._totals.unknown[key] += 1
         return proceed()
 
-    def on_move(self, op: str, transfer: Transfer) -> None:
+    def on_collective(self, op: str, transfer: Transfer) -> None:
         if not internals.is_tracing():
             self._totals.bytes[op, str(call_site())] += transfer.bytes
 
@@ -97,7 +97,7 @@ class StrictHook:
             self._refuse(name, str(describe(prepared.entry, plan.call.mesh, plan)))
         return proceed()
 
-    def on_move(self, op: str, transfer: Transfer) -> None:
+    def on_collective(self, op: str, transfer: Transfer) -> None:
         self._refuse(op, f"  {describe_transfer(transfer)}")
 
     def _refuse(self, op: str, communication: str) -> NoReturn:
