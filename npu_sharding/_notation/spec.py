@@ -34,6 +34,10 @@ T = TypeVar("T")
 Samples = Callable[[], Iterable[Any]]
 
 
+def _values_if_1d(tensor: torch.Tensor) -> list[int] | None:
+    return tensor.tolist() if tensor.ndim == 1 else None
+
+
 @dataclass(frozen=True, eq=False)
 class Spec:
     """What `npu_sharding.spec` was given.
@@ -114,7 +118,7 @@ class Spec:
     def infos(
         self,
         arguments: Arguments,
-        values_of: Callable[[torch.Tensor], Iterable[int] | None] = lambda x: x.tolist(),
+        values_of: Callable[[torch.Tensor], Iterable[int] | None] = _values_if_1d,
     ) -> Arguments:
         """Replace each tensor by a `TensorInfo`, and those in `reads=` by a `ReadInfo`."""
         infos = self.signature.map_tensors(TensorInfo.of, arguments)

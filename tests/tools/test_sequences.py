@@ -59,3 +59,11 @@ def test_body_that_cannot_run_on_meta_tensors_is_named_as_the_cause():
     report = check(function, torch.randn(6))
     assert report.ok
     assert any("does not run on meta tensors" in note for note in report.notes)
+
+
+@pytest.mark.parametrize("ends", [torch.tensor(4), torch.tensor([[4]])], ids=["0-D", "2-D"])
+def test_ends_that_are_not_1d_are_reported_by_name(ends):
+    q = torch.randn(4, 2, 4)
+    op = torch.ops.npu.npu_fusion_attention_v3
+    report = check(op, q, q, q, 2, "TND", actual_seq_qlen=ends, actual_seq_kvlen=ends)
+    assert "'actual_seq_qlen' is torch.int64" in str(report.failures)
