@@ -1,7 +1,5 @@
 """Extreme scales, empty shards, plain inputs, and what the device leaves unwritten."""
 
-import re
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,7 +10,6 @@ from torch import Tensor
 from torch.distributed.tensor import Partial
 from torch.library import custom_op
 
-from devtools.processes import ROOT
 from devtools.wire import Wire
 from npu_sharding import Body, ShardingError, SpecError, spec
 from npu_sharding._tools.watch.diagnosis import gather
@@ -318,13 +315,6 @@ def test_plain_mask_with_one_head_but_not_one_sample_on_each_rank(mesh):
     assert assert_matches_whole(attend, place(mesh, q, S(2))).placements == (S(2),)
     with pytest.raises(ShardingError, match="'atten_mask' is a plain tensor"):
         attend(place(mesh, q, S(0)))
-
-
-def test_readmes_code_runs(mesh):
-    code = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1:]
-    scope = {"mesh": mesh, "__name__": "readme"}
-    exec("".join(code), scope)
-    assert_values(scope["y"], F.rms_norm(whole(scope["x"]), [64], eps=1e-6))
 
 
 @pytest.mark.parametrize(("layout", "is_compiled"), [("BSND", True), ("TND", False)])

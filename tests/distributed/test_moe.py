@@ -225,7 +225,7 @@ def test_ranks_may_differ_in_their_probs(mesh):
     ],
 )
 def test_ranks_that_disagree_in_combine_all_raise(mesh, change, message):
-    """No other test may use this width: on a device, only rows of a new kind are waited for."""
+    """No other test may use this width: a device waits only for a width that is new to it."""
     rows, route = moe.dispatch(**call(width=19), mesh=mesh)
     with pytest.raises(ShardingError, match=message):
         moe.combine(change(rows) if mesh.get_local_rank() == 3 else rows, route)

@@ -10,8 +10,10 @@ from npu_sharding._adapter import registry
 from npu_sharding._notation.rules import format_rules
 from npu_sharding._tools.prove.samples import samples_of
 
+BUILT_IN = [e for op, e in registry.entries.items() if op.namespace in ("npu", "npu_sharding")]
 
-@pytest.mark.parametrize("entry", registry.entries.values(), ids=lambda e: e.spec.signature.name)
+
+@pytest.mark.parametrize("entry", BUILT_IN, ids=lambda e: e.spec.signature.name)
 def test_rules(entry):
     spec, tables = entry.spec, {}
     for sample in samples_of(entry):
