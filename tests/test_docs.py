@@ -117,7 +117,8 @@ def test_code_that_needs_a_mesh_runs(page):
 
 @without_the_wheel
 def test_op_that_the_contributors_page_adds_holds(capsys):
-    exec(code_blocks("docs/contributing.md", "python")[0], {})
+    page = {"__name__": "npu_sharding.op_specs.square", "__package__": "npu_sharding.op_specs"}
+    exec(code_blocks("docs/contributing.md", "python")[0], page)
     assert main(["check", "npu_square", "npu_square_backward"]) == 0
     assert torch.ops.npu.npu_square(torch.tensor([3.0])).item() == 9
 
