@@ -7,6 +7,7 @@ import atexit
 import gc
 import os
 import runpy
+import signal
 import sys
 
 gc.disable()
@@ -21,6 +22,9 @@ def rank(options):
     sys.argv = [target, *options.training_script_args]
     sys.path[0] = os.getcwd() if options.module else os.path.dirname(os.path.abspath(target))
     atexit._clear()
+    # The handler that a fork inherits from torchrun raises an error, which pytest would catch.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
         if options.module:
             runpy.run_module(target, run_name="__main__", alter_sys=True)

@@ -11,40 +11,64 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 
 
+class Process:
+    """A Python process that never outlives its `with` block."""
+
+    def __init__(self, *args, env=None, cwd=ROOT):
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        fixed = {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback}
+        self.command = [sys.executable, *map(str, args)]
+        self._options = {"env": os.environ | fixed | (env or {}), "cwd": cwd}
+
+    def __enter__(self):
+        self._out, self._err = tempfile.TemporaryFile("a+"), tempfile.TemporaryFile("a+")
+        self._popen = subprocess.Popen(
+            self.command, stdout=self._out, stderr=self._err, **self._options
+        )
+        self.pid = self._popen.pid
+        return self
+
+    def __exit__(self, *error):
+        self.stop()
+        self._out.close()
+        self._err.close()
+
+    def has_ended(self):
+        return self._popen.poll() is not None
+
+    def wait(self, timeout):
+        """Return the exit code, or None if it is still running after that many seconds."""
+        try:
+            return self._popen.wait(timeout)
+        except subprocess.TimeoutExpired:
+            return None
+
+    def stop(self):
+        self._popen.terminate()  # torchrun then ends its ranks
+        self._popen.wait()
+
+    def finish(self, timeout=300, check=True):
+        code = self.wait(timeout)
+        if code is None:
+            self.stop()
+            raise AssertionError(f"no end after {timeout} s\n{self.tails()}")
+        assert not (check and code), self.tails()
+        return subprocess.CompletedProcess(self.command, code, _read(self._out), _read(self._err))
+
+    def tails(self):
+        return f"{_read(self._out)[-20000:]}\n{_read(self._err)[-5000:]}"
+
+
+def _read(file):
+    file.seek(0)
+    return file.read()
+
+
 @contextmanager
 def started(*args, env=None, cwd=ROOT):
-    """Start Python, and yield a function that waits for it. It never outlives the block."""
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    fixed = {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback}
-    command = [sys.executable, *map(str, args)]
-    environment = os.environ | fixed | (env or {})
-
-    def finish(timeout=300, check=True):
-        try:
-            process.wait(timeout)
-        except subprocess.TimeoutExpired:
-            process.terminate()  # torchrun then ends its ranks
-            process.wait()
-            raise AssertionError(f"no end after {timeout} s\n{tails()}") from None
-        assert not (check and process.returncode), tails()
-        return subprocess.CompletedProcess(command, process.returncode, read(out), read(err))
-
-    def read(file):
-        file.seek(0)
-        return file.read()
-
-    def tails():
-        return f"{read(out)[-20000:]}\n{read(err)[-5000:]}"
-
-    with (
-        tempfile.TemporaryFile("w+") as out,
-        tempfile.TemporaryFile("w+") as err,
-        subprocess.Popen(command, env=environment, cwd=cwd, stdout=out, stderr=err) as process,
-    ):
-        try:
-            yield finish
-        finally:
-            process.terminate()
+    """Start Python, and yield a function that waits for it."""
+    with Process(*args, env=env, cwd=cwd) as process:
+        yield process.finish
 
 
 def python(*args, env=None, cwd=ROOT, timeout=300, check=True):

@@ -1,5 +1,4 @@
 import gc
-import os
 import sys
 
 import pytest
@@ -8,7 +7,6 @@ from hypothesis import settings
 from support import wheels
 
 import npu_sharding
-from devtools.processes import launcher, started
 from npu_sharding._adapter import registry
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -18,8 +16,7 @@ if "torch_npu" in sys.modules:
     npu_sharding.stand_in()
 torch.set_num_threads(1)
 
-# Outside torchrun, test_torchrun.py launches these.
-collect_ignore = [] if "WORLD_SIZE" in os.environ else ["distributed"]
+pytest_plugins = ["support.ranks"]
 
 
 @pytest.fixture(autouse=True)
@@ -63,27 +60,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if reason := wheels.known_failure(item.name):
             item.add_marker(pytest.mark.xfail(reason=reason, strict=True))
-    items.sort(key=_waits_for_the_ranks)
     gc.freeze()  # or each full collection walks all of torch
 
 
 def pytest_unconfigure():
     gc.unfreeze()  # or extension modules report leaks at exit
-
-
-def _waits_for_the_ranks(item):
-    return getattr(item, "originalname", "") == "test_distributed_suite"
-
-
-@pytest.fixture(scope="session", autouse=True)
-def distributed_suite(request):
-    """tests/distributed runs on 4 ranks beside the other tests, and the last one waits for it."""
-    if not any(map(_waits_for_the_ranks, request.session.items)):
-        yield None
-        return
-    option = request.config.getoption
-    chosen = "-m", option("markexpr"), *(f"--{name}" for name in ("quick", "full") if option(name))
-    report = "-q", "--tb=short", "--maxfail=10", "--durations=15", "-p", "no:cacheprovider"
-    command = "--redirects", "1:3,2:3,3:3", "-m", "pytest", "tests/distributed", *report, *chosen
-    with started(*launcher(4), *command) as finish:
-        yield finish

@@ -1,15 +1,8 @@
-"""Launch the distributed tests, and the harness on tests that fail."""
+"""Runs under a torchrun of their own: the harness on tests that fail, and other rank counts."""
 
 import pytest
 
 from devtools.processes import torchrun
-
-
-def test_distributed_suite(distributed_suite):
-    done = distributed_suite(timeout=1500)
-    print(done.stdout[-3000:])
-    assert " passed" in done.stdout
-
 
 FAILING = """
 import torch
