@@ -8,7 +8,7 @@ from support.calls import CALLS, ids, leaf, npu, routing
 from support.placing import P, R, S, place, strided, whole
 
 import npu_sharding
-from benchmarks.bytes_sent import CASES, measure
+from devtools.byte_cases import CASES, measure
 from devtools.wire import Wire
 from npu_sharding import debug
 from npu_sharding.testing import assert_matches_whole

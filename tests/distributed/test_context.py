@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import npu_sharding
-from benchmarks.attention import CASES, round_trip
+from devtools.attention_cases import CASES, round_trip
 from devtools.wire import Wire
 from npu_sharding import ShardingError, debug
 from npu_sharding._adapter import internals

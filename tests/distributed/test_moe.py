@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from benchmarks.bytes_sent import expert_parallel
+from devtools.byte_cases import expert_parallel
 from devtools.wire import Wire
 from npu_sharding import ShardingError, moe
 

@@ -8,8 +8,8 @@ from optimizer import adamw, adamw_formula, adamw_sample
 from support import user_ops as my
 
 import npu_sharding
-from benchmarks import small_ops
-from benchmarks.drafts import score_built_in, score_small
+from devtools import small_ops
+from devtools.draft_scores import score_built_in, score_small
 from npu_sharding import ShardingError, TensorInfo, check, draft
 from npu_sharding._adapter import ops, registry
 from npu_sharding._tools.cli import main
