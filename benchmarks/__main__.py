@@ -10,6 +10,7 @@ import torch
 
 import npu_sharding
 from benchmarks import attention, host_time, planner_gap, references
+from devtools.brute_force import shortest_route
 from devtools.processes import torchrun
 
 
@@ -26,13 +27,8 @@ def table(title, header, rows):
 
 def timed(rows, unit):
     for name, peer, ours, target in rows:
-        yield (
-            name,
-            peer / unit,
-            ours / unit,
-            ours / peer,
-            f"{target}{' MISSED' * (ours / peer > target)}",
-        )
+        verdict = f"{target} MISSED" if ours / peer > target else target
+        yield name, peer / unit, ours / unit, ours / peer, verdict
 
 
 def draw(rows, path):
@@ -130,8 +126,13 @@ def main():
     )
     table(
         "Bytes of the chosen plan, over those of the cheapest",
-        ["mesh dims", "share that is cheapest", "mean", "worst"],
-        ((dims, *planner_gap.gap(dims)) for dims in (2, 3, 4)),
+        ["mesh dims", "fraction that is cheapest", "mean", "worst"],
+        ((ndim, *planner_gap.gap(ndim)) for ndim in (2, 3, 4)),
+    )
+    table(
+        "The same, if the cheapest plan may redistribute by the shortest route",
+        ["mesh dims", "fraction that is cheapest", "mean", "worst"],
+        ((ndim, *planner_gap.gap(ndim, shortest_route)) for ndim in (2, 3, 4)),
     )
     resident, in_use = host_time.cache_megabytes()
     costs = [

@@ -2,14 +2,22 @@
 
 import random
 
-from npu_sharding._planning.search import choose
-from tests.support.plans import least_by_brute_force, planned, random_call
+from devtools import brute_force
+from devtools.planned import planned
 
 
-def gap(mesh_dims, calls=200):
-    """Return the share of plans that are cheapest, and the mean and greatest ratio to that."""
+def gap(mesh_ndim, route=brute_force.fixed_route, calls=200):
+    """Return the fraction of plans that are cheapest, and the mean and greatest ratio to that.
+
+    `route` gives the bytes of a redistribution in the cheapest plan.
+    """
     rng, ratios = random.Random(0), []
     for _ in range(calls):
-        plan = choose(call := random_call(rng.choice, mesh_dims))
-        ratios.append(planned(plan) / least_by_brute_force(call) if plan.bytes else 1.0)
+        call = brute_force.random_call(rng, mesh_ndim)
+        plan, sent = planned(call)
+        if sent == 0:  # inputs that fit a rule stay, whatever that leaves for later
+            ratios.append(1.0)
+        else:
+            total = sent + brute_force.bytes_later(call, plan)
+            ratios.append(total / brute_force.least_cost(call, route))
     return sum(ratio <= 1 for ratio in ratios) / calls, sum(ratios) / calls, max(ratios)

@@ -2,6 +2,7 @@
 
 import ast
 import re
+import sys
 from importlib.util import resolve_name
 
 import pytest
@@ -105,6 +106,29 @@ def test_every_folder_is_a_room():
 def test_private_names_of_torch_are_looked_up_in_one_place():
     others = [source for source in SOURCES if source[0] != "_adapter.internals"]
     assert [(name, x) for name, *rest in others for x in private_names(*rest)] == []
+
+
+@pytest.mark.parametrize(
+    ("folder", "barred"),
+    [
+        ("tests", {"benchmarks"}),
+        ("benchmarks", {"tests", "support"}),
+        ("devtools", {"benchmarks", "tests", "support"}),
+    ],
+    ids=["tests", "benchmarks", "devtools"],
+)
+def test_tests_and_benchmarks_share_only_devtools(folder, barred):
+    files = list((ROOT / folder).rglob("*.py"))
+    assert files
+    for file in files:
+        package = ".".join(file.relative_to(ROOT).parent.parts)
+        imported = {name.split(".")[0] for name in imports(package, ast.parse(file.read_text()))}
+        assert not imported & barred, file
+
+
+def test_brute_force_imports_nothing_but_the_standard_library():
+    tree = ast.parse((ROOT / "devtools" / "brute_force.py").read_text())
+    assert {name.split(".")[0] for name in imports("devtools", tree)} <= sys.stdlib_module_names
 
 
 def test_no_op_is_named_in_the_engine():

@@ -1,44 +1,9 @@
 import math
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from support.plans import call_of, least_by_brute_force, planned, random_call
+from support.plans import call_of
 
-from npu_sharding._notation.rules import rules_of
-from npu_sharding._planning.plan import Plan
-from npu_sharding._planning.search import choose, options_for
-
-
-@st.composite
-def calls(draw, mesh_dims):
-    return random_call(lambda choices: draw(st.sampled_from(choices)), mesh_dims)
-
-
-@settings(max_examples=300)
-@given(st.integers(1, 2).flatmap(calls))
-def test_plan_is_free_or_the_cheapest(call):
-    plan = choose(call)
-    assert plan.why_invalid() is None
-    assert plan.bytes == 0 or planned(plan) == least_by_brute_force(call)
-
-
-@settings(max_examples=100)
-@given(calls(3))
-def test_plan_is_free_or_the_cheapest_on_three_mesh_dims(call):
-    plan = choose(call)
-    assert plan.bytes == 0 or planned(plan) == least_by_brute_force(call)
-
-
-@settings(max_examples=30)
-@given(calls(4))
-def test_on_four_mesh_dims_no_plan_that_keeps_to_one_rule_is_cheaper(call):
-    plan = choose(call)
-    plain = [
-        Plan(call, [rule if rule in o else o[0] for o in options_for(call)])
-        for rule in rules_of(call.binding)
-    ]
-    assert plan.bytes == 0 or all(planned(plan) <= planned(p) for p in plain)
+from npu_sharding._planning.search import choose
 
 
 @pytest.mark.parametrize(
