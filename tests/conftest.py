@@ -1,5 +1,6 @@
 import gc
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -48,15 +49,31 @@ def pytest_addoption(parser):
     parser.addoption("--seeds", help="FIRST:END, the seeds for each generator of cases")
 
 
+def seeds_for(config, usual_count):
+    if given := config.getoption("seeds"):
+        first, end = given.split(":")
+        return range(int(first), int(end))
+    if config.getoption("quick"):
+        return range(max(1, usual_count // 3))
+    return range(usual_count)
+
+
 @pytest.fixture
-def seeds(request):
+def seeds(pytestconfig):
     """Return a function from the usual number of generated cases to their seeds."""
-    if given := request.config.getoption("seeds"):
-        return lambda count: range(*map(int, given.split(":")))
-    return lambda count: range(max(1, count // 3) if request.config.getoption("quick") else count)
+    return partial(seeds_for, pytestconfig)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_generate_tests(metafunc):
+    """A slow generated case is a test of its own, so that `--rank-timeout` counts each alone."""
+    if marker := metafunc.definition.get_closest_marker("seeds"):
+        metafunc.parametrize("seed", seeds_for(metafunc.config, *marker.args))
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("full"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("full")])
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
     for item in items:
         if reason := wheels.known_failure(item.name):
             item.add_marker(pytest.mark.xfail(reason=reason, strict=True))

@@ -44,4 +44,4 @@ def test_generated_attention_on_other_numbers_of_ranks(ranks):
     generated = "tests/distributed/test_generated_attention.py", "--seeds", "0:4"
     silent = "--redirects", ",".join(f"{rank}:3" for rank in range(1, ranks))
     done = torchrun(ranks, *silent, "-m", "pytest", "-q", "-p", "no:cacheprovider", *generated)
-    assert "2 passed" in done.stdout
+    assert "5 passed" in done.stdout

@@ -18,6 +18,7 @@ from torch.distributed.tensor.experimental import implicit_replication
 from torch.utils.checkpoint import checkpoint
 
 WIDTH = 4
+CAUSAL_MASK = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
 #: The axes of the batch, the sequence and the heads.
 AXES = {
     "BSND": (0, 1, 2),
@@ -130,7 +131,7 @@ def make_case(make_mesh, seed):
         axes = () if layout == "TND" else (mask.ndim - 2, mask.ndim - 1)
         inputs["atten_mask"] = Given(mask, placements, axes)
     elif mode:
-        inputs["atten_mask"] = Given(torch.ones(2048, 2048, dtype=torch.bool).triu(1), None)
+        inputs["atten_mask"] = Given(CAUSAL_MASK, None)
     if mode == 4:
         options |= {"pre_tockens": rng.randrange(5), "next_tockens": rng.randrange(3)}
     options["sparse_mode"] = mode or 0
@@ -163,22 +164,29 @@ def make_case(make_mesh, seed):
         named = dict(zip(inputs, tensors, strict=True))
         return formula(layout, options, list(zip(*spans, strict=True)), **named)
 
-    may_refuse = []
+    # The refusals that docs/attention.md lists for torch's context parallelism.
+    # Only a reentrant checkpoint makes the call again outside the op's own autograd node, which
+    # knows the order.
+    is_split = generated.shards_a_sequence(mesh, inputs.values())
+    loses_the_order = saving == "reentrant" and is_split
+    meets_ring_attention = has_grad and is_v3 and wheels.HAS_RING_ATTENTION
+    refusal = None
     if is_balanced and not generated.balancer_can_cut(mesh, inputs.values()):
-        may_refuse.append("head-tail balancer is on, but")
-    if not stays_on and (saving or (is_v3 and wheels.HAS_RING_ATTENTION)):
-        may_refuse.append("turned on or off since the forward pass")
+        refusal = "head-tail balancer is on, but"
+    elif not stays_on and (loses_the_order or meets_ring_attention):
+        refusal = "turned on or off since the forward pass"
     shown = {name: (list(g.whole.shape), g.placements) for name, g in inputs.items()}
     description = f"{op} {layout} {options} {saving=} {balanced=} on {mesh.shape}: {shown}"
     axes = [(AXES[layout][1],)]
     run = partial(generated.outcome, rng, mesh, call, expected, [*inputs.values()], axes, balanced)
-    return description, run, may_refuse
+    return generated.Generated(description, run, refusal)
 
 
 @pytest.mark.cpu_only
-def test_generated_attention(make_mesh, seeds):
+@pytest.mark.seeds(36)
+def test_generated_attention(make_mesh, seed):
     with device_kernels():
-        generated.run_seeds(seeds(36), partial(make_case, make_mesh))
+        generated.assert_as_expected(partial(make_case, make_mesh), seed)
 
 
 S0, S1, S2 = map(Shard, range(3))

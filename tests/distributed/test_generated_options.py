@@ -257,17 +257,34 @@ def make_case(make_mesh, is_compiled, seed):
     description = f"{is_op=} {chosen} {is_balanced=} on {mesh.shape}: {shown}"
     balanced = is_balanced, is_balanced
     run = partial(generated.outcome, rng, mesh, call, expected, inputs, axes, balanced, is_compiled)
-    # Without a case, there is no plain= for the call, and no sequence to find.
-    due = ["is a plain tensor", "no case of the spec covers"] if "uncovered" in chosen else []
-    return description, run, due
+    refusal = refusal_of_uncovered(mesh, chosen, inputs, is_balanced)
+    return generated.Generated(description, run, refusal)
+
+
+def refusal_of_uncovered(mesh, chosen, inputs, is_balanced):
+    """A call that no case covers runs replicated, unless it needs an option of the case."""
+    if "uncovered" not in chosen:
+        return None
+    if "reads" in chosen or any(given.placements is None for given in inputs):
+        return "is a plain tensor"  # it needs plain=
+    has_shards = any(
+        placement.is_shard() and ranks > 1
+        for given in inputs
+        for placement, ranks in zip(given.placements, mesh.shape, strict=True)
+    )
+    if is_balanced and has_shards:
+        return "no case of the spec covers"  # it needs sequence=
+    return None
 
 
 @pytest.mark.cpu_only
-def test_generated_options(make_mesh, seeds):
-    generated.run_seeds(seeds(24), partial(make_case, make_mesh, False))
+@pytest.mark.seeds(24)
+def test_generated_options(make_mesh, seed):
+    generated.assert_as_expected(partial(make_case, make_mesh, False), seed)
 
 
 @pytest.mark.cpu_only
 @pytest.mark.skipif(torch_before("2.13"), reason="it cannot compile uneven or Partial DTensors")
-def test_generated_options_compiled(make_mesh, seeds):
-    generated.run_seeds(seeds(2), partial(make_case, make_mesh, True))
+@pytest.mark.seeds(2)
+def test_generated_options_compiled(make_mesh, seed):
+    generated.assert_as_expected(partial(make_case, make_mesh, True), seed)

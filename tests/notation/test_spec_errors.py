@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 from hypothesis import given
@@ -91,7 +93,7 @@ shapes = st.lists(
     st.sampled_from(["", "b", "d r"]),
     st.sampled_from(["", " | sum b", " | same d r"]),
 )
-def test_well_formed_text_registers_or_raises_spec_error(x, w, y, split, how):
+def test_no_pattern_crashes_or_is_half_registered(x, w, y, split, how):
     before = dict(registry.entries)
     try:
         spec(my.scale_rows, f"x: {x}, w: {w} -> y: {y}{how}", split=split)
@@ -99,3 +101,22 @@ def test_well_formed_text_registers_or_raises_spec_error(x, w, y, split, how):
         assert registry.entries == before
     else:
         assert registry.entries != before
+
+
+@pytest.mark.parametrize("how", ["", " | sum b", " | same b"])
+@pytest.mark.parametrize("split", ["", "b"])
+def test_which_patterns_of_two_dims_register(split, how):
+    """Only an input's dim splits. An output has a split dim, or says how its shards combine."""
+    for x, w, y in itertools.product(["b d", "d b", "b", "d", ""], repeat=3):
+        if "b" in y:
+            is_valid = not how and (not split or "b" in x + w)
+        elif how:
+            is_valid = "b" in x + w
+        else:
+            is_valid = not split
+        pattern = f"x: {x}, w: {w} -> y: {y}{how}"
+        if is_valid:
+            spec(my.scale_rows, pattern, split=split)
+        else:
+            with pytest.raises(SpecError):
+                spec(my.scale_rows, pattern, split=split)

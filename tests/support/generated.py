@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections import Counter
+from collections.abc import Callable
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -63,6 +63,10 @@ def balancer(is_on=True):
 def sequence_cuts(mesh, placements, axes):
     pairs = enumerate(placements or ())
     return [(m, p.dim) for m, p in pairs if getattr(p, "dim", None) in axes and mesh.size(m) > 1]
+
+
+def shards_a_sequence(mesh, inputs):
+    return any(sequence_cuts(mesh, given.placements, given.sequence_axes) for given in inputs)
 
 
 def balancer_can_cut(mesh, inputs):
@@ -168,18 +172,20 @@ def outcome(
     return "right"
 
 
-def run_seeds(seeds, make_case):
-    """`make_case(seed)` returns a description, a function that runs the case, and the words of
-    the refusals that are due to it."""
-    counts = Counter()
-    for seed in seeds:
-        torch.manual_seed(seed)
-        description, run, may_refuse = make_case(seed)
-        try:
-            result = run()
-            assert result == "right" or any(words in result for words in may_refuse), result
-        except Exception as error:
-            raise AssertionError(f"seed {seed}: {description}\n{error}") from error
-        counts[result.partition(":")[0]] += 1
-    print(dict(counts))
-    assert counts["right"] >= counts["refused"]
+class Generated(NamedTuple):
+    description: str
+    run: Callable  # returns what `outcome` does
+    refusal: str | None  # words of the error that the call must raise; None if it must be right
+
+
+def assert_as_expected(make_case, seed):
+    torch.manual_seed(seed)
+    case = make_case(seed)
+    try:
+        result = case.run()
+        if case.refusal is None:
+            assert result == "right", result
+        else:
+            assert case.refusal in result, f"'{case.refusal}' is expected, but the call is {result}"
+    except Exception as error:
+        raise AssertionError(f"{case.description}\n{error}") from error
