@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from support.calls import CALLS, ids, leaf, npu, routing
+from support.calls import CALLS, MAIN_CALLS, ids, leaf, npu, routing
 from support.placing import P, R, S, place, strided, whole
 
 import npu_sharding
@@ -92,7 +92,7 @@ def test_planned_bytes_are_the_bytes_sent(make_mesh, shape):
     mesh, rng = make_mesh(*shape), random.Random(0)
     total = 0
     for name, (function, make) in CALLS.items():
-        for _ in range(4):
+        for _ in range(2 if name in MAIN_CALLS else 1):
             args = []
             for t in make():
                 choices = [R, *map(S, range(t.ndim)), *[P] * t.is_floating_point()]

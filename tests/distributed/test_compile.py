@@ -11,18 +11,18 @@ import npu_sharding
 from npu_sharding.testing import assert_matches_whole
 
 PLACED = {
-    "rms_norm": [S(2), S(0)],
+    "rms_norm, uneven": [S(2), S(0)],
     "gemma_rms_norm": [P, R],
-    "add_rms_norm": [P, S(1), R],
+    "add_rms_norm, uneven": [P, S(1), R],
     "rotary_mul": [S(2), R, R],
-    "permute": [S(0), S(0)],
-    "unpermute": [S(0), R, S(0)],
-    "unpermute, no probs": [S(1), R],
+    "moe_token_permute": [S(0), S(0)],
+    "moe_token_unpermute": [S(0), R, S(0)],
+    "moe_token_unpermute, sample 2": [S(1), R],
     "swiglu": [S(1)],
     "dtype_cast": [S(0)],
     "attention, BSH": [S(2), S(2), S(2)],
     "grouped_matmul": [R, S(2), R],
-    "cross_entropy, mean": [S(1), R],
+    "cross_entropy_loss": [S(1), R],
 }
 
 
@@ -49,7 +49,7 @@ def test_each_op_in_a_full_graph(mesh, name):
     assert_matches_whole(compiled_on_dtensors(first_output, backend="aot_eager"), *args)
 
 
-@pytest.mark.parametrize("name", ["rms_norm", "cross_entropy, mean"])
+@pytest.mark.parametrize("name", ["rms_norm", "cross_entropy_loss"])
 def test_a_rank_with_an_empty_shard_keeps_its_collectives(mesh, name):
     x, other = (t.detach() for t in CALLS[name][1]()[:2])
     x, other = (x[..., :3], other[:3]) if name == "rms_norm" else (x[:, :3], other % 3)

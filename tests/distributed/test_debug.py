@@ -10,7 +10,7 @@ import pytest
 import torch
 from support import faults
 from support import user_ops as my
-from support.calls import CALLS, leaf, npu
+from support.calls import CALLS, MAIN_CALLS, leaf, npu
 from support.placing import P, R, S, place
 
 from devtools.wire import Wire
@@ -76,10 +76,11 @@ def test_clean_run_raises_no_alarm_and_is_unchanged(make_mesh, tmp_path, dtype):
 
 def test_every_op_passes_the_watch_in_bf16(mesh, tmp_path):
     with debug.check_accuracy(tmp_path) as watch:
-        for function, make in CALLS.values():
+        for function, make in MAIN_CALLS.values():
             first, *rest = (t.bfloat16() if t.is_floating_point() else t for t in make())
-            function(place(mesh, first, P), *(place(mesh, t, S(0)) for t in rest))
-    assert watch.counts.total() == watch.counts["PASS"] >= len(CALLS), str(watch)
+            first = place(mesh, first, P if first.is_floating_point() else R)
+            function(first, *(place(mesh, t, S(0)) for t in rest))
+    assert watch.counts.total() == watch.counts["PASS"] >= len(MAIN_CALLS), str(watch)
 
 
 def test_random_op_is_skipped_and_draws_the_same_numbers(mesh, tmp_path):
@@ -211,7 +212,7 @@ def test_fallback_runs_replicated(norm, typed):
 
 def test_fallback_mends_a_wrong_spec_and_covers_the_inner_op(mesh):
     spec(my.softmax, "x: b d -> y: b d", split="d")
-    function, make = CALLS["unpermute"]
+    function, make = CALLS["moe_token_unpermute"]
     with debug.fallback("softmax", "npu_moe_token_unpermute"):
         assert_matches_whole(my.softmax, place(mesh, torch.randn(4, 8), S(1)))
         args = [place(mesh, t, p) for t, p in zip(make(), (S(1), R, R), strict=True)]

@@ -1,13 +1,13 @@
 """Every op on every placement, forward and backward, on kernels as strict as the device's."""
 
-import itertools
 import math
 import random
 
 import pytest
 import torch
-from support.calls import CALLS
+from support.calls import CALLS, MAIN_CALLS
 from support.device_kernels import device_kernels
+from support.marks import only_with_full
 from support.placing import P, R, S, place, strided, torch_before
 from torch.distributed.tensor import DTensor, Partial
 from torch.utils._pytree import tree_map_only
@@ -27,12 +27,12 @@ class PlacedGradient(torch.autograd.Function):
         return place(grad.device_mesh, gather(grad), *ctx.placements), None
 
 
-def plain_choices(tensor):
+def common_placements(tensor):
     return [R, *map(S, range(tensor.ndim)), *[P] * tensor.is_floating_point()]
 
 
 def any_placements(tensor, mesh, rng, exotic):
-    choices = plain_choices(tensor)
+    choices = common_placements(tensor)
     if exotic:
         choices += [strided(dim, rng.choice([2, 3])) for dim in range(tensor.ndim)]
         if tensor.is_floating_point():  # one kind for a tensor: a mix of max and sum is refused
@@ -66,46 +66,79 @@ def run(name, mesh, combinations, rng, dtype=torch.float32):
                 raise AssertionError(f"{name} on {placements}") from error
 
 
+def count_for(config, *, quick, usual, full):
+    if config.getoption("quick"):
+        return quick
+    return full if config.getoption("full") else usual
+
+
 @pytest.mark.parametrize("name", CALLS)
-def test_combinations_on_a_line(mesh, name, request):
-    """A seeded sample. With --full, all combinations for each op's first form."""
+def test_on_one_mesh_dim(mesh, name, pytestconfig):
+    """A seeded few of all combinations of Replicate, Shard and Partial."""
     rng = random.Random(name)
+    if name in MAIN_CALLS:
+        count = count_for(pytestconfig, quick=2, usual=4, full=24 if "," in name else 220)
+    else:
+        count = count_for(pytestconfig, quick=1, usual=1, full=24)
 
     def combinations(tensors):
-        every = list(itertools.product(*([[c] for c in plain_choices(t)] for t in tensors)))
-        option = request.config.getoption
-        limits = (3, 3) if option("quick") else (220, 24) if option("full") else (8, 4)
-        limit = limits["," in name]
-        return rng.sample(every, min(limit, len(every)))
+        choices = [common_placements(tensor) for tensor in tensors]
+        return [[[p] for p in row] for row in distinct_rows(choices, count, rng)]
 
     run(name, mesh, combinations, rng)
 
 
-@pytest.mark.parametrize(
-    ("shape", "dtype", "count"),
-    [
-        ((2, 2), torch.float32, 12),
-        ((2, 2), torch.bfloat16, 3),
-        ((4,), torch.float16, 3),
-        ((2, 1, 2), torch.float32, 2),
-        ((1, 2, 2, 1), torch.float32, 2),
-    ],
-    ids=str,
-)
-@pytest.mark.parametrize("name", CALLS)
-def test_seeded_samples(make_mesh, name, shape, dtype, count, request):
-    if request.config.getoption("quick"):
-        count //= 4
-    elif not request.config.getoption("full"):
-        count = math.ceil(count / 3)
-    if count == 0:
-        pytest.skip("left to the longer sweeps")
-    mesh, rng = make_mesh(*shape), random.Random(f"{name}{shape}{dtype}")
+def distinct_rows(choices, count, rng):
+    """Draw rows of the product of `choices`, which can be too large to list."""
+    count = min(count, math.prod(map(len, choices)))
+    rows = []
+    while len(rows) < count:
+        row = [rng.choice(column) for column in choices]
+        if row not in rows:
+            rows.append(row)
+    return rows
 
+
+def run_random_placements(name, mesh, dtype, count):
+    """Every other combination may have strided shards, and partials other than sums."""
+    rng = random.Random(f"{name}{mesh.shape}{dtype}")
     # That call transposes a DTensor, which loses the strides of its shards in older versions.
-    kinds = 1 if name == "grouped_matmul, inner" and torch_before("2.13") else 2
+    takes_exotic = name != "grouped_matmul, inner" or not torch_before("2.13")
 
     def combinations(tensors):
-        return [[any_placements(t, mesh, rng, n % kinds) for t in tensors] for n in range(count)]
+        for n in range(count):
+            exotic = takes_exotic and n % 2 == 0
+            yield [any_placements(tensor, mesh, rng, exotic) for tensor in tensors]
 
     run(name, mesh, combinations, rng, dtype)
+
+
+@pytest.mark.parametrize(
+    "name", [name if name in MAIN_CALLS else only_with_full(name) for name in CALLS]
+)
+def test_on_two_mesh_dims(make_mesh, name, pytestconfig):
+    count = count_for(pytestconfig, quick=1, usual=2, full=12)
+    run_random_placements(name, make_mesh(2, 2), torch.float32, count)
+
+
+OTHER_SETTINGS = {
+    "bf16": ((2, 2), torch.bfloat16),
+    "fp16": ((4,), torch.float16),
+    "3 mesh dims": ((2, 1, 2), torch.float32),
+    "4 mesh dims": ((1, 2, 2, 1), torch.float32),
+}
+
+
+def calls_and_settings():
+    """Each main call gets one setting, and keeps it when ops are added. --full gives all to all."""
+    for name in CALLS:
+        usual = random.Random(name).choice(list(OTHER_SETTINGS)) if name in MAIN_CALLS else None
+        for setting in OTHER_SETTINGS:
+            yield (name, setting) if setting == usual else only_with_full(name, setting)
+
+
+@pytest.mark.parametrize(("name", "setting"), list(calls_and_settings()))
+def test_in_16_bits_or_on_more_mesh_dims(make_mesh, name, setting, pytestconfig):
+    shape, dtype = OTHER_SETTINGS[setting]
+    count = count_for(pytestconfig, quick=1, usual=1, full=3)
+    run_random_placements(name, make_mesh(*shape), dtype, count)

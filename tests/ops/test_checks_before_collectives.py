@@ -174,4 +174,5 @@ def test_planning_refuses_what_the_kernel_refuses(entry, request):
                         if problem := planning_problem(entry, call, mesh, error):
                             problems.setdefault(problem, (chip, described(signature, sample, call)))
     assert not problems, "\n".join(f"{call}: {problem}" for problem, call in problems.items())
-    assert refused or "cast" in signature.name
+    if len(signature.tensors) > 1 and "cast" not in signature.name:
+        assert refused, "tensors that do not fit each other were not refused"

@@ -1,10 +1,11 @@
-"""Derivatives beyond the first backward pass are right or raise, and a faulty one is refused."""
+"""Which derivatives beyond the first backward pass are right, and which raise."""
 
 from contextlib import nullcontext
 
 import pytest
 import torch
-from support.calls import CALLS, leaf, npu
+from support import wheels
+from support.calls import CALLS, MAIN_CALLS, leaf, npu
 from torch.autograd import forward_ad
 
 from devtools.fake_mesh import fake_mesh, placed
@@ -13,24 +14,50 @@ from npu_sharding._adapter import registry
 from npu_sharding._adapter.autograd import make_kernel
 
 REFUSAL = r"npu.* has no [\w -]*(derivative|gradient)|derivative for .*npu.* is not implemented"
-NAMES = [name for name in CALLS if "matmul_add" not in name]  # that call detaches its inputs
+#: The derivative of each of these is a call of the same op. Any other's second derivative raises.
+HAS_SECOND_DERIVATIVE = {"dtype_cast", "dtype_cast_backward", "grouped_matmul"}
 
 
-def loss_of(name, mesh=None):
-    """Return a call's differentiable inputs, and a loss of them that is not linear."""
+def op_of(name):
+    return name.partition(",")[0]
+
+
+def first_output(result):
+    return result[0] if isinstance(result, (tuple, list)) else result
+
+
+def is_differentiable(name):
+    """An op that writes to its input does not count, nor a call that returns integers."""
+    if op_of(name).endswith("_"):
+        return False
+    function, make = CALLS[name]
+    return "cast" not in name or first_output(function(*make())).is_floating_point()
+
+
+def is_forward_only(name):
+    return not any(t.requires_grad for t in CALLS[name].make())
+
+
+ON_DTENSORS = [name for name in CALLS if is_differentiable(name)]
+# On plain tensors, that call is torch's own loss.
+ON_PLAIN_TENSORS = [name for name in ON_DTENSORS if name != "cross_entropy_loss, smoothed"]
+
+
+def loss_of(name, mesh=None, power=1):
+    """Return the sum of a power of a call's first output, as a function; and the inputs for it."""
     function, make = CALLS[name]
     args = make()
     if not any(t.requires_grad for t in args):  # a call that has no derivative at all
         args[0].requires_grad_()
     args = [placed(mesh, t.detach()).requires_grad_(t.requires_grad) if mesh else t for t in args]
-    places = [i for i, t in enumerate(args) if t.requires_grad]
+    positions = [i for i, t in enumerate(args) if t.requires_grad]
 
     def loss(*inputs):
-        given = dict(zip(places, inputs, strict=True))
-        y = function(*(given.get(i, t) for i, t in enumerate(args)))
-        return (y[0] if isinstance(y, (tuple, list)) else y).float().sum()
+        given = dict(zip(positions, inputs, strict=True))
+        y = first_output(function(*(given.get(i, t) for i, t in enumerate(args)))).float()
+        return y.sum() if power == 1 else y.pow(power).sum()
 
-    return loss, [args[i] for i in places]
+    return loss, [args[i] for i in positions]
 
 
 def penalty(loss, inputs, create_graph):
@@ -38,50 +65,69 @@ def penalty(loss, inputs, create_graph):
     return sum(grad.float().square().sum() for grad in grads if grad is not None)
 
 
-def unless_refused(compute):
-    try:
-        return compute()
-    except (RuntimeError, ValueError) as error:
-        refusal = error
-    with pytest.raises(type(refusal), match=REFUSAL):
-        raise refusal
-    return None
+def gradient_of_penalty(loss, inputs):
+    # The zeros keep every input in the graph, so that a lost term raises no error of torch's.
+    total = penalty(loss, inputs, True) + sum(0 * t.sum() for t in inputs)
+    return torch.autograd.grad(total, inputs)
 
 
-@pytest.mark.parametrize("on_mesh", [False, True], ids=["plain", "DTensor"])
-@pytest.mark.parametrize("name", NAMES)
-def test_penalty_on_a_gradient_is_right_or_raises(name, on_mesh):
-    with fake_mesh(1) if on_mesh else nullcontext() as mesh:
-        loss, inputs = loss_of(name, mesh)
-
-        def second():  # the zeros keep every input in the graph, so a lost term is silent
-            total = penalty(loss, inputs, True) + sum(0 * t.sum() for t in inputs)
-            return torch.autograd.grad(total, inputs)
-
-        if (found := unless_refused(second)) is None:
-            return
-        steps = [torch.ones_like(t) * t.detach().sin() for t in inputs]
-        ends = [[t + h * d for t, d in zip(inputs, steps, strict=True)] for h in (0.01, -0.01)]
-        slope = (penalty(loss, ends[0], False) - penalty(loss, ends[1], False)) / 0.02
-        along = sum((g * d).sum() for g, d in zip(found, steps, strict=True))
-        assert along.item() == pytest.approx(slope.item(), rel=0.02, abs=1e-4)
+def direction(inputs):
+    return [t.detach().sin() for t in inputs]
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_forward_mode_is_right_or_raises(name):
+def slope_of_penalty(loss, inputs):
+    """By finite differences."""
+    pairs = list(zip(inputs, direction(inputs), strict=True))
+    ahead = [t + 0.01 * step for t, step in pairs]
+    behind = [t - 0.01 * step for t, step in pairs]
+    return (penalty(loss, ahead, False) - penalty(loss, behind, False)).item() / 0.02
+
+
+def assert_slope_is_right(loss, inputs):
+    pairs = zip(gradient_of_penalty(loss, inputs), direction(inputs), strict=True)
+    slope = sum((grad * step).sum() for grad, step in pairs)
+    assert slope.item() == pytest.approx(slope_of_penalty(loss, inputs), rel=0.02, abs=1e-4)
+
+
+def refused():
+    return pytest.raises((RuntimeError, ValueError), match=REFUSAL)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [(name, "plain") for name in ON_PLAIN_TENSORS] + [(name, "DTensor") for name in ON_DTENSORS],
+)
+def test_second_derivative(name, kind):
+    with fake_mesh(1) if kind == "DTensor" else nullcontext() as mesh:
+        loss, inputs = loss_of(name, mesh, power=2)
+        if op_of(name) in HAS_SECOND_DERIVATIVE:
+            assert_slope_is_right(loss, inputs)
+        else:
+            with refused():
+                gradient_of_penalty(loss, inputs)
+
+
+@pytest.mark.parametrize("name", [name for name in ON_PLAIN_TENSORS if name in MAIN_CALLS])
+def test_second_derivative_of_a_sum(name):
+    """The output's gradient is then a constant, so the inputs count only as saved tensors."""
+    loss, inputs = loss_of(name)
+    if op_of(name) in HAS_SECOND_DERIVATIVE:
+        assert_slope_is_right(loss, inputs)
+    elif is_forward_only(name) or abs(slope_of_penalty(loss, inputs)) > 1e-3:
+        with refused():
+            gradient_of_penalty(loss, inputs)
+    else:
+        pytest.skip("the gradient of this sum is a constant, so no term can be lost")
+
+
+@pytest.mark.parametrize("name", ON_PLAIN_TENSORS)
+def test_forward_mode_raises(name):
     loss, leaves = loss_of(name)
     inputs = tuple(t.detach() for t in leaves)
-
-    def by_duals():
-        with forward_ad.dual_level():
-            dual = loss(*(forward_ad.make_dual(t, t) for t in inputs))
-            return forward_ad.unpack_dual(dual).tangent.clone()
-
-    for compute in (lambda: torch.func.jvp(loss, inputs, inputs)[1], by_duals):
-        if (found := unless_refused(compute)) is not None:
-            grads = torch.autograd.grad(loss(*leaves), leaves, materialize_grads=True)
-            expected = sum((g * t).sum() for g, t in zip(grads, inputs, strict=True))
-            assert found.item() == pytest.approx(expected.item(), rel=1e-3)
+    with refused():
+        torch.func.jvp(loss, inputs, inputs)
+    with forward_ad.dual_level(), refused():
+        loss(*(forward_ad.make_dual(t, t) for t in inputs))
 
 
 def test_forward_mode_raises_on_dtensors_and_passes_tensors_without_a_tangent():
@@ -92,12 +138,17 @@ def test_forward_mode_raises_on_dtensors_and_passes_tensors_without_a_tangent():
             npu.npu_swiglu(forward_ad.make_dual(x, x))
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_func_grad_is_right_or_raises(name):
+@pytest.mark.parametrize("name", ON_PLAIN_TENSORS)
+def test_func_grad(name):
+    """It needs a derivative that is torch_npu's own, and that can be differentiated again."""
     loss, inputs = loss_of(name)
-    found = unless_refused(lambda: torch.func.grad(loss)(*(t.detach() for t in inputs)))
-    if found is not None:
-        torch.testing.assert_close(found, torch.autograd.grad(loss(*inputs), inputs[0])[0])
+    detached = [t.detach() for t in inputs]
+    if wheels.WHEEL and name == "dtype_cast":
+        expected = torch.autograd.grad(loss(*inputs), inputs[0])[0]
+        torch.testing.assert_close(torch.func.grad(loss)(*detached), expected)
+    else:
+        with refused():
+            torch.func.grad(loss)(*detached)
 
 
 @pytest.mark.parametrize("cast", [npu.npu_dtype_cast, npu._npu_dtype_cast])

@@ -1,12 +1,27 @@
-"""Calls of every op, for the placement sweeps. Sizes leave uneven and empty shards on 4 ranks."""
+"""Calls of every op, for the tests that sweep over all of them.
+
+`CALLS` has a call for each sample of each op's spec, so a new op needs no line here.
+"""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch.distributed.tensor import DTensor
 
+from npu_sharding._adapter import registry
+from npu_sharding._tools.prove.samples import samples_of
+
 from .placing import R, S, place
 
 npu = torch.ops.npu
+
+
+class Call(NamedTuple):
+    function: Callable  # takes the tensors, whole or as DTensors, in any one floating dtype
+    make: Callable  # returns new tensors for it, in fp32
 
 
 def leaf(*shape):
@@ -25,6 +40,67 @@ def routing(slots):
 
 def ids(*shape, dtype=torch.int32):
     return torch.randint(4, shape, dtype=dtype)
+
+
+def is_backward_op(name):
+    return bool(re.search("_grad|_backward", name))
+
+
+def call_of_sample(entry, sample):
+    signature = entry.spec.signature
+    read = (entry.spec.reads or "").split()
+    # Attention's 2048 x 2048 mask stays plain, as trainers pass it.
+    swept = [
+        (name, index, tensor)
+        for name, index, tensor in signature.each_tensor(sample)
+        if name not in read and tensor.numel() < 10**6
+    ]
+    is_16_bit = any(tensor.dtype == torch.bfloat16 for _, _, tensor in swept)
+
+    def make():
+        tensors = []
+        for _, _, tensor in swept:
+            dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+            new = tensor.detach().to(torch.get_default_device(), dtype, copy=True)
+            needs_grad = tensor.requires_grad and not is_backward_op(signature.name)
+            tensors.append(new.requires_grad_(needs_grad))
+        return tuple(tensors)
+
+    def function(*tensors):
+        dtype = next((t.dtype for t in tensors if t.is_floating_point()), torch.bfloat16)
+        arguments = {}
+        for name, value in sample.items():
+            if value is torch.bfloat16:  # it names the dtype of the tensors
+                value = dtype
+            elif isinstance(value, torch.Tensor) and value.numel() >= 10**6:
+                value = value.to(tensors[0].device)
+            arguments[name] = list(value) if isinstance(value, list) else value
+        for (name, index, sampled), tensor in zip(swept, tensors, strict=True):
+            if is_16_bit and sampled.dtype == torch.float32:
+                tensor = fp32(tensor)
+            if index is None:
+                arguments[name] = tensor
+            else:
+                arguments[name][index] = tensor
+        return entry.op(**arguments)
+
+    return Call(function, make)
+
+
+def calls_of_samples():
+    """Name them "rms_norm", "rms_norm, sample 2" and so on."""
+    calls = {}
+    for op, entry in registry.entries.items():
+        name = op.name().removeprefix("npu::")
+        # torch_npu's inner ops start with "_", and run as part of its public ones.
+        if op.namespace != "npu" or name.startswith("_") or name in WRITTEN_OUT:
+            continue
+        if not hasattr(npu, name.removeprefix("npu_")):  # `fast_gelu` and `npu_fast_gelu` differ
+            name = name.removeprefix("npu_")
+        for number, sample in enumerate(samples_of(entry), 1):
+            call_name = name if number == 1 else f"{name}, sample {number}"
+            calls[call_name] = call_of_sample(entry, sample)
+    return calls
 
 
 def attention(layout, heads, **options):
@@ -62,69 +138,22 @@ def grouped_add(total, x, weight, groups):
     return npu.npu_grouped_matmul_add_(start, x, weight, groups)
 
 
-def cross_entropy(reduction, **options):
-    def call(x, target, weight=None):
-        return npu.npu_cross_entropy_loss(x, target, fp32(weight), reduction, **options)[:2]
-
-    return call
-
-
 def smoothed_cross_entropy(x, target, weight):
     """On plain tensors A2 leaves this gradient unwritten, so torch's own loss stands for it."""
     if isinstance(x, DTensor):
-        return cross_entropy("sum", label_smoothing=0.1)(x, target, weight)
+        return npu.npu_cross_entropy_loss(x, target, fp32(weight), "sum", label_smoothing=0.1)[:2]
     loss = F.cross_entropy(fp32(x), target, fp32(weight), reduction="sum", label_smoothing=0.1)
     return loss.view(1).to(x.dtype), x.detach().log_softmax(1)
 
 
-def unpermute_grad_v2(grad, slots, probs, rows):
-    return npu.npu_moe_token_unpermute_grad_v2(
-        grad, slots, len(rows), rows.dtype, probs, permuted_tokens=rows
-    )
-
-
-def chosen():
-    """A routing map of 5 tokens, each with 2 of 3 experts."""
-    return torch.rand(5, 3).argsort(1) < 2
-
-
-def permute_by_map(pads):
-    return lambda tokens, routing_map, probs=None: npu.npu_moe_token_permute_with_routing_map(
-        tokens, routing_map, probs=probs, num_out_tokens=10, drop_and_pad=pads
-    )
-
-
-def unpermute_by_map(pads):
-    def call(rows, routing_map, probs):
-        order = permute_by_map(pads)(probs.detach(), routing_map)[2]
-        options = {"probs": probs, "routing_map": routing_map, "drop_and_pad": pads}
-        return npu.npu_moe_token_unpermute_with_routing_map(
-            rows, order, [5, rows.shape[1]], **options
-        )
-
-    return call
-
-
-def targets():
-    return torch.tensor([3, -100, 0, 8, -100])
-
-
-#: name: (the function, a maker of its tensors)
-CALLS = {
-    "rms_norm": (npu.npu_rms_norm, lambda: (leaf(2, 5, 9), leaf(9))),
-    "rms_norm, 2-D gamma": (
-        lambda x, g: npu.npu_rms_norm(input=x, gamma=g, epsilon=0.1),
-        lambda: (leaf(6, 3, 8), leaf(3, 8)),
-    ),
-    "gemma_rms_norm": (npu.npu_gemma_rms_norm, lambda: (leaf(5, 6), leaf(6))),
-    "add_rms_norm": (npu.npu_add_rms_norm, lambda: (leaf(2, 5, 9), leaf(2, 5, 9), leaf(9))),
-    "rms_norm_backward": (
-        lambda dy, x, gamma, rstd: npu.npu_rms_norm_backward(dy, x, gamma, fp32(rstd)),
-        lambda: (*torch.randn(2, 5, 9), torch.randn(9), torch.rand(5, 1) + 0.5),
-    ),
-    "rotary_mul": (
-        npu.npu_rotary_mul,
-        lambda: (leaf(2, 5, 4, 8), leaf(1, 5, 1, 8), leaf(1, 5, 1, 8)),
+#: A chip takes these ops' samples in their own dtypes only, so their calls are all written below.
+WRITTEN_OUT = {"npu_grouped_matmul", "npu_grouped_matmul.List", "npu_grouped_matmul_add_"}
+#: Forms and sizes that the samples lack. Five or nine rows leave 4 ranks uneven and empty shards.
+EXTRA_CALLS = {
+    "rms_norm, uneven": (npu.npu_rms_norm, lambda: (leaf(2, 5, 9), leaf(9))),
+    "add_rms_norm, uneven": (
+        npu.npu_add_rms_norm,
+        lambda: (leaf(2, 5, 9), leaf(2, 5, 9), leaf(9)),
     ),
     "rotary_mul, TND": (
         lambda *t: npu.npu_rotary_mul(*t, rotary_mode="interleave"),
@@ -138,50 +167,18 @@ CALLS = {
         lambda x, t, m: npu.npu_rotary_mul(x, t, t, rotate=m),
         lambda: (torch.randn(5, 3, 4), torch.randn(5, 1, 4), torch.randn(4, 4)),
     ),
-    "permute": (npu.npu_moe_token_permute, lambda: (leaf(5, 6), ids(5, 2))),
-    "permute, 1-D ids": (
+    "moe_token_permute, 1-D ids": (
         npu.npu_moe_token_permute,
         lambda: (leaf(6, 1), ids(6, dtype=torch.int64)),
     ),
-    "permute, dropping": (
+    "moe_token_permute, dropping": (
         lambda *t: npu.npu_moe_token_permute(*t, -3),
         lambda: (leaf(5, 6), ids(5, 2)),
     ),
-    "permute_grad": (
-        npu.npu_moe_token_permute_grad,
-        lambda: (torch.randn(5, 3), torch.randn(10, 3), ids(5, 2), routing(10)),
-    ),
-    "unpermute": (npu.npu_moe_token_unpermute, lambda: (leaf(9, 6), routing(9), leaf(3, 3))),
-    "unpermute, no probs": (npu.npu_moe_token_unpermute, lambda: (leaf(6, 3), routing(6))),
-    "unpermute, dropping": (
+    "moe_token_unpermute, dropping": (
         lambda r, s, p: npu.npu_moe_token_unpermute(r, s, probs=p, restore_shape=[5, 8]),
         lambda: (leaf(7, 8), routing(10), leaf(5, 2)),
     ),
-    "unpermute_grad": (
-        npu.npu_moe_token_unpermute_grad,
-        lambda: (torch.randn(6, 3), torch.randn(6, 3), routing(6)),
-    ),
-    "unpermute_grad_v2": (
-        unpermute_grad_v2,
-        lambda: (torch.randn(3, 6), routing(9), torch.randn(3, 3), torch.randn(9, 6)),
-    ),
-    "permute, by map": (permute_by_map(False), lambda: (leaf(5, 6), chosen(), leaf(5, 3))),
-    "permute, by map and padded": (permute_by_map(True), lambda: (leaf(5, 3), chosen())),
-    "unpermute, by map": (unpermute_by_map(False), lambda: (leaf(10, 6), chosen(), leaf(5, 3))),
-    "unpermute, by map and padded": (
-        unpermute_by_map(True),
-        lambda: (leaf(9, 3), chosen(), leaf(5, 3)),
-    ),
-    "swiglu": (npu.npu_swiglu, lambda: (leaf(2, 5, 32),)),
-    "swiglu, dim 1": (lambda x: npu.npu_swiglu(x, dim=1), lambda: (leaf(3, 4, 32),)),
-    "fast_gelu": (lambda x: npu.fast_gelu(npu.npu_fast_gelu(x)), lambda: (leaf(5, 3),)),
-    "gelu": (lambda x: npu.npu_gelu(x, approximate="tanh"), lambda: (leaf(5, 3),)),
-    "geglu": (lambda x: npu.npu_geglu(x, 1, 0, True), lambda: (leaf(3, 8, 2),)),
-    "scaled_masked_softmax": (
-        lambda x, mask: npu.npu_scaled_masked_softmax(x, mask, 0.5),
-        lambda: (leaf(2, 3, 64, 32), torch.rand(2, 1, 64, 32) < 0.3),
-    ),
-    "dtype_cast": (lambda x: npu.npu_dtype_cast(x, torch.bfloat16), lambda: (leaf(5, 3),)),
     "attention, BSH": (
         attention("BSH", 8),
         lambda: (leaf(3, 4, 32), leaf(3, 5, 16), leaf(3, 5, 8)),
@@ -201,10 +198,6 @@ CALLS = {
         attention("bsnd", 6),
         lambda: (leaf(2, 3, 6, 4), leaf(2, 3, 1, 4), leaf(2, 3, 1, 4)),
     ),
-    "attention, v3": (
-        lambda q, k, v: npu.npu_fusion_attention_v3(q, k, v, 4, "BNSD", scale=0.5)[:3],
-        lambda: (leaf(3, 4, 3, 4), leaf(3, 2, 5, 4), leaf(3, 2, 5, 4)),
-    ),
     "attention, TND": (
         attention("TND", 8, actual_seq_qlen=[2, 5], actual_seq_kvlen=[3, 7]),
         lambda: (leaf(5, 8, 4), leaf(7, 4, 4), leaf(7, 4, 4)),
@@ -218,7 +211,7 @@ CALLS = {
         grouped(2),
         lambda: (leaf(7, 5), leaf(7, 6), torch.tensor([2, 2, 7])),
     ),
-    "grouped_matmul_add, 3-D": (
+    "grouped_matmul_add_, 3-D": (
         grouped_add,
         lambda: (
             torch.randn(3, 5, 6),
@@ -227,14 +220,17 @@ CALLS = {
             torch.tensor([2, 2, 7]),
         ),
     ),
-    "grouped_matmul_add, 2-D": (
+    "grouped_matmul_add_, 2-D": (
         grouped_add,
         lambda: (torch.randn(8, 6), torch.randn(7, 4), torch.randn(7, 6), torch.tensor([2, 7])),
     ),
-    "cross_entropy, mean": (cross_entropy("mean"), lambda: (leaf(5, 9), targets())),
-    "cross_entropy, none": (cross_entropy("none"), lambda: (leaf(5, 9), targets())),
-    "cross_entropy, sum": (
+    "cross_entropy_loss, smoothed": (
         smoothed_cross_entropy,
-        lambda: (leaf(5, 9), targets(), torch.rand(9) + 0.5),
+        lambda: (leaf(5, 9), torch.tensor([3, -100, 0, 8, -100]), torch.rand(9) + 0.5),
     ),
+}
+CALLS = calls_of_samples() | {name: Call(*call) for name, call in EXTRA_CALLS.items()}
+#: Each op's first sample, and the extra calls. A backward op runs in the backward pass of these.
+MAIN_CALLS = {
+    name: call for name, call in CALLS.items() if not (is_backward_op(name) or ", sample" in name)
 }
