@@ -10,7 +10,7 @@ from support.device_kernels import device_kernels
 from support.marks import only_with_full
 from support.placing import P, R, S, place, strided, torch_before
 from torch.distributed.tensor import DTensor, Partial
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from npu_sharding._tools.watch.diagnosis import gather
 from npu_sharding.testing import assert_matches_whole
@@ -42,6 +42,11 @@ def any_placements(tensor, mesh, rng, exotic):
     return [rng.choice(choices) for _ in range(mesh.ndim)]
 
 
+def returns_only_integers(function, tensors):
+    outputs = tree_leaves(function(*(tensor.clone() for tensor in tensors)))
+    return not any(torch.is_tensor(y) and y.is_floating_point() for y in outputs)
+
+
 def run(name, mesh, combinations, rng, dtype=torch.float32):
     function, make = CALLS[name]
 
@@ -58,7 +63,10 @@ def run(name, mesh, combinations, rng, dtype=torch.float32):
         for t in make()
     ]
     with device_kernels(is_950="dropping" not in name):
+        rounds = returns_only_integers(function, tensors)
         for placements in combinations(tensors):
+            if rounds:  # terms that add up to 9 or to 8.9999, by their order, give other integers
+                placements = [[R if p.is_partial() else p for p in own] for own in placements]
             args = [place(mesh, t, *p) for t, p in zip(tensors, placements, strict=True)]
             try:
                 assert_matches_whole(with_placed_gradients, *args)

@@ -3,7 +3,9 @@
 from dataclasses import replace
 
 import pytest
+import torch
 from support.device_kernels import chip_kernels
+from torch.utils._pytree import tree_leaves
 
 from npu_sharding import ShardingError, SpecError
 from npu_sharding._adapter import registry
@@ -16,10 +18,8 @@ each_op = pytest.mark.parametrize(
     "entry", registry.entries.values(), ids=lambda e: e.spec.signature.name
 )
 
-#: Edits that leave the spec right.
+#: Edits that leave the spec right. So does a `linear=` that `is_additive` confirms.
 HARMLESS = {
-    # Unless it takes a mean, this gradient is linear in the weights.
-    "npu_cross_entropy_loss_backward": {"linear weight"},
     # Given the statistics, each column of the values adds a term to the other gradients.
     "npu_fusion_attention_grad": {"split e"},
     "npu_fusion_attention_grad_v3": {"split e"},
@@ -98,10 +98,27 @@ def new_rules(edited, original):
     return [rule for rule in edited.rules if key(rule) not in known and edited.size(rule) > 1]
 
 
+def is_additive(entry, arguments, edit):
+    """Whether the edit is "linear NAME", and the op on two terms of that input adds up."""
+    name = edit.removeprefix("linear ")
+    if not torch.is_tensor(arguments.get(name)) or not arguments[name].is_floating_point():
+        return False
+    arguments = entry.spec.signature.map_tensors(
+        lambda t: t.detach().float() if t.is_floating_point() else t, arguments
+    )
+
+    def outputs(value):
+        results = tree_leaves(entry.op(**arguments | {name: value}))
+        return torch.cat([y.flatten() for y in results if torch.is_tensor(y)])
+
+    whole, term = arguments[name], torch.randn_like(arguments[name])
+    return torch.allclose(outputs(term) + outputs(whole - term), outputs(whole), atol=1e-4)
+
+
 @pytest.mark.slow
 @each_op
 def test_every_wrong_edit_is_caught(entry):
-    caught, survivors = set(), set()
+    caught, additive, survivors = set(), set(), set()
     for arguments in samples_of(entry):
         sample = Sample.from_user_call(OpUnderTest.of(entry), arguments)
         original = Trial(sample, entry.spec.form_for(sample.infos))
@@ -117,9 +134,13 @@ def test_every_wrong_edit_is_caught(entry):
                 if failures:
                     caught.add(name)
                     break
-                if failures is not None:
+                if failures is None:
+                    continue
+                if is_additive(entry, arguments, name):
+                    additive.add(name)
+                else:
                     survivors.add(name)
-    assert caught
+    assert caught or additive, "no edit was tried"
     assert survivors - caught == HARMLESS.get(
         entry.spec.signature.name.removeprefix("npu::"), set()
     )

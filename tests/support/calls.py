@@ -82,7 +82,10 @@ def call_of_sample(entry, sample):
                 arguments[name] = tensor
             else:
                 arguments[name][index] = tensor
-        return entry.op(**arguments)
+        result = entry.op(**arguments)
+        if signature.name == "npu::npu_fusion_attention_v3":
+            return result[:4]  # without dropout, a chip leaves the seed and the offset unwritten
+        return result
 
     return Call(function, make)
 
