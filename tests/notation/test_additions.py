@@ -1,7 +1,5 @@
 """What lets a spec be data: cases, placed and anonymous dims, layouts, and derived backward ops."""
 
-import itertools
-
 import pytest
 import torch
 from hypothesis import given, settings
@@ -116,7 +114,7 @@ def test_requires_refuses_and_unless_leaves_a_call_replicated():
         rules("cumulate", "x=2,2,2 dim=1")
 
 
-@pytest.mark.parametrize(("first", "second"), itertools.product([1, 2], [1, 4]))
+@pytest.mark.parametrize(("first", "second"), [(1, 1), (1, 4), (2, 1), (2, 4)])
 def test_later_factor_is_a_strided_shard_unless_those_before_it_are_one(first, second):
     spec(my.scale_rows, "x: (n g), w: n -> y: (n g)", split="n g")
     by_n, by_g = "S(0) S(0) -> S(0)", "S(0{0}) R -> S(0{0})".format("/2" * (first > 1))

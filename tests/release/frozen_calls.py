@@ -86,7 +86,7 @@ def _others():
             yield f"{op}_backward grad=16,18:{source} dtype={target}"
 
 
-def _added_in_18c8005():
+def _second_release():
     q, k = "4,16,12,8", "4,24,4,8"
     call = f"query={q} key={k} value={k} head_num=12 input_layout=BSND"
     saved = f"dy={q} attention_in={q} softmax_max=4,12,16,8 softmax_sum=4,12,16,8"
@@ -120,7 +120,14 @@ def _added_in_18c8005():
 
 CALLS = [
     " ".join(call.split())
-    for family in (_attention, _cross_entropy, _moe, _grouped_matmul, _others, _added_in_18c8005)
+    for family in (
+        _attention,
+        _cross_entropy,
+        _moe,
+        _grouped_matmul,
+        _others,
+        _second_release,
+    )
     for call in family()
 ]
 MESHES = [(2,), (4,), (4,), (3,), (2, 2), (2, 2)]

@@ -1,4 +1,4 @@
-"""The rules and planned bytes of commit 18c8005. plans.jsonl holds its `record` of each call."""
+"""The rules and planned bytes that were released. plans.jsonl holds the `record` of each call."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""Programs that ran on commit 18c8005, with every option of `spec`, `Form` and `Body`."""
+"""Programs that ran on a released version, with every option of `spec`, `Form` and `Body`."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""What programs that were written against fe65d05 and 18c8005 rely on. It never shrinks."""
+"""What programs that were written against a released version rely on. It never shrinks."""
 
 import inspect
 import json
