@@ -39,10 +39,14 @@ def rank(options):
 
 
 if __name__ == "__main__":
-    gc.freeze()
-    gc.enable()
     options = run.parse_args(["--start-method", "fork", *sys.argv[1:]])
+    if options.training_script == "pytest":
+        import pytest  # noqa: F401
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
+    gc.enable()
     try:
         run.elastic_launch(run.config_from_args(options)[0], rank)(options)
     finally:
         gc.unfreeze()  # or extension modules report leaks at exit
+    os._exit(0)  # the ranks have done the work, and to take torch apart costs another second

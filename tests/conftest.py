@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch._inductor.config
 from hypothesis import settings
 from support import wheels
 
@@ -16,6 +17,11 @@ settings.load_profile("seeded")
 if "torch_npu" in sys.modules:
     npu_sharding.stand_in()
 torch.set_num_threads(1)
+# To learn the CPU's vector instructions, each rank would compile probes and import torch for each.
+torch._inductor.config.cpp.vec_isa_ok = False
+torch._inductor.config.compile_threads = 1
+# By default Python looks for cycles after every 700 new objects, and tracing makes millions.
+gc.set_threshold(50_000, 20, 20)
 
 pytest_plugins = ["support.ranks"]
 

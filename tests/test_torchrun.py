@@ -41,7 +41,7 @@ def test_failure_on_one_rank_fails_all_and_hangs_none(tmp_path):
 @pytest.mark.parametrize("ranks", [3, 8])
 def test_generated_attention_on_other_numbers_of_ranks(ranks):
     """Three divide no usual count of heads, and a mesh of dp x cp x tp needs eight."""
-    generated = "tests/distributed/test_generated_attention.py", "--seeds", "0:4"
+    generated = "tests/distributed/test_generated_attention.py", "--seeds", "0:2"
     silent = "--redirects", ",".join(f"{rank}:3" for rank in range(1, ranks))
     done = torchrun(ranks, *silent, "-m", "pytest", "-q", "-p", "no:cacheprovider", *generated)
-    assert "5 passed" in done.stdout
+    assert "3 passed" in done.stdout

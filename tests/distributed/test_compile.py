@@ -2,7 +2,8 @@ import pytest
 import torch
 from support.calls import CALLS, leaf, npu
 from support.device_kernels import device_kernels
-from support.placing import P, R, S, assert_values, place, torch_before
+from support.marks import only_with_full
+from support.placing import P, R, S, assert_values, first_two_ranks, place, torch_before
 from support.user_ops import scale_rows
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.tensor import DTensor
@@ -66,7 +67,7 @@ def block(x, residual, gamma, cos, experts, probs):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dim", [1, 2])
+@pytest.mark.parametrize("dim", [only_with_full(1), 2])
 def test_inductor_on_device_kernels(make_mesh, dim):
     mesh = make_mesh(timeout=240)
     tensors = (
@@ -83,10 +84,20 @@ def test_inductor_on_device_kernels(make_mesh, dim):
 
 
 @pytest.mark.skipif(torch_before("2.13"), reason="aten ops on DTensors recompile or fail too")
-@pytest.mark.parametrize("output", [0, 2])
-@pytest.mark.parametrize(("first", "second"), [(S(1), S(1)), (S(2), S(2)), (P, S(1))], ids=str)
+@pytest.mark.parametrize(
+    ("first", "second", "output"),
+    [
+        (S(1), S(1), 2),
+        (S(2), S(2), 0),
+        (P, S(1), 0),
+        only_with_full(S(1), S(1), 0),
+        only_with_full(S(2), S(2), 2),
+        only_with_full(P, S(1), 2),
+    ],
+    ids=str,
+)
 def test_new_length_does_not_recompile(make_mesh, first, second, output):
-    pair = make_mesh(2, 2, names=("outer", "inner"))["inner"]
+    pair = first_two_ranks(make_mesh)
     counter = CompileCounterWithBackend("aot_eager")
     function = compiled_on_dtensors(
         lambda *t: npu.npu_add_rms_norm(*t)[output], backend=counter, dynamic=True

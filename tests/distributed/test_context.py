@@ -9,7 +9,8 @@ import torch
 from support.calls import leaf, npu
 from support.device_kernels import device_kernels, replaced_kernels
 from support.generated import balancer
-from support.placing import P, R, S, assert_values, place, torch_before, whole
+from support.marks import only_with_full
+from support.placing import P, R, S, assert_values, first_two_ranks, place, torch_before, whole
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
@@ -69,18 +70,27 @@ def assert_stays(mesh, attend, tensors, placements, *others):
     assert [grad.placements for grad in grads] == [tuple(placements)] * 3
 
 
-@pytest.mark.parametrize(
-    ("heads", "key_heads"), [(4, 4), (16, 2), (3, 1)], ids=["trade", "repeat or gather", "gather"]
-)
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_output_and_gradients_lie_where_the_query_did(mesh, layout, heads, key_heads):
+#: The query's and the key's heads that lead to each kind of plan.
+HEADS = {"trade": (4, 4), "repeat or gather": (16, 2), "gather": (3, 1)}
+
+
+def layouts_plans_and_modes():
+    """Without --full, two modes in five: each mode still meets each layout and each plan."""
+    axes = enumerate(LAYOUTS), enumerate(HEADS), enumerate(MODES)
+    for (i, layout), (j, plan), (k, mode) in itertools.product(*axes):
+        is_usual = (i + 2 * j + k) % 5 < 2
+        yield (layout, plan, mode) if is_usual else only_with_full(layout, plan, mode)
+
+
+@pytest.mark.parametrize(("layout", "plan", "mode"), list(layouts_plans_and_modes()))
+def test_output_and_gradients_lie_where_the_query_did(mesh, layout, plan, mode):
     """Lengths of 9 leave a rank empty, and of 10 uneven shards. TND documents cross ranks."""
-    for n, mode in enumerate(MODES):
-        attend, tensors, axis = call_of(
-            layout, heads, key_heads, mode, [12, 10, 9][n % 3], extra=n % 2 * 3, v3=n == 3
-        )
-        with device_kernels():
-            assert_stays(mesh, attend, tensors, [S(axis)], place(mesh, leaf(heads)))
+    (heads, key_heads), n = HEADS[plan], list(MODES).index(mode)
+    attend, tensors, axis = call_of(
+        layout, heads, key_heads, mode, [12, 10, 9][n % 3], extra=n % 2 * 3, v3=n == 3
+    )
+    with device_kernels():
+        assert_stays(mesh, attend, tensors, [S(axis)], place(mesh, leaf(heads)))
 
 
 @pytest.mark.parametrize("v3", [False, True])
@@ -153,7 +163,7 @@ def test_a_rank_keeps_only_its_share_for_the_backward_pass(mesh, key_heads):
     assert sum(kept[middle + 1 :]) == sum(kept[1:middle]) / 4
 
 
-@pytest.mark.parametrize("key_heads", [4, 2, 1])
+@pytest.mark.parametrize("key_heads", [4, only_with_full(2), 1])
 @pytest.mark.parametrize("how", ["checkpoint", "selective", "compile", "inference", "fallback"])
 def test_with_the_rest_of_torch(mesh, how, key_heads):
     attend, tensors, _ = call_of("BSND", 4, key_heads, "top left")
@@ -219,9 +229,20 @@ needs_style = pytest.mark.skipif(torch_before("2.13"), reason="torch has no such
 
 
 @needs_style
-@pytest.mark.parametrize("balanced", [True, False])
 @pytest.mark.parametrize(
-    ("layout", "key_heads"), [("BNSD", 4), ("BNSD", 1), ("BSH", 2), ("TND", 4), ("TND", 1)]
+    ("layout", "key_heads", "balanced"),
+    [
+        ("BNSD", 4, True),
+        ("BNSD", 1, True),
+        ("BSH", 2, True),
+        ("TND", 4, True),
+        ("TND", 1, True),
+        ("BSH", 2, False),
+        only_with_full("BNSD", 4, False),
+        only_with_full("BNSD", 1, False),
+        only_with_full("TND", 4, False),
+        only_with_full("TND", 1, False),
+    ],
 )
 def test_under_torchs_context_parallelism(mesh, layout, key_heads, balanced):
     for mode in ("top left", "window", "given"):
@@ -356,8 +377,8 @@ def test_each_ranks_plain_mask_stays_with_its_one_head(mesh):
 @pytest.mark.slow
 @pytest.mark.skipif(torch_before("2.13"), reason="DTensor's own ops fail too")
 def test_compiled_at_a_second_length(make_mesh):
+    mesh = first_two_ranks(make_mesh)
     torch.compiler.reset()
-    mesh = make_mesh(timeout=240)
 
     def attend(q, k, v):
         return npu.npu_fusion_attention(q, k, v, 4, "BSND")[0]

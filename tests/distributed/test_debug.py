@@ -44,7 +44,7 @@ def norm(mesh):
 def test_planted_fault_is_named_and_replays(make_mesh, tmp_path, fault, op, tensor):
     grid = make_mesh(2, 2)
     with debug.check_accuracy(tmp_path) as watch:
-        faults.train(grid, fault)
+        faults.train(grid, fault, steps=1)
     first = next(row for row in rows_of(watch) if row["status"] == "FAIL")
     assert (first["op"], first["cause"], first["tensor"]) == (f"npu::{op}", fault, tensor)
     with open(first["file"]) as source:

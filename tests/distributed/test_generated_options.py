@@ -1,5 +1,9 @@
 """Seeded pairs and triples of a spec's options, on a small op and on a function, against the
-same formula on whole tensors."""
+same formula on whole tensors.
+
+PYTEST_DONT_REWRITE: a rewritten `assert` refers to pytest's modules. Each spec's key for the
+compiler's cache covers all code that its functions reach, which would then be much of pytest.
+"""
 
 import random
 from functools import partial

@@ -35,7 +35,7 @@ def wrong_kernel():
     return replaced_kernels({"npu_rotary_mul": off_in_one_row})
 
 
-def train(mesh, fault=None, dtype=torch.float32):
+def train(mesh, fault=None, dtype=torch.float32, steps=2):
     torch.manual_seed(0)
     model = train_block.shard(train_block.Block().to(dtype), mesh)
     _, data = train_block.make_data(mesh, dtype)
@@ -45,7 +45,7 @@ def train(mesh, fault=None, dtype=torch.float32):
         data[0].to_local()[0, 0, 0] = torch.inf
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
     with {"rule": wrong_spec, "kernel": wrong_kernel}.get(fault, nullcontext)():
-        return [train_block.step(model, optimizer, *data) for _ in range(2)]
+        return [train_block.step(model, optimizer, *data) for _ in range(steps)]
 
 
 if __name__ == "__main__":

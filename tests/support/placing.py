@@ -1,3 +1,4 @@
+import pytest
 import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -14,6 +15,14 @@ def strided(dim, blocks=2):
 def place(mesh, tensor, *placements):
     """Replicated unless placements are given."""
     return distribute(tensor, mesh, placements or [R] * mesh.ndim)
+
+
+def first_two_ranks(make_mesh):
+    """Return their mesh. The other two skip the test, which is too slow to run on both pairs."""
+    grid = make_mesh(2, 2, names=("outer", "inner"), timeout=240)
+    if grid["outer"].get_local_rank() == 1:
+        pytest.skip("the first two ranks run this test")
+    return grid["inner"]
 
 
 def whole(value):
