@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from npu_sharding._adapter import registry
 from npu_sharding._tools.prove.samples import samples_of
 
+from . import wheels
 from .placing import R, S, place
 
 npu = torch.ops.npu
@@ -47,15 +48,19 @@ def is_backward_op(name):
 
 
 def call_of_sample(entry, sample):
-    signature = entry.spec.signature
+    """The function does little but call the op, since torch 2.7 must be able to trace it."""
+    op, signature = entry.op, entry.spec.signature
     read = (entry.spec.reads or "").split()
-    # Attention's 2048 x 2048 mask stays plain, as trainers pass it.
-    swept = [
-        (name, index, tensor)
-        for name, index, tensor in signature.each_tensor(sample)
-        if name not in read and tensor.numel() < 10**6
-    ]
+    swept, large = [], []
+    for name, index, tensor in signature.each_tensor(sample):
+        if tensor.numel() > 10**6:  # attention's causal mask stays plain, as trainers pass it
+            large.append(name)
+        elif name not in read:
+            swept.append((name, index, tensor))
     is_16_bit = any(tensor.dtype == torch.bfloat16 for _, _, tensor in swept)
+    slots = [(name, index, is_16_bit and t.dtype == torch.float32) for name, index, t in swept]
+    naming_the_dtype = [name for name, value in sample.items() if value is torch.bfloat16]
+    output_count = OUTPUTS_WITH_VALUES.get(signature.name)
 
     def make():
         tensors = []
@@ -67,25 +72,18 @@ def call_of_sample(entry, sample):
         return tuple(tensors)
 
     def function(*tensors):
-        dtype = next((t.dtype for t in tensors if t.is_floating_point()), torch.bfloat16)
-        arguments = {}
-        for name, value in sample.items():
-            if value is torch.bfloat16:  # it names the dtype of the tensors
-                value = dtype
-            elif isinstance(value, torch.Tensor) and value.numel() >= 10**6:
-                value = value.to(tensors[0].device)
-            arguments[name] = list(value) if isinstance(value, list) else value
-        for (name, index, sampled), tensor in zip(swept, tensors, strict=True):
-            if is_16_bit and sampled.dtype == torch.float32:
-                tensor = fp32(tensor)
-            if index is None:
-                arguments[name] = tensor
-            else:
-                arguments[name][index] = tensor
-        result = entry.op(**arguments)
-        if signature.name == "npu::npu_fusion_attention_v3":
-            return result[:4]  # without dropout, a chip leaves the seed and the offset unwritten
-        return result
+        arguments = {**sample}
+        for name in naming_the_dtype:
+            arguments[name] = tensors[0].dtype
+        for name in large:
+            arguments[name] = sample[name].to(tensors[0].device)
+        for n, (name, index, stays_fp32) in enumerate(slots):
+            value = fp32(tensors[n]) if stays_fp32 else tensors[n]
+            if index is not None:
+                value = [*arguments[name][:index], value, *arguments[name][index + 1 :]]
+            arguments[name] = value
+        result = op(**arguments)
+        return result[:output_count] if output_count else result
 
     return Call(function, make)
 
@@ -149,6 +147,8 @@ def smoothed_cross_entropy(x, target, weight):
     return loss.view(1).to(x.dtype), x.detach().log_softmax(1)
 
 
+#: These ops' later outputs are placeholders, such as the seed of a call without dropout.
+OUTPUTS_WITH_VALUES = {"npu::npu_fusion_attention_v3": 4, "npu::npu_cross_entropy_loss": 2}
 #: A chip takes these ops' samples in their own dtypes only, so their calls are all written below.
 WRITTEN_OUT = {"npu_grouped_matmul", "npu_grouped_matmul.List", "npu_grouped_matmul_add_"}
 #: Forms and sizes that the samples lack. Five or nine rows leave 4 ranks uneven and empty shards.
@@ -233,6 +233,10 @@ EXTRA_CALLS = {
     ),
 }
 CALLS = calls_of_samples() | {name: Call(*call) for name, call in EXTRA_CALLS.items()}
+if wheels.WHEEL:
+    # Its Meta kernel of npu_geglu_grad lacks the schema's defaults, so planning these raises.
+    CALLS["geglu"] = CALLS.pop("geglu, sample 2")
+    del CALLS["geglu_grad"]
 #: Each op's first sample, and the extra calls. A backward op runs in the backward pass of these.
 MAIN_CALLS = {
     name: call for name, call in CALLS.items() if not (is_backward_op(name) or ", sample" in name)

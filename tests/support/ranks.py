@@ -110,7 +110,8 @@ class RankLog:
     def describe(self):
         self._read()
         where = f"last started {self.last_started}" if self.last_started else "started no test"
-        innermost_frames = self.stack.read_text().partition("in pytest_pyfunc_call")[0]
+        # Below the test's own frame there are only pytest's.
+        innermost_frames = re.split(r".* in pytest_pyfunc_call", self.stack.read_text())[0]
         return f"rank {self.rank} {where}\n{innermost_frames}".strip()
 
     def _read(self):
