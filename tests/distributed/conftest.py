@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 
+from npu_sharding._adapter import registry
 from npu_sharding._tools.harness.ranks import default_device, world
 from npu_sharding.testing import make_mesh, mesh  # noqa: F401
 
@@ -31,6 +32,18 @@ def _on_the_device(request, monkeypatch):
         torch.set_default_device(DEVICE)
     yield
     torch.set_default_device(None)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    """The outer run imports these files only to list their tests. Its own tests go over the whole
+    registry, so it must not keep the functions that these files decorate with `sharded`."""
+    report = yield
+    if "WORLD_SIZE" not in os.environ:
+        for op, entry in list(registry.entries.items()):
+            if entry.spec.signature.name.startswith(f"{__package__}."):
+                registry.unregister(op)
+    return report
 
 
 def pytest_unconfigure():
