@@ -52,6 +52,8 @@ class Rank:
     def __init__(self, config, folder):
         self.config = config
         self.selected = json.loads((folder / "selected").read_text())
+        # The outer run is one process. As an equal of 4 ranks on 2 cores, it would end long after.
+        os.nice(5)
         rank = os.environ["RANK"]
         self.events = (folder / f"events{rank}").open("a", buffering=1)
         self.stack = (folder / f"stack{rank}").open("a")
