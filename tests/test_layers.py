@@ -14,9 +14,9 @@ PACKAGE = ROOT / "npu_sharding"
 ENGINE = ["_errors", "_notation", "_planning", "_runtime", "_adapter"]
 SURFACE = ["", "library"]  # "" is the names that the package itself exports
 TOOLS = [*ENGINE, "", "_tools"]  # "_tools" is the modules that its products share
-#: What each room may import of the package, besides itself.
-ROOMS = {
-    **{room: ENGINE[:n] for n, room in enumerate(ENGINE)},
+#: What each layer may import of the package, besides itself.
+LAYERS = {
+    **{layer: ENGINE[:n] for n, layer in enumerate(ENGINE)},
     "_tools": [*ENGINE, ""],
     "_tools.prove": [*TOOLS, "_api", "_sharded"],
     "_tools.watch": [*TOOLS, "_tools.prove", "debug"],
@@ -32,7 +32,7 @@ ROOMS = {
     "moe": [*ENGINE, "op_specs"],
     "op_specs": SURFACE,
 }
-#: What each room must not import of torch.
+#: What each layer must not import of torch.
 BARRED = {
     "_notation": "torch.distributed",
     "_planning": "torch.distributed",
@@ -61,20 +61,20 @@ def imports(package, tree):
             yield from (f"{module}.{alias.name}" for alias in node.names)
 
 
-def room_of(name):
-    """Return the room of a dotted name within the package."""
+def layer_of(name):
+    """Return the layer of a dotted name within the package."""
     first, second, *_ = f"{name}.".split(".")
-    if f"{first}.{second}" in ROOMS:
+    if f"{first}.{second}" in LAYERS:
         return f"{first}.{second}"
-    return first if first in ROOMS or (PACKAGE / f"{first}.py").exists() else ""
+    return first if first in LAYERS or (PACKAGE / f"{first}.py").exists() else ""
 
 
-def trespasses(room, package, tree):
+def forbidden_imports(layer, package, tree):
     for name in imports(package, tree):
         if name.startswith("npu_sharding."):
-            if room_of(name.removeprefix("npu_sharding.")) not in (room, *ROOMS[room]):
+            if layer_of(name.removeprefix("npu_sharding.")) not in (layer, *LAYERS[layer]):
                 yield name
-        elif room in BARRED and name.startswith(BARRED[room]):
+        elif layer in BARRED and name.startswith(BARRED[layer]):
             yield name
 
 
@@ -89,17 +89,17 @@ def private_names(package, tree):
 SOURCES = list(sources())
 
 
-@pytest.mark.parametrize("room", ROOMS)
-def test_room_imports_only_what_lies_below_it(room):
-    modules = [source for source in SOURCES if room_of(source[0]) == room]
+@pytest.mark.parametrize("layer", LAYERS)
+def test_layer_imports_only_what_lies_below_it(layer):
+    modules = [source for source in SOURCES if layer_of(source[0]) == layer]
     assert modules
-    assert [(name, x) for name, *rest in modules for x in trespasses(room, *rest)] == []
+    assert [(name, x) for name, *rest in modules for x in forbidden_imports(layer, *rest)] == []
 
 
-def test_every_folder_is_a_room():
-    assert [name for name, *_ in SOURCES if "." in name and room_of(name) not in ROOMS] == []
+def test_every_folder_is_a_layer():
+    assert [name for name, *_ in SOURCES if "." in name and layer_of(name) not in LAYERS] == []
     assert {name.split(".")[1] for name, *_ in SOURCES if re.match(r"_tools\.\w+\.", name)} == {
-        room.removeprefix("_tools.") for room in ROOMS if room.startswith("_tools.")
+        layer.removeprefix("_tools.") for layer in LAYERS if layer.startswith("_tools.")
     }
 
 
@@ -133,13 +133,13 @@ def test_brute_force_imports_nothing_but_the_standard_library():
 
 def test_no_op_is_named_in_the_engine():
     names = {entry.schema.partition("(")[0] for entry in registry.entries.values() if entry.schema}
-    texts = {name: ast.unparse(tree) for name, _, tree in SOURCES if room_of(name) in ENGINE}
+    texts = {name: ast.unparse(tree) for name, _, tree in SOURCES if layer_of(name) in ENGINE}
     assert names
     assert [(name, op) for name, text in texts.items() for op in names if op in text] == []
 
 
 @pytest.mark.parametrize(
-    ("room", "line"),
+    ("layer", "line"),
     [
         ("_planning", "from .._adapter import ops"),
         ("_planning", "def late():\n from .. import _runtime"),
@@ -148,8 +148,8 @@ def test_no_op_is_named_in_the_engine():
         ("moe", "from .._tools.prove import check"),
     ],
 )
-def test_trespass_is_seen(room, line):
-    assert list(trespasses(room, f"npu_sharding.{room}", ast.parse(line)))
+def test_forbidden_import_is_seen(layer, line):
+    assert list(forbidden_imports(layer, f"npu_sharding.{layer}", ast.parse(line)))
 
 
 @pytest.mark.parametrize("line", ["from torch.utils import _pytree", "torch._C._anything()"])
