@@ -109,6 +109,11 @@ def _loss_of_shard(part: Part, input: Tensor, **call: Any) -> _Outputs:
     return _Targets(part, input, call).outputs(losses, log_prob, input)
 
 
+def _loss_of_no_rows(**call: Any) -> _Outputs:
+    """Use torch's own ops: by torch_npu's Meta kernel, the z-loss's outputs would not be empty."""
+    return _forward(**call)
+
+
 def _gradient_of_shard(part: Part, grad_loss: Tensor, log_prob: Tensor, **call: Any) -> Tensor:
     """Differentiate a rank's rows and classes. Only a mean all-reduces, for its total weight."""
     if call["label_smoothing"] or not _can_use_kernel(part, log_prob):
@@ -163,6 +168,7 @@ cross_entropy.spec(
     plain="weight",
     requires=_require_valid_call,
     unless=_has_z_loss,
+    empty=_loss_of_no_rows,
     samples=_samples,
 )
 

@@ -150,4 +150,6 @@ def infer(op: Op, arguments: Arguments) -> Sequence[object] | None:
         raise ShardingError(f"{signature.name}: {problem}") from error
     except RuntimeError:  # it has no fake kernel, or a shape depends on values
         return None
+    except TypeError:  # torch leaves out arguments at their defaults, which its fake kernel lacks
+        return None
     return internals.pytree.tree_map_only(torch.Tensor, TensorInfo.of, result)

@@ -341,3 +341,11 @@ def test_attention_where_some_ranks_queries_see_no_key(mesh, layout, is_compiled
         found = with_gradients(sharded, [place(mesh, t, S(axis)) for t in tensors])
     for actual, wanted in zip(found, expected, strict=True):
         assert_values(actual, wanted)
+
+
+@pytest.mark.parametrize("reduction", ["none", "sum"])
+def test_rank_without_rows_gives_the_same_empty_z_loss_as_the_others(mesh, reduction):
+    """torch_npu's Meta kernel gives these two outputs elements, where the device gives none."""
+    logits, target = place(mesh, leaf(5, 7), S(0)), place(mesh, torch.arange(5), S(0))
+    _, _, zloss, lse = npu.npu_cross_entropy_loss(logits, target, reduction=reduction)
+    assert zloss.shape == lse.shape == (0,)

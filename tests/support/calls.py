@@ -14,7 +14,6 @@ from torch.distributed.tensor import DTensor
 from npu_sharding._adapter import registry
 from npu_sharding._tools.prove.samples import samples_of
 
-from . import wheels
 from .placing import R, S, place
 
 npu = torch.ops.npu
@@ -147,8 +146,8 @@ def smoothed_cross_entropy(x, target, weight):
     return loss.view(1).to(x.dtype), x.detach().log_softmax(1)
 
 
-#: These ops' later outputs are placeholders, such as the seed of a call without dropout.
-OUTPUTS_WITH_VALUES = {"npu::npu_fusion_attention_v3": 4, "npu::npu_cross_entropy_loss": 2}
+#: Without dropout, a chip leaves this op's last two outputs unwritten: the seed and the offset.
+OUTPUTS_WITH_VALUES = {"npu::npu_fusion_attention_v3": 4}
 #: A chip takes these ops' samples in their own dtypes only, so their calls are all written below.
 WRITTEN_OUT = {"npu_grouped_matmul", "npu_grouped_matmul.List", "npu_grouped_matmul_add_"}
 #: Forms and sizes that the samples lack. Five or nine rows leave 4 ranks uneven and empty shards.
@@ -233,10 +232,6 @@ EXTRA_CALLS = {
     ),
 }
 CALLS = calls_of_samples() | {name: Call(*call) for name, call in EXTRA_CALLS.items()}
-if wheels.WHEEL:
-    # Its Meta kernel of npu_geglu_grad lacks the schema's defaults, so planning these raises.
-    CALLS["geglu"] = CALLS.pop("geglu, sample 2")
-    del CALLS["geglu_grad"]
 #: Each op's first sample, and the extra calls. A backward op runs in the backward pass of these.
 MAIN_CALLS = {
     name: call for name, call in CALLS.items() if not (is_backward_op(name) or ", sample" in name)

@@ -25,11 +25,6 @@ _KNOWN_FAILURES = {
         (2, 12),
         "its Meta kernel gives the output the width of the query, not of the value",
     ),
-    "test_plans_are_the_released_ones_or_send_less[npu_geglu_grad]": (
-        (2, 9),
-        (2, 14),
-        "its Meta kernel lacks the defaults of the schema",
-    ),
     "test_ours_stays_when_context_parallelism_goes_on_and_off": _DROPS_HANDLERS,
     "test_ring_attention_stays_in_force_while_context_parallelism_is_on": _DROPS_HANDLERS,
     "test_one_call_is_not_shared_with_it[forward True": (
