@@ -1,4 +1,4 @@
-"""A mesh on torch's fake process group, which sends nothing. This process is its rank 0."""
+"""A mesh on torch's fake process group, which sends nothing. This process is one of its ranks."""
 
 import math
 from contextlib import contextmanager
@@ -10,8 +10,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 
 @contextmanager
-def fake_mesh(*shape):
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=math.prod(shape))
+def fake_mesh(*shape, rank=0):
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=math.prod(shape))
     try:
         yield init_device_mesh("cpu", shape)
     finally:

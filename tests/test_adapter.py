@@ -207,6 +207,19 @@ def test_compile_key_follows_a_helper_two_modules_away(tmp_path, monkeypatch, so
     assert keys[0] == keys[2] != keys[1]
 
 
+@pytest.mark.slow
+def test_rank_does_not_get_the_graph_that_another_rank_cached(tmp_path, monkeypatch):
+    """The ranks of a machine share Inductor's cache. Each takes its own rows of the tables."""
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    x, cos, sin = torch.randn(2, 3, 4), torch.randn(4, 1, 4), torch.zeros(4, 1, 4)
+    for rank in (0, 1):
+        torch.compiler.reset()
+        with fake_mesh(2, rank=rank) as mesh:
+            compiled = torch.compile(lambda *args: npu.npu_rotary_mul(*args), fullgraph=True)
+            y = compiled(placed(mesh, x, [S(0)]), placed(mesh, cos), placed(mesh, sin))
+        torch.testing.assert_close(y.to_local(), x * cos.chunk(2)[rank])
+
+
 @pytest.mark.skipif(internals.order_as_strides is None, reason="this torch has no shard order")
 @pytest.mark.parametrize("first", [S(0), internals.StridedShard(0, split_factor=2)], ids=str)
 def test_order_of_cuts_counts_once_if_strided_shards_repeat_it(first):

@@ -1,6 +1,6 @@
 """Keep torch.compile from serving a graph that was traced under other specs or another state.
 
-Its on-disk caches do not see our rules, so a digest of them goes into their key. Dynamo does not
+Its on-disk caches see neither our rules nor the rank, so both go into their key. Dynamo does not
 see all that a plan depends on, so guards are added for that.
 """
 
@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 import torch.compiler.config
+import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torch.fx.experimental import proxy_tensor
 
@@ -55,6 +56,10 @@ def note_trace(entry: RegistryEntry, arguments: Arguments, order: Order | None) 
     # The same graph means something else under the balancer.
     is_balanced = _tag.endswith("_balanced") if order is None else order is Order.HEAD_TAIL
     tag = _specs_tag(with_imports=True)
+    if tag and dist.is_initialized():
+        # Each rank's graph has its own offsets and sizes in it, but AOTAutograd's key has only the
+        # placements. The ranks of a machine share one cache, and would load each other's graphs.
+        tag += f"_rank{dist.get_rank()}"
     # Written each time, since the user may have replaced the tag meanwhile.
     _write_tag(f"{tag}_balanced" if is_balanced else tag)
     _add_guards(has_sequence=order is not None)
