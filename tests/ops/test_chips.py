@@ -275,8 +275,10 @@ def test_unpermute_without_probs_saves_no_rows_before_950(name, placement):
             assert torch.autograd.grad(y, rows, y.detach())[0].shape == (8, 4)
         return count
 
+    # The only backward op of an older torch_npu takes the rows on every chip.
+    expected = [0, 0, 32] if hasattr(npu, "npu_moe_token_unpermute_grad_v2") else [32, 32, 32]
     with fake_mesh(2) as mesh:
-        assert [saved_floats(chip) for chip in ALL] == [0, 0, 32]
+        assert [saved_floats(chip) for chip in ALL] == expected
 
 
 @pytest.mark.skipif("torch_npu" in sys.modules, reason="the wheel's own derivative runs")
