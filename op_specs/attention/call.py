@@ -57,6 +57,11 @@ class Sizes(NamedTuple):
         return cls(layout, batch, heads, int(key_heads), queries, keys, value_width)
 
 
+def is_packed(input_layout: str) -> bool:
+    """Whether the layout is TND, in which documents lie one after another along one dim."""
+    return input_layout.upper() == "TND"
+
+
 def sequence_dim(layout: str) -> int:
     return 0 if layout == "TND" else layout.index("S")
 
@@ -171,7 +176,7 @@ def score_count(call: Call) -> int:
 
 def is_head_major(call: Call) -> bool:
     """Whether the softmax statistics lie head by head within each document."""
-    return bool(call["input_layout"].upper() == "TND" and call.get("softmax_layout") != "TND")
+    return bool(is_packed(call["input_layout"]) and call.get("softmax_layout") != "TND")
 
 
 def has_compressed_alibi(query: TensorLike, pse: TensorLike | None, input_layout: str) -> bool:

@@ -27,6 +27,7 @@ from .call import (
     LAYOUTS,
     Window,
     has_compressed_alibi,
+    is_packed,
     longest_sequence,
     sequence_lengths,
 )
@@ -53,10 +54,6 @@ def _fits_layout(query: TensorLike, key: TensorLike, value: TensorLike, input_la
 
 def _head_width(query: TensorLike, head_num: int, input_layout: str) -> int:
     return query.shape[-1] // head_num if "H" in input_layout.upper() else query.shape[-1]
-
-
-def _is_packed(input_layout: str) -> bool:
-    return input_layout.upper() == "TND"
 
 
 def _sink_fits(head_num: int, sink: TensorLike | None = None) -> bool:
@@ -114,11 +111,11 @@ limits(
     ),
     Limit(
         "no sparse_mode 5 in TND",
-        lambda sparse_mode, input_layout: sparse_mode != 5 or not _is_packed(input_layout),
+        lambda sparse_mode, input_layout: sparse_mode != 5 or not is_packed(input_layout),
     ),
     Limit(
         "no sparse_mode 7 or 8 outside TND",
-        lambda sparse_mode, input_layout: sparse_mode not in (7, 8) or _is_packed(input_layout),
+        lambda sparse_mode, input_layout: sparse_mode not in (7, 8) or is_packed(input_layout),
     ),
 )
 limits(
@@ -198,7 +195,7 @@ def _pse_fits(
     )
 
 
-limits(_ALL_OPS, Limit("a 2-D mask in TND", _packed_mask_fits), when=_is_packed)
+limits(_ALL_OPS, Limit("a 2-D mask in TND", _packed_mask_fits), when=is_packed)
 limits(
     _ALL_OPS,
     Limit(
@@ -206,7 +203,7 @@ limits(
     ),
     Limit("a pse of 1024 rows only for as many keys as queries", _alibi_fits),
     Limit("a pse of [B, N, Sq, Skv], [B, N, 1, Skv] or [1, N, Sq, Skv]", _pse_fits),
-    when=lambda input_layout: not _is_packed(input_layout),
+    when=lambda input_layout: not is_packed(input_layout),
 )
 
 # What the chips leave unwritten
@@ -223,7 +220,7 @@ def _forward(
     reference: Callable[[], Outputs], input_layout: str, actual_seq_qlen: list[int]
 ) -> Outputs:
     outputs = reference()
-    if _is_packed(input_layout):
+    if is_packed(input_layout):
         _fill_padding_with_nan(actual_seq_qlen, *outputs[:3])
     return outputs
 
@@ -234,7 +231,7 @@ def _forward_v3(
 ) -> Outputs:
     """Only dropout writes the seed and the offset."""
     y, largest, total, softmax_in, seed, offset = reference()
-    if _is_packed(input_layout):
+    if is_packed(input_layout):
         _fill_padding_with_nan(actual_seq_qlen, y, largest, total)
     return y, largest, total, softmax_in, unwritten(seed), unwritten(offset)
 
@@ -249,7 +246,7 @@ def _backward(
 ) -> Grads:
     """The gradient of `pse` is never written."""
     dq, dk, dv, _, dsink = reference()
-    if _is_packed(input_layout):
+    if is_packed(input_layout):
         _fill_padding_with_nan(actual_seq_qlen, dq)
         _fill_padding_with_nan(actual_seq_kvlen, dk, dv)
     dpse = None if pse is None else unwritten(pse).contiguous()

@@ -21,6 +21,7 @@ from .call import (
     Window,
     documents,
     is_head_major,
+    is_packed,
     padding_start,
     require_valid_call,
     score_count,
@@ -214,7 +215,7 @@ def _to_outputs(call: Call, sizes: Sizes, y: Tensor, largest: Tensor, total: Ten
 def _to_statistic(values: Tensor, call: Call) -> Tensor:
     """Turn [batch, heads, queries, 1] into a statistic as the op returns it."""
     statistic = values.repeat(1, 1, 1, 8)
-    if call["input_layout"].upper() != "TND":
+    if not is_packed(call["input_layout"]):
         return statistic
     statistic = statistic[0].transpose(0, 1).contiguous()
     statistic[padding_start(call) :] = 0
@@ -224,7 +225,7 @@ def _to_statistic(values: Tensor, call: Call) -> Tensor:
 def _from_statistic(statistic: Tensor, call: Call) -> Tensor:
     if is_head_major(call):
         statistic = to_token_major(statistic, call)
-    if call["input_layout"].upper() == "TND":
+    if is_packed(call["input_layout"]):
         statistic = statistic.transpose(0, 1).unsqueeze(0)
     return statistic[..., :1]
 

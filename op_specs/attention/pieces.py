@@ -16,7 +16,7 @@ from torch import Tensor
 from npu_sharding import Part
 
 from .._common import Call
-from .call import NO_LIMIT, Window, can_read_ends, documents, padding_start, sequence_dim
+from .call import NO_LIMIT, Window, can_read_ends, documents, is_packed, padding_start, sequence_dim
 
 #: The global start and the length of each range that a rank holds, as `Part.ranges` gives them.
 Ranges = list[tuple[int, int]]
@@ -69,7 +69,7 @@ def has_its_keys(ranges: Callable[[str], Ranges], **whole: Any) -> bool:
 
 def pieces(part: Part, whole: Call, local: Call) -> Iterator[Piece]:
     """Yield the pieces in the order of the rank's queries, at their positions on the rank."""
-    if local["input_layout"].upper() == "TND":
+    if is_packed(local["input_layout"]):
         found = _packed_pieces(part, whole, local)
     else:
         found = _dense_pieces(part, local)

@@ -16,7 +16,7 @@ from npu_sharding.library import Operator
 
 from .._common import Call, compute_dtype, round_like
 from . import formula
-from .call import is_head_major, score_count, sequence_dim
+from .call import is_head_major, is_packed, score_count, sequence_dim
 from .formula import Grads, Outputs
 from .pieces import Piece, pieces
 
@@ -153,7 +153,7 @@ def _sequence_dim(local: Call) -> int:
 
 
 def _statistics_sequence_dim(local: Call) -> int:
-    return 0 if local["input_layout"].upper() == "TND" else 2
+    return 0 if is_packed(local["input_layout"]) else 2
 
 
 def _cat(tensors: Sequence[Tensor], dim: int) -> Tensor:
