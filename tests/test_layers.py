@@ -29,6 +29,7 @@ LAYERS = {
         "_sharded",
         "_entry_points",
     ],
+    "_stand_in": [*ENGINE, "", "library", "op_specs"],
     "moe": [*ENGINE, "op_specs"],
     "op_specs": SURFACE,
 }

@@ -1,9 +1,7 @@
-"""Run a trainer's NPU code on a machine with no NPU. See docs/chips.md."""
+"""Make the built-in ops' kernels as strict as a chip's. The ops' pages have the limits."""
 
 from __future__ import annotations
 
-import importlib.machinery
-import importlib.util
 import re
 import sys
 import warnings
@@ -11,26 +9,21 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import ModuleType
-from typing import NoReturn
 
 import torch
 import torch.utils.checkpoint
 
-from ._adapter import hooks, internals, ops, plan_cache, registry
-from ._errors import ShardingError
-from ._notation.signature import Arguments
-from ._planning.plan import Plan
-from .op_specs._chips import (
-    CHIPS,
+from .._adapter import hooks, internals, ops, plan_cache, registry
+from .._errors import ShardingError
+from .._notation.signature import Arguments
+from .._planning.plan import Plan
+from ..op_specs._chips import (
     broken_limit,
-    limits_of,
     missing_feature,
     refusal,
     run_strictly,
     strict_chips,
 )
-
-__all__ = ["CHIPS", "limits_of", "reason_to_skip", "stand_in", "strict_wrappers", "wrapped_kernels"]
 
 #: Runs an op in place of its reference. It gets that reference, and the arguments by name.
 Wrapper = Callable[[Callable[..., object], Arguments], object]
@@ -39,64 +32,6 @@ _wrappers: dict[str, Wrapper] = {}
 #: The ops whose CPU and CUDA kernels look in `_wrappers`.
 _wrappable: set[str] = set()
 _library = torch.library.Library("npu", "IMPL")
-
-
-def stand_in(chip: str | None = None) -> None:
-    """Let code that was written for an Ascend NPU run on the CPU. Call it first, in each process.
-
-    Without the torch_npu wheel, `import torch_npu` then gives a module of this package's ops.
-    With the wheel but no NPU, optimizers, checkpointing and compiled attention then work.
-
-    Args:
-        chip: "A2", "A3" or "950" makes the CPU and CUDA kernels as strict as that chip: they
-            refuse what it refuses, and give NaN where it writes nothing. The last call decides.
-    """
-    if chip is not None and chip not in CHIPS:
-        raise ValueError(f"chip={chip!r} is unknown. Pass {', '.join(map(repr, CHIPS))} or None.")
-    if "torch_npu" not in sys.modules:  # importing npu_sharding has imported a real one
-        _add_torch_npu_module()
-    elif "torch_npu._C" in sys.modules and not sys.modules["torch_npu"].npu.is_available():
-        _patch_wheel_for_no_device()
-    _set_wrappers(strict_wrappers(chip) if chip else {})
-
-
-def _add_torch_npu_module() -> None:
-    """Make `import torch_npu` and `torch.npu` work, with our ops and no device."""
-    npu = _add_module("torch_npu.npu", is_available=lambda: False, device_count=lambda: 0)
-    names = {name.partition(".")[0] for name in _built_in_ops()}
-    packets = {name: getattr(torch.ops.npu, name) for name in names}
-    _add_module("torch_npu", npu=npu, __version__=torch.__version__.partition("+")[0], **packets)
-    vars(torch).setdefault("npu", npu)
-
-
-def _add_module(name: str, **members: object) -> ModuleType:
-    def raise_for_missing(attribute: str) -> NoReturn:
-        raise AttributeError(
-            f"npu_sharding's stand-in has no {name}.{attribute}. It has the ops that "
-            "`npu-sharding list` shows, and no device. The rest needs the torch_npu wheel."
-        )
-
-    spec = importlib.machinery.ModuleSpec(name, None, origin="stand-in", is_package=True)
-    module = importlib.util.module_from_spec(spec)
-    vars(module).update(members, __getattr__=raise_for_missing)
-    sys.modules[name] = module
-    return module
-
-
-def _patch_wheel_for_no_device() -> None:
-    """Keep the real torch_npu from asking for an NPU that is not there.
-
-    It makes `npu` the default device of activation checkpointing. And it asks for the chip's model
-    when an optimizer picks its foreach kernels, and in attention's Meta kernel.
-    """
-    torch.utils.checkpoint.DefaultDeviceType.set_device_type("cpu")
-    replacements = {
-        ("torch.optim.optimizer", "_get_foreach_kernels_supported_devices"): lambda: ["cuda"],
-        ("torch_npu.op_plugin.meta._meta_registrations", "get_soc_version"): lambda: 0,
-    }
-    for (module, name), replacement in replacements.items():
-        if hasattr(sys.modules.get(module), name):
-            setattr(sys.modules[module], name, replacement)
 
 
 def reason_to_skip(chip: str | None, device: str, op: ops.Op, call: Arguments) -> str | None:
@@ -124,7 +59,7 @@ def _short_name(qualified_name: str) -> str:
     return qualified_name.removeprefix("npu::")
 
 
-def _built_in_ops() -> dict[str, ops.Op]:
+def built_in_ops() -> dict[str, ops.Op]:
     """Return the ops of `torch.ops.npu` that have a reference, by their names there."""
     return {
         _short_name(op.name()): op
@@ -146,7 +81,7 @@ class _StrictWrapper:
 
 def strict_wrappers(chip: str) -> dict[str, Wrapper]:
     """Return, for `wrapped_kernels`, what makes each built-in op as strict as this chip."""
-    return {name: _StrictWrapper(chip, name) for name in _built_in_ops()}
+    return {name: _StrictWrapper(chip, name) for name in built_in_ops()}
 
 
 def _require_shards_within_limits(plan: Plan) -> None:
@@ -175,16 +110,16 @@ def wrapped_kernels(wrappers: Mapping[str, Wrapper]) -> Iterator[None]:
     """For a while, run the named ops of `torch.ops.npu` through these, on CPU and CUDA tensors."""
     before = dict(_wrappers)
     try:
-        _set_wrappers(before | dict(wrappers))
+        set_wrappers(before | dict(wrappers))
         yield
     finally:
-        _set_wrappers(before)
+        set_wrappers(before)
 
 
-def _set_wrappers(wrappers: dict[str, Wrapper]) -> None:
+def set_wrappers(wrappers: dict[str, Wrapper]) -> None:
     global _wrappers
     for name in wrappers.keys() - _wrappable:
-        _make_wrappable(name, _built_in_ops()[name])
+        _make_wrappable(name, built_in_ops()[name])
     if wrappers != _wrappers:
         plan_cache.forget_plans()  # they were checked against other limits
     _wrappers = wrappers
