@@ -20,7 +20,7 @@ setup(
         *(f"npu_sharding.{name}" for name in find_packages(include=["op_specs", "op_specs.*"])),
     ],
     package_dir={"npu_sharding.op_specs": "op_specs"},
-    package_data={"npu_sharding": ["py.typed"]},
+    package_data={"npu_sharding": ["py.typed"], "npu_sharding._stand_in.device": ["*.txt"]},
     install_requires=["torch>=2.7.1", "numpy"],
     extras_require={"test": ["pytest", "expecttest", "hypothesis"]},
     entry_points={"console_scripts": ["npu-sharding = npu_sharding._tools.cli:main"]},

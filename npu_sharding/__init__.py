@@ -4,8 +4,15 @@ from __future__ import annotations
 
 import importlib
 import os
+import sys
 from typing import TYPE_CHECKING
 
+from ._stand_in.launcher import exit_if_this_is_the_launcher as _exit_if_this_is_the_launcher
+
+# This comes before torch is imported, which raises beside a torch_npu that cannot load.
+_exit_if_this_is_the_launcher()
+
+# ruff: noqa: E402
 from ._adapter.registry import disable, enable
 from ._api import spec
 from ._entry_points import load_entry_points as _load_entry_points
@@ -18,7 +25,7 @@ from ._sharded import sharded
 if TYPE_CHECKING:
     from . import debug, moe
     from ._planning.redistribution import Transfer
-    from ._stand_in import stand_in
+    from ._stand_in.api import stand_in
     from ._tools.explain import Explanation, explain
     from ._tools.prove.check import check
     from ._tools.prove.draft import Draft, draft
@@ -55,7 +62,7 @@ _LAZY = {
     "Failure": "._tools.prove.findings",
     "Report": "._tools.prove.findings",
     "Transfer": "._planning.redistribution",
-    "stand_in": "._stand_in",
+    "stand_in": "._stand_in.api",
     "check": "._tools.prove.check",
     "draft": "._tools.prove.draft",
     "explain": "._tools.explain",
@@ -72,6 +79,8 @@ def __getattr__(name: str) -> object:
 
 
 importlib.import_module(".op_specs", __name__)
+if _settings := getattr(sys.modules.get("torch_npu"), "_stand_in_settings", None):
+    importlib.import_module("._stand_in.api", __name__).start_in_run(**_settings)
 _load_entry_points()
 if any(name.startswith("NPU_SHARDING_") for name in os.environ):
     importlib.import_module("._tools.watch.environment", __name__).apply()

@@ -326,7 +326,7 @@ class Operator:
         self._check_save_if(function, save_if or {})
         keys = ["AutogradCPU", "AutogradCUDA", "AutogradMeta"]
         keys = [key for key in keys if not ops.has_kernel(self.op, key)]
-        if also_on_npu:
+        if also_on_npu or (self.is_ours and not ops.has_kernel(self.op, vendor.AUTOGRAD)):
             keys.append(vendor.AUTOGRAD)
 
         vendor_kernel = vendor.autograd_kernel_of(self.op)

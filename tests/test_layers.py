@@ -28,6 +28,7 @@ LAYERS = {
         "_stand_in",
         "_sharded",
         "_entry_points",
+        "op_specs",
     ],
     "_stand_in": [*ENGINE, "", "library", "op_specs"],
     "moe": [*ENGINE, "op_specs"],
@@ -105,7 +106,8 @@ def test_every_folder_is_a_layer():
 
 
 def test_private_names_of_torch_are_looked_up_in_one_place():
-    others = [source for source in SOURCES if source[0] != "_adapter.internals"]
+    """The engine has one such file, and the stand-in device another."""
+    others = [source for source in SOURCES if not source[0].endswith(".internals")]
     assert [(name, x) for name, *rest in others for x in private_names(*rest)] == []
 
 

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import npu_sharding
 from devtools.processes import torchrun
-from npu_sharding._stand_in import reason_to_skip
+from npu_sharding._stand_in.strict import reason_to_skip
 from npu_sharding._tools.cli.commands import main
 
 HAS_WHEEL = "torch_npu._C" in sys.modules

@@ -24,7 +24,7 @@ _MISSING = object()
 Handlers = dict["OpOverload", Callable[..., object] | None]
 
 
-def _find(*paths: str, default: object = _MISSING) -> Any:
+def find(*paths: str, default: object = _MISSING) -> Any:
     """Return the first of the names `module:attribute.attribute` that exists."""
     for path in paths:
         module, _, attributes = path.partition(":")
@@ -72,91 +72,91 @@ if TYPE_CHECKING:
     from torch.distributed.tensor._op_schema import OpSchema as OpSchema
     from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 else:
-    DTensorSpec = _find(f"{_TENSOR}._dtensor_spec:DTensorSpec")
-    TensorMeta = _find(f"{_TENSOR}._dtensor_spec:TensorMeta")
-    OpSchema = _find(f"{_TENSOR}._op_schema:OpSchema")
-    OpOverload = _find("torch._ops:OpOverload")
-    TorchDispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode")
-OpOverloadPacket = _find("torch._ops:OpOverloadPacket")
-pytree = _find("torch.utils:_pytree")
-without_modes = _find("torch.utils._python_dispatch:_disable_current_modes")
-without_autocast = _find("torch._C:_DisableAutocast")
-parse_schema = _find("torch._C:parse_schema")
-has_kernel = _find("torch._C:_dispatch_has_kernel_for_dispatch_key")
+    DTensorSpec = find(f"{_TENSOR}._dtensor_spec:DTensorSpec")
+    TensorMeta = find(f"{_TENSOR}._dtensor_spec:TensorMeta")
+    OpSchema = find(f"{_TENSOR}._op_schema:OpSchema")
+    OpOverload = find("torch._ops:OpOverload")
+    TorchDispatchMode = find("torch.utils._python_dispatch:TorchDispatchMode")
+OpOverloadPacket = find("torch._ops:OpOverloadPacket")
+pytree = find("torch.utils:_pytree")
+without_modes = find("torch.utils._python_dispatch:_disable_current_modes")
+without_autocast = find("torch._C:_DisableAutocast")
+parse_schema = find("torch._C:parse_schema")
+has_kernel = find("torch._C:_dispatch_has_kernel_for_dispatch_key")
 
-python_kernels = _find("torch.library:_impls")
+python_kernels = find("torch.library:_impls")
 
-below_autograd = _find("torch._C:_AutoDispatchBelowAutograd")
-any_requires_grad = _find("torch._C:_any_requires_grad", default=_any_requires_grad)
-in_func_transform = _find("torch._C:_are_functorch_transforms_active")
-_is_forward_grad_enabled = _find("torch._C:_is_fwd_grad_enabled")
-current_node = _find("torch._C:_current_autograd_node")
-next_node_number = _find("torch.autograd:_get_sequence_nr")
+below_autograd = find("torch._C:_AutoDispatchBelowAutograd")
+any_requires_grad = find("torch._C:_any_requires_grad", default=_any_requires_grad)
+in_func_transform = find("torch._C:_are_functorch_transforms_active")
+_is_forward_grad_enabled = find("torch._C:_is_fwd_grad_enabled")
+current_node = find("torch._C:_current_autograd_node")
+next_node_number = find("torch.autograd:_get_sequence_nr")
 #: The name of the Python function that is on the stack during a backward pass on this thread.
-BACKWARD_FRAME = _find("torch.autograd.graph:_engine_run_backward").__name__
+BACKWARD_FRAME = find("torch.autograd.graph:_engine_run_backward").__name__
 #: `Function.apply`, less the checks that it makes in Python. Bind it with `__get__(None, cls)`.
-bare_apply = vars(_find("torch._C:_FunctionBase"))["apply"]
+bare_apply = vars(find("torch._C:_FunctionBase"))["apply"]
 
 # These are only checked here. Their users read them directly, since a call would cost time.
-_find("torch.autograd.forward_ad:_current_level")
-_find("torch:Tensor._base")
-_find("torch:Tensor._version")
-_find(f"{_TENSOR}:DTensor._local_tensor")
-_find(f"{_TENSOR}:DTensor._spec")
+find("torch.autograd.forward_ad:_current_level")
+find("torch:Tensor._base")
+find("torch:Tensor._version")
+find(f"{_TENSOR}:DTensor._local_tensor")
+find(f"{_TENSOR}:DTensor._spec")
 for _name in ("_op", "_schema", "_overloadname"):
-    _find(f"torch:ops.aten.add.Tensor.{_name}")
+    find(f"torch:ops.aten.add.Tensor.{_name}")
 
 _DISPATCHER = f"{_TENSOR}:DTensor._op_dispatcher"
 _PROPAGATOR = f"{_DISPATCHER}.sharding_propagator"
 _FUNCOL = "torch.distributed._functional_collectives"
 
-dispatcher = _find(_DISPATCHER)
-propagator = _find(_PROPAGATOR)
-_find(f"{_DISPATCHER}._custom_op_handlers")
-_find(f"{_DISPATCHER}._allow_implicit_replication")
+dispatcher = find(_DISPATCHER)
+propagator = find(_PROPAGATOR)
+find(f"{_DISPATCHER}._custom_op_handlers")
+find(f"{_DISPATCHER}._allow_implicit_replication")
 
 #: The propagator's tables, keyed by op. The last two came with single-dim strategies, after 2.9.
-strategies = _find(f"{_PROPAGATOR}.op_strategy_funcs")
-schema_infos = _find(f"{_PROPAGATOR}.op_to_schema_info")
-rules = _find(f"{_PROPAGATOR}.op_to_rules")
-single_dim_strategies = _find(f"{_PROPAGATOR}.op_single_dim_strategy_funcs", default={})
-single_dim_infos = _find(f"{_PROPAGATOR}.op_to_schema_info_for_single_dim_strategy", default={})
+strategies = find(f"{_PROPAGATOR}.op_strategy_funcs")
+schema_infos = find(f"{_PROPAGATOR}.op_to_schema_info")
+rules = find(f"{_PROPAGATOR}.op_to_rules")
+single_dim_strategies = find(f"{_PROPAGATOR}.op_single_dim_strategy_funcs", default={})
+single_dim_infos = find(f"{_PROPAGATOR}.op_to_schema_info_for_single_dim_strategy", default={})
 
 #: The attribute of a `DTensorSpec` that says whether its strided shards stand for a shard order.
 STRIDES_ARE_ORDER = "use_strided_shard_as_shard_order"
 # After 2.9, `shard_order` can say in which order the mesh dims shard a tensor dim. The two
 # conversions are required on those versions, and None on the others.
 _IF_ORDERED = _MISSING if "shard_order" in DTensorSpec.__dataclass_fields__ else None
-order_as_strides = _find(
+order_as_strides = find(
     f"{_TENSOR}._dtensor_spec:DTensorSpec._convert_shard_order_to_StridedShard", default=_IF_ORDERED
 )
-strides_as_order = _find(
+strides_as_order = find(
     f"{_TENSOR}._dtensor_spec:DTensorSpec._maybe_convert_StridedShard_to_shard_order",
     default=_IF_ORDERED,
 )
-StridedShard = _find(f"{_TENSOR}.placement_types:_StridedShard")
-OpSpec = _find(f"{_TENSOR}._op_schema:OpSpec", f"{_TENSOR}._op_schema:PlacementStrategy")
-OpStrategy = _find(f"{_TENSOR}._op_schema:OpStrategy")
-TupleStrategy = _find(f"{_TENSOR}._op_schema:TupleStrategy")
-RuntimeSchemaInfo = _find(f"{_TENSOR}._op_schema:RuntimeSchemaInfo")
-redistribute_costs = _find(f"{_TENSOR}._ops.utils:generate_redistribute_costs")
+StridedShard = find(f"{_TENSOR}.placement_types:_StridedShard")
+OpSpec = find(f"{_TENSOR}._op_schema:OpSpec", f"{_TENSOR}._op_schema:PlacementStrategy")
+OpStrategy = find(f"{_TENSOR}._op_schema:OpStrategy")
+TupleStrategy = find(f"{_TENSOR}._op_schema:TupleStrategy")
+RuntimeSchemaInfo = find(f"{_TENSOR}._op_schema:RuntimeSchemaInfo")
+redistribute_costs = find(f"{_TENSOR}._ops.utils:generate_redistribute_costs")
 
-AsyncTensor = _find(f"{_FUNCOL}:AsyncCollectiveTensor")
-all_reduce = _find(f"{_FUNCOL}:all_reduce")
-all_to_all = _find(f"{_FUNCOL}:all_to_all_single")
-all_gather = _find(f"{_FUNCOL}:all_gather_single", f"{_FUNCOL}:all_gather_tensor")
-reduce_scatter = _find(f"{_FUNCOL}:reduce_scatter_single", f"{_FUNCOL}:reduce_scatter_tensor")
+AsyncTensor = find(f"{_FUNCOL}:AsyncCollectiveTensor")
+all_reduce = find(f"{_FUNCOL}:all_reduce")
+all_to_all = find(f"{_FUNCOL}:all_to_all_single")
+all_gather = find(f"{_FUNCOL}:all_gather_single", f"{_FUNCOL}:all_gather_tensor")
+reduce_scatter = find(f"{_FUNCOL}:reduce_scatter_single", f"{_FUNCOL}:reduce_scatter_tensor")
 #: Before 2.9, gloo's reduce-scatter sums, whichever reduction it is asked for.
 GLOO_SCATTERS_ONLY_SUMS = torch.__version__ < "2.9"
 
-default_store = _find("torch.distributed.distributed_c10d:_get_default_store")
-set_group_timeout = _find(
+default_store = find("torch.distributed.distributed_c10d:_get_default_store")
+set_group_timeout = find(
     "torch.distributed:set_timeout", "torch.distributed.distributed_c10d:_set_pg_timeout"
 )
 
 #: None on the versions that lack them.
-get_kernel = _find("torch.library:get_kernel", default=None)
-observe_redistribution = _find(
+get_kernel = find("torch.library:get_kernel", default=None)
+observe_redistribution = find(
     f"{_TENSOR}._utils:ExplicitRedistributionContext.observe_redistribution", default=None
 )
 
@@ -169,21 +169,21 @@ _CONTEXT_PARALLEL = (
 _RING = "torch_npu.distributed.tensor.experimental._context_parallel._npu_attention"
 
 # Newer versions have no `dispatch` in Python. Their C++ one calls back for the two steps below.
-_dispatch = _find(f"{_DISPATCHER}.__class__.dispatch", default=None)
+_dispatch = find(f"{_DISPATCHER}.__class__.dispatch", default=None)
 if _dispatch is None:
-    _run_locally = _find(f"{_DISPATCHER}.__class__._dispatch_get_local_results_slow_path")
-    _finish = _find(f"{_DISPATCHER}.__class__._dispatch_fast_path_python_tail")
+    _run_locally = find(f"{_DISPATCHER}.__class__._dispatch_get_local_results_slow_path")
+    _finish = find(f"{_DISPATCHER}.__class__._dispatch_fast_path_python_tail")
 
-_clear_python_cache = _find(f"{_PROPAGATOR}.propagate_op_sharding.cache.cache_clear")
-_clear_cpp_cache = _find("torch._C:_clear_DTensor_sharding_propagator_cache", default=lambda: None)
+_clear_python_cache = find(f"{_PROPAGATOR}.propagate_op_sharding.cache.cache_clear")
+_clear_cpp_cache = find("torch._C:_clear_DTensor_sharding_propagator_cache", default=lambda: None)
 
 
-_FAKE = _find("torch._C:_TorchDispatchModeKey.FAKE")
-_PYTHON_DISPATCHER = _find("torch._C:DispatchKey.PythonDispatcher")
-_forward_ad = _find("torch.autograd:forward_ad")
-_count_modes = _find("torch._C:_len_torch_dispatch_stack")
-_mode = _find("torch._C:_get_dispatch_mode")
-_is_included = _find("torch._C:_dispatch_tls_is_dispatch_key_included")
+_FAKE = find("torch._C:_TorchDispatchModeKey.FAKE")
+_PYTHON_DISPATCHER = find("torch._C:DispatchKey.PythonDispatcher")
+_forward_ad = find("torch.autograd:forward_ad")
+_count_modes = find("torch._C:_len_torch_dispatch_stack")
+_mode = find("torch._C:_get_dispatch_mode")
+_is_included = find("torch._C:_dispatch_tls_is_dispatch_key_included")
 
 
 def is_in_function_forward() -> bool:
@@ -288,7 +288,7 @@ def has_own_shard_order(spec: DTensorSpec) -> bool:
 def compiler_names() -> tuple[Any, Any]:
     """Return `maybe_mark_dynamic` and `TracingContext`. The compiler takes seconds to import, so
     these are looked up when the module that needs them is imported."""
-    return _find("torch._dynamo:maybe_mark_dynamic"), _find("torch._guards:TracingContext")
+    return find("torch._dynamo:maybe_mark_dynamic"), find("torch._guards:TracingContext")
 
 
 def dynamo_in_progress() -> SimpleNamespace | None:
@@ -296,30 +296,30 @@ def dynamo_in_progress() -> SimpleNamespace | None:
     module = sys.modules.get("torch._dynamo.symbolic_convert")
     if module is None:
         return None
-    translator = getattr(_find(f"{module.__name__}:tls"), "current_tx", None)
+    translator = getattr(find(f"{module.__name__}:tls"), "current_tx", None)
     if translator is None or translator.output.should_exit:  # the trace has ended
         return None
     return SimpleNamespace(
         translator=translator,
-        AttrSource=_find("torch._dynamo.source:AttrSource"),
-        GetItemSource=_find("torch._dynamo.source:GetItemSource"),
-        GuardBuilder=_find("torch._dynamo.guards:GuardBuilder"),
-        install_guard=_find("torch._dynamo.guards:install_guard"),
+        AttrSource=find("torch._dynamo.source:AttrSource"),
+        GetItemSource=find("torch._dynamo.source:GetItemSource"),
+        GuardBuilder=find("torch._dynamo.guards:GuardBuilder"),
+        install_guard=find("torch._dynamo.guards:install_guard"),
     )
 
 
 #: These tell the compiler a fact about a count that was read from a tensor.
-assume = _find("torch:_check")
+assume = find("torch:_check")
 assume_size = (
-    _find("torch:_check_is_size") if torch.__version__ < "2.10" else lambda n: assume(n >= 0)
+    find("torch:_check_is_size") if torch.__version__ < "2.10" else lambda n: assume(n >= 0)
 )
 
 
 #: The one dispatch key above autograd that tensor subclasses have, and plain tensors lack.
 SUBCLASS_KEY = "PythonTLSSnapshot"
-_SUBCLASSES = _find("torch._C:DispatchKeySet")(_find(f"torch._C:DispatchKey.{SUBCLASS_KEY}"))
-_without_keys = _find("torch._C:_ExcludeDispatchKeyGuard")
-_SDPA = _find("torch:ops.aten._scaled_dot_product_flash_attention.default")
+_SUBCLASSES = find("torch._C:DispatchKeySet")(find(f"torch._C:DispatchKey.{SUBCLASS_KEY}"))
+_without_keys = find("torch._C:_ExcludeDispatchKeyGuard")
+_SDPA = find("torch:ops.aten._scaled_dot_product_flash_attention.default")
 
 
 def below_subclass_key() -> AbstractContextManager[object]:

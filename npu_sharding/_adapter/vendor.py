@@ -24,13 +24,14 @@ def load() -> bool:
     if importlib.util.find_spec("torch_npu") is None:
         return False
     try:
-        importlib.import_module("torch_npu")
+        module = importlib.import_module("torch_npu")
     except Exception as error:  # it raises plain Exception too
         raise ImportError(
             f"torch_npu is installed but does not load ({error}). Set up CANN (source its "
-            "set_env.sh), or uninstall torch_npu to work on the CPU references alone."
+            "set_env.sh), or start the program with `npu-sharding run -- COMMAND`, or uninstall "
+            "torch_npu to work on the CPU references alone."
         ) from error
-    return True
+    return not hasattr(module, "_stand_in_settings")  # that of `npu-sharding run` has no ops
 
 
 def newer_arguments(op: ops.Op, schema: str) -> dict[str, object]:

@@ -19,7 +19,7 @@ from devtools.fake_mesh import fake_mesh, placed
 from npu_sharding._adapter import registry
 from npu_sharding._notation.rules import REPLICATE, rules_of
 from npu_sharding._planning.plan import Plan
-from npu_sharding._stand_in import strict_wrappers
+from npu_sharding._stand_in.strict import strict_wrappers
 from npu_sharding._tools.prove.simulate import Simulation
 from npu_sharding.op_specs.attention.formula import to_head_major
 

@@ -12,9 +12,10 @@ from torch.utils._pytree import tree_leaves
 
 from devtools.fake_mesh import fake_mesh, placed
 from npu_sharding._adapter import registry
-from npu_sharding._stand_in import limits_of, reason_to_skip
+from npu_sharding._stand_in.strict import reason_to_skip
 from npu_sharding._tools.cli.commands import main
 from npu_sharding._tools.prove.samples import samples_of
+from npu_sharding.op_specs._chips import limits_of
 
 ALL, BEFORE_950 = ("A2", "A3", "950"), ("A2", "A3")
 CAUSAL = torch.ones(1, 1, 2048, 2048, dtype=torch.bool).triu(1)

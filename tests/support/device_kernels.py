@@ -1,6 +1,6 @@
 """Switch to kernels that are as strict as a chip's, or to faulty ones, for one `with` block."""
 
-from npu_sharding._stand_in import strict_wrappers, wrapped_kernels
+from npu_sharding._stand_in.strict import strict_wrappers, wrapped_kernels
 
 #: Runs each named op as `wrapper(reference, arguments by name)`.
 replaced_kernels = wrapped_kernels

@@ -7,7 +7,6 @@ import contextlib
 import json
 import math
 import os
-import re
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -22,7 +21,8 @@ from ..._adapter.hooks import plan_for
 from ..._adapter.internals import pytree
 from ..._adapter.registry_entry import RegistryEntry
 from ..._errors import ShardingError, SpecError
-from ..._stand_in import CHIPS, reason_to_skip, strict_wrappers, wrapped_kernels
+from ..._stand_in import launcher, machine
+from ..._stand_in.strict import reason_to_skip, strict_wrappers, wrapped_kernels
 from ..explain import describe
 from ..prove.samples import check_samples
 from ..watch.replay import replay
@@ -35,9 +35,6 @@ from .targets import TargetLoader, UsageError
 EXIT_OK = 0
 EXIT_FAULT_FOUND = 1
 EXIT_BAD_INPUT = 2
-
-#: For each chip, the model names that `npu-smi` and the data sheets give it.
-_CHIP_MODELS = {"A2": r"910B\d?C?", "A3": r"910C|91093\d*", "950": r"950\w*|91095\d*"}
 
 
 class Outcome(NamedTuple):
@@ -126,15 +123,6 @@ def _usable_device(text: str) -> str:
     return device
 
 
-def _chip_name(text: str) -> str:
-    """Return our name for a chip, such as `A2` for `Ascend 910B3`. argparse refuses any other."""
-    name = re.sub(r"^(ASCEND|ATLAS)|[\s_-]", "", text.strip().upper())
-    for chip, models in _CHIP_MODELS.items():
-        if re.fullmatch(models, name):
-            return chip
-    return name
-
-
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="npu-sharding",
@@ -200,7 +188,10 @@ def _parser() -> argparse.ArgumentParser:
         "--device", default="cpu", help="npu or cuda: also compare its kernels with the references"
     )
     command.add_argument(
-        "--chip", type=_chip_name, choices=CHIPS, help="make the references as strict as this chip"
+        "--chip",
+        type=machine.chip_name,
+        choices=tuple(machine.DEVICE_NAMES),
+        help="make the references as strict as this chip",
     )
 
     command = add_command(
@@ -224,6 +215,12 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("file", type=Path)
     command.add_argument("--device", default="cpu", help="where to run the kernel")
     command.add_argument("--top", type=int, default=10, help="how many differences to list")
+
+    # It passes the command's output on, and so has neither --json nor --import.
+    description = launcher.DESCRIPTION
+    command = subparsers.add_parser("run", help=description, description=description)
+    command.set_defaults(run=launcher.run)
+    launcher.add_arguments(command)
     return parser
 
 
@@ -279,6 +276,8 @@ def _to_json(data: object) -> str:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line, by default that of the process, and return its exit code."""
     options = _parse_options(argv)
+    if options.run is launcher.run:
+        return launcher.run(options)
     outcome = _run_command(options)
     text = _to_json(outcome.data) if options.json else outcome.text
     try:

@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-from ..._stand_in import stand_in
+from ..._stand_in.api import stand_in
 
 
 def is_file(source: str) -> bool:

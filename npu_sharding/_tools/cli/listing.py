@@ -18,7 +18,7 @@ from ..._notation.form import Body, Form, When
 from ..._notation.rules import format_table
 from ..._notation.signature import Signature, TensorInfo, parameters_of
 from ..._notation.spec import plain_inputs
-from ..._stand_in import limits_of
+from ...op_specs._chips import limits_of
 from ..prove.samples import samples_of
 
 Record = dict[str, Any]

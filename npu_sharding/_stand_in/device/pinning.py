@@ -1,0 +1,41 @@
+"""Pinned memory, which here is ordinary memory that we remember as pinned."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from . import internals
+
+_CPU_KEYS = internals.DispatchKeySet(internals.DispatchKey.CPU)
+_pinned: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+
+
+def kernel_of(name: str) -> Callable[..., object]:
+    """Return the CPU kernel of one of the ops that make or know pinned memory."""
+    if name == "is_pinned":
+        return _is_pinned
+    if name == "_pin_memory":
+        return _pinned_copy
+    allocate = torch.library.get_kernel(f"aten::{name}", "CPU").call_boxed
+
+    def kernel(*args: object, pin_memory: bool | None = None, **kwargs: object) -> Tensor:
+        tensor = allocate(_CPU_KEYS, *args, **kwargs)
+        if pin_memory:
+            _pinned.add(tensor.untyped_storage())
+        return tensor
+
+    return kernel
+
+
+def _is_pinned(tensor: Tensor, device: torch.device | None = None) -> bool:
+    return tensor.untyped_storage() in _pinned
+
+
+def _pinned_copy(tensor: Tensor, device: torch.device | None = None) -> Tensor:
+    copy = tensor.clone()
+    _pinned.add(copy.untyped_storage())
+    return copy
