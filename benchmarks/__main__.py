@@ -10,25 +10,9 @@ import torch
 
 import npu_sharding
 from benchmarks import attention, host_time, planner_gap, references
+from benchmarks.tables import table, timed
 from devtools.brute_force import shortest_route
 from devtools.processes import torchrun
-
-
-def table(title, header, rows):
-    print(f"\n{title}\n\n| {' | '.join(header)} |\n|{'---|' * len(header)}")
-    for row in rows:
-        print(
-            "|",
-            " | ".join(f"{c:.3g}" if isinstance(c, float) else str(c) for c in row),
-            "|",
-            flush=True,
-        )
-
-
-def timed(rows, unit):
-    for name, peer, ours, target in rows:
-        verdict = f"{target} MISSED" if ours / peer > target else target
-        yield name, peer / unit, ours / unit, ours / peer, verdict
 
 
 def draw(rows, path):

@@ -16,7 +16,9 @@ class Process:
 
     def __init__(self, *args, env=None, cwd=ROOT):
         loopback = "lo0" if sys.platform == "darwin" else "lo"
-        fixed = {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback}
+        # `npu-sharding run` reaches its command's processes through PYTHONPATH.
+        paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        fixed = {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback}
         self.command = [sys.executable, *map(str, args)]
         self._options = {"env": os.environ | fixed | (env or {}), "cwd": cwd}
 

@@ -16,6 +16,7 @@ from .._planning.redistribution import Transfer, all_reduce_bytes
 from .._planning.search import choose
 
 if TYPE_CHECKING:
+    from .ops import Op
     from .prepared import PreparedCall
 
 #: Wraps each call on DTensors: `hook(prepared, arguments, proceed)` returns what `proceed()` does.
@@ -27,6 +28,8 @@ call_hooks: list[CallHook] = []
 fallbacks: list[Callable[[str], bool]] = []
 #: Each gets every new plan, and may refuse it by raising `ShardingError`.
 plan_checks: list[Callable[[Plan], None]] = []
+#: Each gets every op whose spec has just been registered.
+registration_hooks: list[Callable[[Op], None]] = []
 
 
 def call_through_hooks(

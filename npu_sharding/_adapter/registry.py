@@ -14,7 +14,7 @@ from .._notation.backward import backward_spec
 from .._notation.form import Kernel
 from .._notation.signature import by_name
 from .._notation.spec import Spec
-from . import compiling, handler, internals, ops, plan_cache, sequence, strategy
+from . import compiling, handler, hooks, internals, ops, plan_cache, sequence, strategy
 from .registry_entry import Registration, RegistryEntry, in_other_handler
 
 
@@ -93,6 +93,8 @@ def register(specs: Sequence[tuple[ops.Op, Spec]]) -> None:
             entries[op] = entry
             # Another thread may be in a call with the old entry. That must not look superseded.
             old.is_installed = False
+            for hook in hooks.registration_hooks:
+                hook(op)
         # No cache can hold anything that depends on a new `sharded` function.
         if replaced or not all(isinstance(op, ops.Function) for op, _ in specs):
             changed(replaced)

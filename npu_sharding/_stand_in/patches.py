@@ -128,7 +128,8 @@ def for_device() -> list[Patch | KernelPatch]:
                 module,
                 "_engine_run_backward",
                 new.on_calling_thread,
-                f"{always_zero} Autograd has a thread for that device alone.",
+                f"{always_zero} Autograd has a thread for that device alone. "
+                "And the error of a failed pass must be fetched from `device/guard.py`.",
             )
             for module in ("torch.autograd", "torch.autograd.graph")
         ),

@@ -26,6 +26,8 @@ import pytest
 from devtools.processes import Process, launcher
 
 RANKS = 4
+#: Within tests/.
+ON_RANKS = ("distributed", "device/test_hccl.py")
 
 
 def pytest_addoption(parser):
@@ -148,7 +150,8 @@ class OuterRun:
         self.logs = []
 
     def _needs_ranks(self, item):
-        return item.path.is_relative_to(self.config.rootpath / "tests" / "distributed")
+        tests = self.config.rootpath / "tests"
+        return any(item.path.is_relative_to(tests / name) for name in ON_RANKS)
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items):

@@ -7,7 +7,7 @@ import warnings
 from functools import cache
 
 from .. import modules, patches
-from . import autocast, collectives, hccl, internals, kernels, npu_module, sdpa
+from . import autocast, collectives, guard, hccl, internals, kernels, npu_module, sdpa
 from .npu_module import HAS
 
 
@@ -17,7 +17,7 @@ def install() -> None:
     internals.name_backend("npu")
     modules.add_torch_npu(HAS, _autoload=npu_module.ignore)
     vars(sys.modules["torch"]).pop("npu", None)  # from an earlier `stand_in()` with no device
-    internals.set_up_backend("npu", npu_module.add_modules())
+    internals.set_up_backend("npu", npu_module.add_modules(), device_guard=guard.DeviceGuard())
     modules.add_module("torch_npu._C", HAS)
     modules.add_module(
         "torch_npu._C._distributed_c10d", HAS, ProcessGroupHCCL=hccl.ProcessGroupHCCL

@@ -93,10 +93,6 @@ _POLICIES: dict[str, Policy] = {
 }
 
 
-def cast_ops() -> list[str]:
-    return sorted(_POLICIES)
-
-
 def _cast(value: Any, dtype: torch.dtype) -> object:
     if isinstance(value, list):
         return [_cast(item, dtype) for item in value]

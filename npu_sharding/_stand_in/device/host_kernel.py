@@ -234,9 +234,10 @@ class HostKernel:
             if self.increments_versions:
                 internals.increment_versions(value)
         elif value is not None and value is not host:
-            is_unmoved = value.shape == host.shape and value.data_ptr() == host.data_ptr()
-            if not is_unmoved:
+            if value.shape != host.shape or value.data_ptr() != host.data_ptr():
                 storage_ops.take_shape_and_values(value, host)
+            elif host.is_conj():  # some solvers leave a lazy conjugate
+                internals.set_conj(value, True)
 
     def _move_to_device(self, result: Any, values: Values, device: Device | None) -> object:
         if result is None:

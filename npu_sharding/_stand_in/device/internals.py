@@ -11,6 +11,7 @@ from ..._adapter.internals import find
 set_up_backend = find("torch.utils.backend_registration:_setup_privateuseone_for_python_backend")
 name_backend = find("torch.utils:rename_privateuse1_backend")
 device_constructors = find("torch.utils._device:_device_constructors")
+DeviceGuard = find("torch._C:_acc.DeviceGuard")
 DEVICE_TYPE = find("torch._C._autograd:DeviceType.PrivateUse1")
 
 to_dlpack = find("torch._C:_to_dlpack")

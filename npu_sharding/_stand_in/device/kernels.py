@@ -8,21 +8,22 @@ to the CPU.
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._adapter import ops, registry
-from ..._adapter.internals import below_autograd
+from ..._adapter import hooks, ops, registry
+from ..._adapter.internals import below_autograd, has_kernel
 from .. import counters
 from . import storage_ops
 from .host_kernel import HostKernel
 
 Kernel = Callable[..., object]
 KEY = "PrivateUse1"
+_COMPOSITE = "CompositeExplicitAutograd"
 
 #: The wheel has kernels for these, but torch's composite ones must serve here: they return views,
 #: change a shape, or concern the CPU's memory.
@@ -38,9 +39,9 @@ _LEFT_TO_TORCH = frozenset(
         "unsqueeze",
     }
 )
-_COPIES = ("aten::copy_", "aten::_to_copy")
 
 _aten = torch.library.Library("aten", "IMPL")
+_npu = torch.library.Library("npu", "IMPL")
 _all_ops = torch.library.Library("_", "IMPL")
 
 
@@ -68,11 +69,19 @@ def register(existing: frozenset[str]) -> None:
         if name not in special and qualified in existing and not _is_taken_apart(qualified):
             _aten.impl(name, _made_on_first_call(name), KEY)
     _all_ops.fallback(_fallback, KEY)
+    for op in registry.entries:
+        _count_if_composite(op)
+    hooks.registration_hooks.append(_count_if_composite)
+
+
+def _count_if_composite(op: ops.Op) -> None:
+    """An op with one kernel for all devices, as from `custom_op`, never reaches the fallback."""
+    if op.namespace == "npu" and ops.has_kernel(op, _COMPOSITE) and not ops.has_kernel(op, KEY):
+        _npu.impl(op, partial(_fallback, op), KEY)
 
 
 def _is_taken_apart(qualified_name: str) -> bool:
     """Whether autograd needs the op's parts. The wheel has derivatives of its own for such ops."""
-    has_kernel = ops.internals.has_kernel
     is_composite = has_kernel(qualified_name, "CompositeImplicitAutograd")
     return is_composite and not has_kernel(qualified_name, "CPU")
 
@@ -116,7 +125,7 @@ def _npu_kernel(op: ops.Op) -> Kernel:
 
     def run(*args: object, **kwargs: object) -> object:
         with below_autograd():  # a strict kernel reads `requires_grad`, as a chip's does
-            if ops.has_kernel(op, "CPU"):
+            if ops.has_kernel(op, "CPU") or ops.has_kernel(op, _COMPOSITE):
                 return op(*args, **kwargs)
             if (current := registry.entries.get(op)) and current.reference:
                 return current.reference(*args, **kwargs)

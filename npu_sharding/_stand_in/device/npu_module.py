@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial, partialmethod
+from functools import partial
 from types import ModuleType, SimpleNamespace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -187,7 +187,8 @@ def set_rng_state_all(new_states: Iterable[Tensor]) -> None:
 class GradScaler(torch.amp.GradScaler):
     """`torch.npu.amp.GradScaler`."""
 
-    __init__ = partialmethod(torch.amp.GradScaler.__init__, "npu")
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__("npu", *args, **kwargs)
 
 
 class autocast(torch.autocast):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import secrets
 import struct
+import weakref
 from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, TypeVar
@@ -33,6 +34,7 @@ _OFFSET_PER_OP = 4
 class Generator(CpuGenerator):
     """What `torch.Generator("npu")` returns. To torch's C++ code it is a CPU generator."""
 
+    _cdata: int
     _index: int
     _seed: int
     _offset: int
@@ -40,6 +42,7 @@ class Generator(CpuGenerator):
     def __new__(cls, device: torch.device | str | int = "npu") -> Generator:
         self = super().__new__(cls)
         self._index = memory.device_of(device).index
+        _generators[self._cdata] = self
         return self.manual_seed(_DEFAULT_SEED)
 
     def __init__(self, device: torch.device | str | int = "npu") -> None:
@@ -95,21 +98,26 @@ class Generator(CpuGenerator):
         return CpuGenerator().manual_seed(seed)
 
 
+#: By the address of the C++ generator. A kernel gets that in a Python object of torch's class.
+_generators: weakref.WeakValueDictionary[int, Generator] = weakref.WeakValueDictionary()
+
+
 @cache
 def default_generator(index: int) -> Generator:
     return Generator(index)
 
 
-def generator_for_op(passed: object, device: memory.Device) -> CpuGenerator:
+def generator_for_op(passed: Generator | None, device: memory.Device) -> CpuGenerator:
     """Return the CPU generator for an op that got `generator=passed`."""
-    if passed is None:
-        passed = default_generator(device.index)
-    if not isinstance(passed, Generator):
+    generator = (
+        default_generator(device.index) if passed is None else _generators.get(passed._cdata)
+    )
+    if generator is None:
         raise RuntimeError(
             "Expected a 'npu' device type for generator but found 'cpu'. "
             "Pass torch.Generator('npu')."
         )
-    return passed.next_cpu_generator()
+    return generator.next_cpu_generator()
 
 
 def with_default_generator(generator: CpuGenerator, run: Callable[[], T]) -> T:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from ..._adapter import ops
-from . import collectives, internals, memory, npu_module, random, streams
+from . import collectives, guard, internals, memory, npu_module, random, streams
 from .kernels import find_aten_op
 
 Function = Callable[..., Any]
@@ -47,7 +47,7 @@ def on_calling_thread(run_backward: Function) -> Function:
     @wraps(run_backward)
     def wrapper(*args: object, **kwargs: object) -> object:
         with torch.autograd.set_multithreading_enabled(False):
-            return run_backward(*args, **kwargs)
+            return guard.run_backward(partial(run_backward, *args, **kwargs))
 
     return wrapper
 
