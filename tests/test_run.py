@@ -179,39 +179,39 @@ def snapshot():
     return {(id(owner), name): (owner, x) for owner in owners for name, x in vars(owner).items()
             if callable(x) or isinstance(x, (property, staticmethod))}
 
-def replaced_since(before):
-    return {key for key, (owner, x) in before.items() if vars(owner).get(key[1]) is not x}
-
-def listed(table):
+def require_listed(before, table, at_least):
     owner_of = lambda text: find(text) if ":" in text else importlib.import_module(text)
-    return {(id(owner_of(patch.owner)), name) for patch in table
-            if isinstance(patch, patches.Patch) and patch.reason for name in patch.names.split()}
+    listed = {(id(owner_of(patch.owner)), name) for patch in table
+              if isinstance(patch, patches.Patch) and patch.reason for name in patch.names.split()}
+    replaced = {key for key, (owner, x) in before.items() if vars(owner).get(key[1]) is not x}
+    assert len(replaced) >= at_least
+    assert replaced <= listed, [(before[key][0], key[1]) for key in replaced - listed]
 
 npu_sharding.stand_in()
 before = snapshot()
 npu_sharding.stand_in(device=True)
-assert len(replaced_since(before)) > 10
-assert replaced_since(before) <= listed(patches.for_device())
+require_listed(before, patches.for_device(), 10)
 
 before = snapshot()
 from torch_npu.contrib import transfer_to_npu
-assert len(replaced_since(before)) > 50
-assert replaced_since(before) <= listed(patches.for_transfer_to_npu())
+require_listed(before, patches.for_transfer_to_npu(), 50)
 
 # A program that was written for CUDA.
 assert torch.cuda.is_available()
 torch.cuda.set_device(torch.device("cuda:2"))
-torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
-mesh = torch.distributed.init_device_mesh("cuda", (1,))
+dist = torch.distributed
+dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+mesh = dist.init_device_mesh("cuda", (1,))
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2).cuda(), [2])
 x = torch.randn(1, 2, device="cuda", generator=torch.Generator("cuda"))
-with torch.autocast(device_type="cuda", dtype=torch.bfloat16), torch.cuda.stream(torch.cuda.Stream()):
+with torch.autocast("cuda", torch.bfloat16), torch.cuda.stream(torch.cuda.Stream()):
     y = model(x + torch.ones(2).to("cuda") + torch.tensor([1]).to(torch.device("cuda", 2)))
 y.sum().backward()
 with torch.device("cuda"):
     z = torch.zeros(1)
-compiled = torch.compile(lambda x: x + torch.ones(2, device="cuda"), backend="aot_eager", fullgraph=True)
-print(y.dtype, y.is_cuda, z.device, compiled(x).device, mesh.device_type, torch.distributed.get_backend())
+add_ones = lambda x: x + torch.ones(2, device="cuda")
+compiled = torch.compile(add_ones, backend="aot_eager", fullgraph=True)
+print(y.dtype, y.is_cuda, z.device, compiled(x).device, mesh.device_type, dist.get_backend())
 print(model.module.bias.grad)
 """
 
