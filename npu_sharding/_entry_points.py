@@ -22,9 +22,9 @@ def _load(point: metadata.EntryPoint) -> None:
     package = point.module.partition(".")[0]
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] == package:
-            spec = getattr(module, "__spec__", None)
-            if spec is not None and getattr(spec, "_initializing", False):
-                _after_import(spec, lambda: _load(point))
+            module_spec = getattr(module, "__spec__", None)
+            if module_spec is not None and getattr(module_spec, "_initializing", False):
+                _after_import(module_spec, lambda: _load(point))
                 return
     try:
         if callable(loaded := point.load()):
@@ -33,12 +33,12 @@ def _load(point: metadata.EntryPoint) -> None:
         warnings.warn(f"npu_sharding skips the specs of {point.value}: {error!r}", stacklevel=2)
 
 
-def _after_import(spec: ModuleSpec, then: Callable[[], None]) -> None:
+def _after_import(module_spec: ModuleSpec, then: Callable[[], None]) -> None:
     """Call `then` once a module has run to its end without an error.
 
-    Python has no hook for that. But its last step is to clear `_initializing` on the spec.
+    Python has no hook for that. But its last step is to clear `module_spec._initializing`.
     """
-    base = type(spec)
+    base = type(module_spec)
 
     def set_attribute(self: ModuleSpec, name: str, value: object) -> None:
         base.__setattr__(self, name, value)
@@ -47,4 +47,4 @@ def _after_import(spec: ModuleSpec, then: Callable[[], None]) -> None:
             if self.name in sys.modules:
                 then()
 
-    spec.__class__ = type(base.__name__, (base,), {"__setattr__": set_attribute})
+    module_spec.__class__ = type(base.__name__, (base,), {"__setattr__": set_attribute})

@@ -23,7 +23,7 @@ from ._notation.backward import backward_spec, gradients_in
 from ._notation.binding import ShapeBinding
 from ._notation.cases import Amendment
 from ._notation.form import Condition, Kernel, When
-from ._notation.outputs import DtypeRule, dtype_of, empty_outputs
+from ._notation.outputs import OutputDtype, dtype_of, empty_outputs
 from ._notation.signature import Arguments, Signature, call_by_name, parameters_of
 from ._notation.spec import Samples, Spec
 
@@ -47,7 +47,7 @@ class Operator:
         reference_kernel: the CPU kernel, once `formula` or `reference` has attached one.
     """
 
-    def __init__(self, schema: str, outputs: str, **dtypes: DtypeRule) -> None:
+    def __init__(self, schema: str, outputs: str, **dtypes: OutputDtype) -> None:
         self.schema, self.outputs = schema, outputs.split()
         self.name = schema.partition("(")[0]
         self.op = self._find_overload()
@@ -368,7 +368,7 @@ def _or_sets_newer_argument(unless: Condition | None, newer: Mapping[str, object
     return uncovered
 
 
-def declare(schema: str, outputs: str, **dtypes: DtypeRule) -> Operator:
+def declare(schema: str, outputs: str, **dtypes: OutputDtype) -> Operator:
     """Return the op with this schema: torch_npu's if that is installed, and else a new one.
 
     Args:

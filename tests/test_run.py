@@ -188,6 +188,7 @@ def require_listed(before, table, at_least):
     assert replaced <= listed, [(before[key][0], key[1]) for key in replaced - listed]
 
 npu_sharding.stand_in()
+torch.utils.rename_privateuse1_backend("npu")  # that is torch patching itself
 before = snapshot()
 npu_sharding.stand_in(device=True)
 require_listed(before, patches.for_device(), 10)

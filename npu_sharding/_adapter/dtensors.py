@@ -46,12 +46,14 @@ def to_placement(info: PlacementInfo) -> Placement:
     return Partial(info.reduce_op) if info.kind == "P" else Replicate()
 
 
-def placement_infos_of(spec: DTensorSpec) -> PlacementInfos:
+def placement_infos_of(dtensor_spec: DTensorSpec) -> PlacementInfos:
     """Return a spec's placements. A `shard_order` of its own becomes strided shards."""
-    placements = spec.placements
-    if len(placements) > 1 and internals.has_own_shard_order(spec):
-        placements = internals.order_as_strides(spec.shard_order, placements, spec.mesh)
-    ndim = len(spec.shape)
+    placements = dtensor_spec.placements
+    if len(placements) > 1 and internals.has_own_shard_order(dtensor_spec):
+        placements = internals.order_as_strides(
+            dtensor_spec.shard_order, placements, dtensor_spec.mesh
+        )
+    ndim = len(dtensor_spec.shape)
     return tuple([to_placement_info(placement, ndim) for placement in placements])
 
 
@@ -81,16 +83,16 @@ def make_dtensor_spec(
         strides[dim - 1] = strides[dim] * (max(size, 1) if isinstance(size, int) else size)
     meta = TensorMeta(torch.Size(shape), tuple(strides), dtype)
     if fields := _spec_fields.get(placements):
-        spec = object.__new__(DTensorSpec)
-        spec.__dict__.update(fields, mesh=mesh, tensor_meta=meta)
-        return spec
+        dtensor_spec = object.__new__(DTensorSpec)
+        dtensor_spec.__dict__.update(fields, mesh=mesh, tensor_meta=meta)
+        return dtensor_spec
     if any(placement.split_factor > 1 for placement in placements):
         return _strided_spec(mesh, placements, meta, like)
-    spec = DTensorSpec(mesh, tuple(map(to_placement, placements)), meta)
+    dtensor_spec = DTensorSpec(mesh, tuple(map(to_placement, placements)), meta)
     if len(_spec_fields) < 4096:
         cleared = {"mesh": None, "tensor_meta": None, "_hash": None}
-        _spec_fields[placements] = spec.__dict__ | cleared
-    return spec
+        _spec_fields[placements] = dtensor_spec.__dict__ | cleared
+    return dtensor_spec
 
 
 def _strided_spec(
@@ -109,9 +111,9 @@ def _strided_spec(
     return DTensorSpec(mesh, placements, meta)
 
 
-def wrap(local: Tensor, spec: DTensorSpec) -> DTensor:
+def wrap(local: Tensor, dtensor_spec: DTensorSpec) -> DTensor:
     # __init__ does nothing, at twice the cost of __new__.
-    return DTensor.__new__(DTensor, local, spec, requires_grad=False)
+    return DTensor.__new__(DTensor, local, dtensor_spec, requires_grad=False)
 
 
 def is_masked(placement: Placement) -> bool:
@@ -140,12 +142,12 @@ def unmask(tensor: DTensor) -> None:
             buffer.apply_mask(local)
             buffer.release_mask()
     for changed in (lookup, tensor):
-        spec = dtensor_spec_of(changed)
+        dtensor_spec = dtensor_spec_of(changed)
         placements = tuple(
             Partial(p.reduce_op) if isinstance(p, Partial) and is_masked(p) else p
-            for p in spec.placements
+            for p in dtensor_spec.placements
         )
-        changed._spec = DTensorSpec(spec.mesh, placements, spec.tensor_meta)
+        changed._spec = DTensorSpec(dtensor_spec.mesh, placements, dtensor_spec.tensor_meta)
 
 
 def may_be_plain(tensor: Tensor) -> bool:

@@ -31,7 +31,7 @@ def handle(entry: RegistryEntry, op: ops.Op, args: tuple[object, ...], kwargs: A
             return prepared.run_direct(args, kwargs)
         arguments = prepared.signature.name_arguments(args, kwargs)
         if prepared.plan is None:
-            proceed = partial(prepared.run_other_rule, args, kwargs)
+            proceed = partial(prepared.run_other_registration, args, kwargs)
         else:
             proceed = partial(prepared.run, arguments)
         return hooks.call_through_hooks(prepared, arguments, proceed)

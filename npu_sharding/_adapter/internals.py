@@ -274,14 +274,14 @@ def children(strategy: object) -> list[object]:
     return getattr(strategy, "children" if hasattr(strategy, "children") else "childs")
 
 
-def has_own_shard_order(spec: DTensorSpec) -> bool:
+def has_own_shard_order(dtensor_spec: DTensorSpec) -> bool:
     """Whether a spec has a `shard_order` that its placements do not tell."""
-    order = getattr(spec, "shard_order", None)
+    order = getattr(dtensor_spec, "shard_order", None)
     if not order or DTensorSpec.is_default_device_order(order):
         return False
-    if getattr(spec, STRIDES_ARE_ORDER, None) is None:
+    if getattr(dtensor_spec, STRIDES_ARE_ORDER, None) is None:
         # torch 2.10 keeps strided shards, and also fills in the order that they stand for.
-        return order != strides_as_order(spec.placements, spec.mesh)
+        return order != strides_as_order(dtensor_spec.placements, dtensor_spec.mesh)
     return True
 
 

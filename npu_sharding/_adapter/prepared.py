@@ -98,7 +98,7 @@ class PreparedCall:
         sequence_order.require_a_case(entry, infos, mesh_shape, placements, order)
         call = None if self._plain_error else entry.call(infos, mesh_shape, placements)
         if call is None:
-            self._first_output_target = sequence_order.placements_after_other_rule(
+            self._first_output_target = sequence_order.placements_after_other_registration(
                 entry, infos, mesh_shape, placements, order, self.why_not_ours
             )
             return
@@ -290,9 +290,9 @@ class PreparedCall:
             message = f"Implicit redistribution of '{slot.name}' for {self.signature.name}"
             internals.observe_redistribution(source, target, message)
 
-    def run_other_rule(self, args: tuple[object, ...], kwargs: Arguments) -> object:
+    def run_other_registration(self, args: tuple[object, ...], kwargs: Arguments) -> object:
         try:
-            result = self.entry.run_other_rule(args, kwargs)
+            result = self.entry.run_other_registration(args, kwargs)
         except RuntimeError as error:
             if self._plain_error:
                 raise self._plain_error from error

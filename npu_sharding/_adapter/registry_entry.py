@@ -1,4 +1,4 @@
-"""All that is known of one op: its spec, its reference, and the rule that it had before ours."""
+"""All that is known of one op: its spec, its reference, and what DTensor had for it before."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _PROPAGATOR_TABLES = (
 
 
 class Registration(NamedTuple):
-    """What DTensor's tables hold for one op."""
+    """What DTensor's tables hold for one op. The manual calls another library's one its rule."""
 
     handler: Callable[..., object] | None = None
     strategy: Callable[..., object] | None = None
@@ -44,7 +44,7 @@ class Registration(NamedTuple):
         return cls(handler, *(table.get(op) for table in _PROPAGATOR_TABLES))
 
     @property
-    def is_a_rule(self) -> bool:
+    def can_propagate(self) -> bool:
         return bool(self.handler or self.strategy or self.single_dim_strategy)
 
     def write(self, op: ops.Op) -> None:
@@ -64,9 +64,9 @@ class Registration(NamedTuple):
                 table[op] = value
 
 
-def has_rule(op: ops.Op) -> bool:
-    """Whether DTensor has any sharding rule for the op, ours included."""
-    return Registration.read(op).is_a_rule or op in internals.rules
+def dtensor_supports(op: ops.Op) -> bool:
+    """Whether DTensor can propagate placements through the op, by our registration or another."""
+    return Registration.read(op).can_propagate or op in internals.rules
 
 
 @dataclass(eq=False)
@@ -78,7 +78,7 @@ class RegistryEntry:
         schema: as `library.declare` got it; empty for an op that the user defined.
         previous: what DTensor's tables held before `installed`.
         installed: what we last put in them.
-        is_installed: whether that is in them now, unless a later rule has replaced it.
+        is_installed: whether that is in them now, unless a later one has replaced it.
         was_traced: whether a compiled graph may hold one of its plans.
         digest: the cached result of `digest.of_spec`, and `digest_has_imports` its argument.
     """
@@ -96,8 +96,8 @@ class RegistryEntry:
     _other_dispatcher: tuple[Registration, object] | None = None
 
     @property
-    def had_rule(self) -> bool:
-        return self.previous.is_a_rule or self.op in internals.rules
+    def had_registration(self) -> bool:
+        return self.previous.can_propagate or self.op in internals.rules
 
     @property
     def is_replicated(self) -> bool:
@@ -107,13 +107,13 @@ class RegistryEntry:
     def call(
         self, arguments: Arguments, mesh: MeshShape, placements: tuple[PlacementInfos, ...]
     ) -> GlobalCall | None:
-        """Bind a call whose tensors are `TensorInfo`. Return None if the previous rule gets it.
+        """Bind a call whose tensors are `TensorInfo`. Return None if `previous` gets it.
 
-        A call that neither the spec nor a previous rule covers runs replicated.
+        A call that neither the spec nor a previous registration covers runs replicated.
         """
         spec = self.spec
         form = spec.form_for(arguments)
-        if form is None and self.had_rule and not self.is_replicated:
+        if form is None and self.had_registration and not self.is_replicated:
             return None
         if form is None or self.is_replicated:
             case = spec.case_for(arguments) if spec.has_sequence else None
@@ -136,7 +136,7 @@ class RegistryEntry:
 
     @property
     def is_superseded(self) -> bool:
-        """Whether a rule was registered for the op after the spec, and so goes first."""
+        """Whether another registration came after the spec, and so goes first."""
         if self.installed is None or not self.is_installed:
             return False
         handler = internals.dispatcher._custom_op_handlers.get(self.op)
@@ -146,8 +146,8 @@ class RegistryEntry:
             or (handler is not None and handler is not self.installed.handler)
         )
 
-    def run_other_rule(self, args: tuple[object, ...], kwargs: Arguments) -> object:
-        """Run the rule that came after the spec, or else the one before it."""
+    def run_other_registration(self, args: tuple[object, ...], kwargs: Arguments) -> object:
+        """Run the registration that came after the spec, or else the one before it."""
         if self.is_superseded:
             other = Registration.read(self.op)._replace(handler=None)
         else:
@@ -158,7 +158,7 @@ class RegistryEntry:
                 return other.handler(self.op, args, kwargs)
             finally:
                 in_other_handler.reset(token)
-        # A new dispatcher starts with an empty cache, so it is kept while the rule stays the same.
+        # A new dispatcher starts with an empty cache, so it is kept while `other` stays the same.
         cached = self._other_dispatcher
         if cached is None or cached[0] != other:
             self._other_dispatcher = cached = other, internals.dispatcher_for(self.op, *other[1:])

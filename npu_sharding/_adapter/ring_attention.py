@@ -15,7 +15,7 @@ def before_call(entry: RegistryEntry) -> None:
     is_on = internals.ring_attention_is_on()
     _require_both_passes_or_neither(entry, is_on)
     if not is_on:
-        _restore_our_rule(entry)
+        _restore_our_registration(entry)
 
 
 def _require_both_passes_or_neither(entry: RegistryEntry, is_on: bool) -> None:
@@ -32,7 +32,7 @@ def _require_both_passes_or_neither(entry: RegistryEntry, is_on: bool) -> None:
         )
 
 
-def _restore_our_rule(entry: RegistryEntry) -> None:
+def _restore_our_registration(entry: RegistryEntry) -> None:
     """To turn the ring off in torch-npu 2.11 and 2.12 removes our handler, and leaves the ring's
     strategy. Without the ring, that strategy has each rank attend to its own keys only."""
     now = Registration.read(entry.op)

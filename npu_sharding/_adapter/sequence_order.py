@@ -166,7 +166,7 @@ def with_order(entry: RegistryEntry, call: GlobalCall, order: Order) -> GlobalCa
     return context.balanced(call)
 
 
-def placements_after_other_rule(
+def placements_after_other_registration(
     entry: RegistryEntry,
     infos: Arguments,
     mesh: MeshShape,

@@ -138,8 +138,8 @@ def holds(when: When | None, signature: Signature, arguments: Arguments) -> bool
 def layout_for(form: Form, arguments: Arguments) -> str | None:
     """Return the name of the call's layout, in upper or lower case; None if it is unknown."""
     for argument, table in (form.layouts or {}).items():
-        given = str(arguments[argument]).upper()
-        return next((name for name in table if name.upper() == given), None)
+        passed = str(arguments[argument]).upper()
+        return next((name for name in table if name.upper() == passed), None)
     return ""
 
 

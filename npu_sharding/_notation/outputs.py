@@ -12,11 +12,11 @@ from .expansion import Slot
 from .signature import Arguments, call_by_name, get_item
 
 #: What `library.declare` takes for the dtype of an output.
-DtypeRule = torch.dtype | str | Callable[..., torch.dtype]
+OutputDtype = torch.dtype | str | Callable[..., torch.dtype]
 
 
 def dtype_of(
-    binding: ShapeBinding, output: Slot, arguments: Arguments, rule: DtypeRule | None
+    binding: ShapeBinding, output: Slot, arguments: Arguments, declared: OutputDtype | None
 ) -> torch.dtype | None:
     """Return an output's dtype; None if it follows an optional argument that is absent."""
 
@@ -24,17 +24,17 @@ def dtype_of(
         slot = binding.expanded.inputs[i]
         return get_item(arguments, slot.key, slot.index).dtype
 
-    if rule is None:
+    if declared is None:
         return dtype_of_input(output.source or 0)
-    if rule is torch.float32:
+    if declared is torch.float32:
         return torch.promote_types(torch.float32, dtype_of_input(0))
-    if isinstance(rule, str):
-        return getattr(arguments[rule], "dtype", arguments[rule])
-    return call_by_name(rule, arguments) if callable(rule) else rule
+    if isinstance(declared, str):
+        return getattr(arguments[declared], "dtype", arguments[declared])
+    return call_by_name(declared, arguments) if callable(declared) else declared
 
 
 def empty_outputs(
-    binding: ShapeBinding, arguments: Arguments, dtypes: Mapping[int, DtypeRule]
+    binding: ShapeBinding, arguments: Arguments, dtypes: Mapping[int, OutputDtype]
 ) -> list[torch.Tensor | None]:
     """Return an uninitialised tensor for each output. `dtypes` is keyed by output position."""
     expanded, outputs = binding.expanded, []

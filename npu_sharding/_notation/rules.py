@@ -124,12 +124,12 @@ def _rules(
     inputs, outputs = (REPLICATE,) * len(expanded.inputs), (REPLICATE,) * len(expanded.outputs)
     rules = [Rule("replicate", inputs, outputs)]
     sizes = dict(factor_sizes)
-    for entry in expanded.checked.split:
+    for split_item in expanded.checked.split:
         # A run gives one rule for each of its dims. `s+t` gives one that splits both.
-        dims_by_name = [expanded.dims_of(name) for name in entry.split("+")]
+        dims_by_name = [expanded.dims_of(name) for name in split_item.split("+")]
         for dims in zip(*dims_by_name, strict=False):
             if all(dim in bound_dims and sizes.get(dim) != 1 for dim in dims):
-                rules.append(_split_rule(expanded, factors, sizes, entry, dims))
+                rules.append(_split_rule(expanded, factors, sizes, split_item, dims))
     for group in expanded.checked.linear:
         rule = _linear_rule(expanded, group)
         if rule.is_linear:  # else all of the group's inputs are absent from this call
@@ -141,10 +141,10 @@ def _split_rule(
     expanded: ExpandedPattern,
     factors: Sequence[Sequence[Factors]],
     sizes: dict[str, int],
-    entry: str,
+    split_item: str,
     dims: tuple[str, ...],
 ) -> Rule:
-    """Return the rule that splits `dims`, for which `entry` stands in `split=`."""
+    """Return the rule that splits `dims`, for which `split_item` stands in `split=`."""
 
     def placement_of(shape: Sequence[Factors]) -> PlacementInfo:
         for axis, axis_factors in enumerate(shape):
@@ -163,12 +163,12 @@ def _split_rule(
         if operand.each and not dims[0].partition("[")[0].endswith(f"#{slot.index}"):
             return REPLICATE  # the split dim belongs to another item of the lists
         default = "sum" if operand.role == "grad" else "same"
-        reduction = dict(operand.reductions).get(entry.split("+")[0], default)
+        reduction = dict(operand.reductions).get(split_item.split("+")[0], default)
         return REPLICATE if reduction == "same" else PlacementInfo("P", reduce_op=reduction)
 
     inputs = tuple(map(placement_of, factors))
     outputs = tuple(map(output_placement, expanded.outputs))
-    runs_body = entry in expanded.checked.body_split
+    runs_body = split_item in expanded.checked.body_split
     name = f"split {'+'.join(dims)}"
     if runs_body:
         name += " (body)"

@@ -188,20 +188,20 @@ def _options(
         pairs = list(zip(placements, rule.inputs, strict=True))
         if body_takes_strided or not rule.body:
             factors = {
-                given.split_factor // needed.split_factor
-                for given, needed in pairs
-                if given.dim == needed.dim and given.split_factor % needed.split_factor == 0
+                current.split_factor // needed.split_factor
+                for current, needed in pairs
+                if current.dim == needed.dim and current.split_factor % needed.split_factor == 0
             }
             candidates += [rule.strided(factor) for factor in sorted(factors - {1})]
-        if any(given.reduce_op == "avg" and needed.kind == "P" for given, needed in pairs):
+        if any(current.reduce_op == "avg" and needed.kind == "P" for current, needed in pairs):
             candidates.append(rule.averaged())
 
     def distance(rule: Rule) -> tuple[int, int, bool, int]:
         changed = changed_and_mutated = collectives = 0
-        for given, needed, is_mutated in zip(placements, rule.inputs, mutated, strict=True):
-            if given != needed:
-                is_local = given.kind == "R" or (
-                    given.reduce_op in LINEAR_OPS and needed.kind == "P"
+        for current, needed, is_mutated in zip(placements, rule.inputs, mutated, strict=True):
+            if current != needed:
+                is_local = current.kind == "R" or (
+                    current.reduce_op in LINEAR_OPS and needed.kind == "P"
                 )
                 changed += 1
                 changed_and_mutated += is_mutated

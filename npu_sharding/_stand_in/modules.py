@@ -16,8 +16,8 @@ from .strict import built_in_ops
 
 
 def wheel_is_imported() -> bool:
-    spec = getattr(sys.modules.get("torch_npu._C"), "__spec__", None)
-    return spec is not None and spec.origin != "stand-in"
+    module_spec = getattr(sys.modules.get("torch_npu._C"), "__spec__", None)
+    return module_spec is not None and module_spec.origin != "stand-in"
 
 
 def add_torch_npu_without_device() -> None:
@@ -46,8 +46,8 @@ def add_module(name: str, has: str, /, **members: object) -> ModuleType:
 
     module = sys.modules.get(name)
     if module is None:
-        spec = importlib.machinery.ModuleSpec(name, None, origin="stand-in", is_package=True)
-        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        module_spec = importlib.machinery.ModuleSpec(name, None, origin="stand-in", is_package=True)
+        module = sys.modules[name] = importlib.util.module_from_spec(module_spec)
     vars(module).update(members, __getattr__=look_up)
     parent, _, child = name.rpartition(".")
     if parent:

@@ -140,10 +140,10 @@ def dispatch(
         tokens = moe.combine(rows, route)
         ```
     """
-    for name, given in (("mesh", mesh), ("tp_mesh", tp_mesh)):
-        if given is not None and given.ndim != 1:
+    for name, passed in (("mesh", mesh), ("tp_mesh", tp_mesh)):
+        if passed is not None and passed.ndim != 1:
             raise ShardingError(
-                f"moe.dispatch: '{name}' has {given.ndim} dims. Pass one dim, such as mesh['ep']."
+                f"moe.dispatch: '{name}' has {passed.ndim} dims. Pass one dim, such as mesh['ep']."
             )
     if mesh is not None and count_common_ranks(mesh, 0, tp_mesh) > 1:
         raise ShardingError("moe.dispatch: 'mesh' and 'tp_mesh' overlap. Pass two dims of a mesh.")

@@ -35,7 +35,7 @@ def record_of(entry: RegistryEntry) -> Record:
         "op": signature.name,
         "kernel": _whose_kernel(entry),
         "rule": _whose_rule(entry),
-        "replaces_a_rule": entry.had_rule,
+        "replaces_a_rule": entry.had_registration,
         "depends_on_call": spec.function is not None or has_conditions,
         "pattern": None,
         "split": [],
@@ -64,7 +64,7 @@ def _whose_kernel(entry: RegistryEntry) -> str:
 def _whose_rule(entry: RegistryEntry) -> str:
     if registry.is_active(entry):
         return "replicated (fallback)" if entry.is_replicated else "npu_sharding"
-    return "previous" if entry.had_rule else "none"
+    return "previous" if entry.had_registration else "none"
 
 
 def _forms(entry: RegistryEntry) -> list[Form]:

@@ -253,7 +253,7 @@ def _gather_shards(call: _Call, observed: _Observed, mesh: DeviceMesh) -> tuple[
     # For each DTensor in turn, this yields the local tensors of all ranks. `tree_map_only` visits
     # the DTensors in the same order.
     locals_by_tensor = zip(*(local_tensors for _, local_tensors in gathered), strict=True)
-    coordinates = shards.ranks_of(tuple(mesh.shape))
+    coordinates = shards.coordinates_of(tuple(mesh.shape))
 
     def all_shards(tensor: DTensor) -> _AllShards:
         local_tensors = {

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from ..._adapter import registry
-from ..._adapter.registry_entry import RegistryEntry, has_rule
+from ..._adapter.registry_entry import RegistryEntry, dtensor_supports
 from ..._errors import ShardingError, SpecError
 from ..._notation.signature import Arguments, set_item
 from ..names import entry_for_call
@@ -179,7 +179,7 @@ def _check_derivative(recorder: BackwardRecorder, is_required: bool, report: Rep
                 is_thorough = entry.spec.samples is None
                 check_all_rules(_trial_for(entry, sample, report), None, is_thorough)
             report.gradient_cases += report.cases - cases_before
-        elif not has_rule(op):
+        elif not dtensor_supports(op):
             problems.append(
                 f"its derivative calls {op.name()}, which has no rule, so a backward pass on "
                 "DTensors fails. Pass that op as backward=, or give it a spec."

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from ..._adapter import ops
-from ..._adapter.registry_entry import has_rule
+from ..._adapter.registry_entry import dtensor_supports
 from ..._errors import ShardingError, SpecError
 from ..._notation.cases import holds
 from ..._notation.form import Form
@@ -200,7 +200,7 @@ def assumptions_of(forms: Sequence[Form], cases: Sequence[DraftedCase]) -> Itera
         if each.gradients is None or not under_test.is_op:
             continue
         for op, _ in each.gradients.recorder.custom_op_calls:
-            if not has_rule(op):
+            if not dtensor_supports(op):
                 yield f"The derivative calls {op.name()}, which needs a spec too."
 
 

@@ -60,11 +60,11 @@ def _dict_literal(mapping: Mapping[object, object]) -> str | None:
     return "{" + ", ".join(items) + "}"
 
 
-def _sequence_literal(sequence: list[object] | tuple[object, ...]) -> str | None:
-    items = _literals(sequence)
+def _sequence_literal(values: list[object] | tuple[object, ...]) -> str | None:
+    items = _literals(values)
     if items is None:
         return None
-    if isinstance(sequence, list):
+    if isinstance(values, list):
         return f"[{', '.join(items)}]"
     if len(items) == 1:
         return f"({items[0]},)"

@@ -16,7 +16,7 @@ from torch import Tensor
 from ..._errors import SpecError
 from ..._planning.chunks import MeshShape
 from ..._planning.redistribution import all_reduce_bytes
-from .shards import Rank, ranks_of, reduce
+from .shards import Coordinate, coordinates_of, reduce
 
 
 class _Request(NamedTuple):
@@ -42,9 +42,11 @@ class SimulatedRank:
         request: the collective that it waits for. None once it has finished.
     """
 
-    def __init__(self, mesh: MeshShape, rank: Rank, work: Callable[[SimulatedRank], None]) -> None:
+    def __init__(
+        self, mesh: MeshShape, coordinate: Coordinate, work: Callable[[SimulatedRank], None]
+    ) -> None:
         self.mesh = mesh
-        self.rank = rank
+        self.coordinate = coordinate
         self.sent_bytes = 0
         self.request: _Request | None = None
         self._work = work
@@ -115,7 +117,9 @@ def run_ranks(
     Raises:
         SpecError: if the ranks' collectives do not match, so that real ranks would hang.
     """
-    threads = {rank: SimulatedRank(mesh, rank, work) for rank in ranks_of(mesh)}
+    threads = {
+        coordinate: SimulatedRank(mesh, coordinate, work) for coordinate in coordinates_of(mesh)
+    }
     try:
         for thread in threads.values():
             thread.start(device)
@@ -130,7 +134,7 @@ def run_ranks(
     return list(threads.values())
 
 
-def _try_collective(first: SimulatedRank, threads: dict[Rank, SimulatedRank]) -> bool:
+def _try_collective(first: SimulatedRank, threads: dict[Coordinate, SimulatedRank]) -> bool:
     """Carry out the collective that `first` waits for, if all of its group wait for the same.
 
     It does nothing unless `first` is rank 0 of that group. Returns whether the collective ran.
@@ -138,10 +142,10 @@ def _try_collective(first: SimulatedRank, threads: dict[Rank, SimulatedRank]) ->
     if first.request is None:
         return False
     tensor, reduce_op, mesh_dim = first.request
-    if first.rank[mesh_dim] > 0:
+    if first.coordinate[mesh_dim] > 0:
         return False
 
-    before, after = first.rank[:mesh_dim], first.rank[mesh_dim + 1 :]
+    before, after = first.coordinate[:mesh_dim], first.coordinate[mesh_dim + 1 :]
     group = [threads[(*before, i, *after)] for i in range(first.mesh[mesh_dim])]
     tensors = []
     for member in group:

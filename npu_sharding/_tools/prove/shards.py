@@ -14,7 +14,7 @@ from ..._planning.chunks import MeshShape, chunk, shard_size
 from .compare import abs_values, is_inexact
 
 #: A rank's coordinate on each mesh dim.
-Rank = tuple[int, ...]
+Coordinate = tuple[int, ...]
 
 _METHOD_BY_REDUCE_OP = {"avg": "mean", "max": "amax", "min": "amin", "product": "prod"}
 
@@ -23,23 +23,23 @@ class ShapeMismatch(Exception):
     """Local tensors do not have the shapes that their placements call for."""
 
 
-def ranks_of(mesh: MeshShape) -> list[Rank]:
+def coordinates_of(mesh: MeshShape) -> list[Coordinate]:
     return list(itertools.product(*map(range, mesh)))
 
 
 def scatter(
     tensor: Tensor, placements: Sequence[PlacementInfo], mesh: MeshShape, generator: torch.Generator
-) -> dict[Rank, Tensor]:
+) -> dict[Coordinate, Tensor]:
     """Return each rank's local tensor.
 
     The terms of a `Partial` are drawn from `generator`, since equal terms would hide wrong rules.
     """
-    local_tensors: dict[Rank, Tensor] = {(): tensor}
+    local_tensors: dict[Coordinate, Tensor] = {(): tensor}
     for placement, num_ranks in zip(placements, mesh, strict=True):
         split_further = {}
-        for rank, local in local_tensors.items():
+        for coordinate, local in local_tensors.items():
             for i, piece in enumerate(_scatter_on_mesh_dim(local, placement, num_ranks, generator)):
-                split_further[(*rank, i)] = piece
+                split_further[(*coordinate, i)] = piece
         local_tensors = split_further
     return local_tensors
 
@@ -120,7 +120,7 @@ class _MeshDim(NamedTuple):
 
 
 def assemble(
-    local_tensors: Mapping[Rank, Tensor],
+    local_tensors: Mapping[Coordinate, Tensor],
     placements: Sequence[PlacementInfo],
     mesh: MeshShape,
     shape: Sequence[int],
@@ -134,13 +134,13 @@ def assemble(
         num_ranks if placement.kind == "R" else 1
         for placement, num_ranks in zip(placements, mesh, strict=True)
     )
-    for replica in ranks_of(replica_counts):
+    for replica in coordinates_of(replica_counts):
         mesh_dims = [_MeshDim(*fields) for fields in zip(placements, mesh, replica, strict=True)]
         yield _join(local_tensors.__getitem__, mesh_dims, (), list(shape))
 
 
 def sum_of_abs_terms(
-    local_tensors: Mapping[Rank, Tensor],
+    local_tensors: Mapping[Coordinate, Tensor],
     placements: Sequence[PlacementInfo],
     mesh: MeshShape,
     shape: Sequence[int],
@@ -152,29 +152,31 @@ def sum_of_abs_terms(
         _MeshDim(placement, num_ranks, replica=0)
         for placement, num_ranks in zip(placements, mesh, strict=True)
     ]
-    return _join(lambda rank: abs_values(local_tensors[rank]), mesh_dims, (), list(shape))
+    return _join(
+        lambda coordinate: abs_values(local_tensors[coordinate]), mesh_dims, (), list(shape)
+    )
 
 
 def _join(
-    local_tensor_of: Callable[[Rank], Tensor],
+    local_tensor_of: Callable[[Coordinate], Tensor],
     mesh_dims: Sequence[_MeshDim],
-    rank: Rank,
+    coordinate: Coordinate,
     shape: list[int],
 ) -> Tensor:
-    """Return the tensor of this shape that the ranks whose coordinates start with `rank` make up.
+    """Join the local tensors of the ranks whose coordinates start with `coordinate`.
 
-    `mesh_dims` are the mesh dims for which `rank` has no coordinate yet.
+    `mesh_dims` are the mesh dims for which `coordinate` has no index yet.
     """
     if not mesh_dims:
-        local = local_tensor_of(rank)
+        local = local_tensor_of(coordinate)
         if list(local.shape) != shape:
-            raise ShapeMismatch(f"rank {list(rank)} holds {list(local.shape)}, not {shape}")
+            raise ShapeMismatch(f"rank {list(coordinate)} holds {list(local.shape)}, not {shape}")
         return local
 
     (placement, num_ranks, replica), *later_mesh_dims = mesh_dims
 
     def piece(i: int, piece_shape: list[int]) -> Tensor:
-        return _join(local_tensor_of, later_mesh_dims, (*rank, i), piece_shape)
+        return _join(local_tensor_of, later_mesh_dims, (*coordinate, i), piece_shape)
 
     if placement.kind == "R":
         return piece(replica, shape)

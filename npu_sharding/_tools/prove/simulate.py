@@ -20,7 +20,7 @@ from ..._runtime.redistribution import repeat_slices
 from . import shards
 from .compare import Difference, OutputKey, each_return, is_identical, is_left_out
 from .rank_threads import SimulatedRank, run_ranks
-from .shards import Rank
+from .shards import Coordinate
 
 #: A call's results: each output under its `OutputKey`, and each input that the op writes to under
 #: its name. A value is a tensor, None, or whatever else the op returns.
@@ -33,7 +33,7 @@ SEED = 0x5EED
 class Sharded(NamedTuple):
     """A DTensor of a simulation: every rank's local tensor, the placements and the global shape."""
 
-    local_tensors: dict[Rank, Tensor]
+    local_tensors: dict[Coordinate, Tensor]
     placements: PlacementInfos
     shape: tuple[int, ...]
 
@@ -100,9 +100,9 @@ class Simulation:
         self.arguments = arguments
         self.mesh = plan.call.mesh
         self.signature = plan.call.signature
-        self.ranks = shards.ranks_of(self.mesh)
+        self.coordinates = shards.coordinates_of(self.mesh)
         self.sent_bytes = 0
-        self._local_calls: dict[Rank, LocalCall] = {}
+        self._local_calls: dict[Coordinate, LocalCall] = {}
         self._input_copies: dict[int, _InputCopy] = {}  # by the `id` of the original
 
         wholes = [get_item(arguments, slot.key, slot.index) for slot in plan.call.expanded.inputs]
@@ -117,9 +117,11 @@ class Simulation:
         if plan.runs_body or plan.borrowed_dims:
             by_rank = self._run_with_collectives(wholes[0].device)
         else:
-            by_rank = {rank: self._run_rank(rank, None) for rank in self.ranks}
+            by_rank = {
+                coordinate: self._run_rank(coordinate, None) for coordinate in self.coordinates
+            }
 
-        self.results = {key: self._collect(key, by_rank) for key in by_rank[self.ranks[0]]}
+        self.results = {key: self._collect(key, by_rank) for key in by_rank[self.coordinates[0]]}
         overwritten = set()
         for name, original, copy in self._input_copies.values():
             if not is_identical(original, copy):
@@ -127,22 +129,22 @@ class Simulation:
         self.overwritten = sorted(overwritten)
         del self._local_inputs, self._input_copies  # to save memory
 
-    def _run_with_collectives(self, device: torch.device) -> dict[Rank, Results]:
+    def _run_with_collectives(self, device: torch.device) -> dict[Coordinate, Results]:
         by_rank = {}
 
         def work(thread: SimulatedRank) -> None:
-            by_rank[thread.rank] = self._run_rank(thread.rank, thread)
+            by_rank[thread.coordinate] = self._run_rank(thread.coordinate, thread)
 
         threads = run_ranks(self.mesh, work, device)
         self.sent_bytes = threads[0].sent_bytes
-        return {rank: by_rank.pop(rank) for rank in self.ranks}
+        return {coordinate: by_rank.pop(coordinate) for coordinate in self.coordinates}
 
-    def _run_rank(self, rank: Rank, collectives: Any) -> Results:
+    def _run_rank(self, coordinate: Coordinate, collectives: Any) -> Results:
         """`collectives` is the rank's `SimulatedRank`, or None for a plan that makes none."""
         arguments = dict(self.arguments)
         slots = self.plan.call.expanded.inputs
         for slot, local_tensors in zip(slots, self._local_inputs, strict=True):
-            local = local_tensors[rank]
+            local = local_tensors[coordinate]
             if self.signature.parameters[slot.key].mutated or torch.is_grad_enabled():
                 tensor = local.clone()
             else:
@@ -151,8 +153,8 @@ class Simulation:
                 whole = get_item(arguments, slot.key, slot.index)
                 tensor.requires_grad_(whole.requires_grad)
             set_item(arguments, slot.key, slot.index, tensor)
-        local_call = LocalCall(self.plan, rank, collectives)
-        self._local_calls[rank] = local_call
+        local_call = LocalCall(self.plan, coordinate, collectives)
+        self._local_calls[coordinate] = local_call
         returned = local_call.run(self.op, dict(arguments))
         return results_of(self.signature, arguments, returned)
 
@@ -163,20 +165,22 @@ class Simulation:
         return self._input_copies[id(local)].copy
 
     def _collect(
-        self, key: OutputKey | str, by_rank: dict[Rank, Results]
+        self, key: OutputKey | str, by_rank: dict[Coordinate, Results]
     ) -> Sharded | list[object]:
-        values = {rank: results[key] for rank, results in by_rank.items()}
+        values = {coordinate: results[key] for coordinate, results in by_rank.items()}
         if not all(isinstance(value, Tensor) for value in values.values()):
             return list(values.values())
         if isinstance(key, str):
             i = [slot.name for slot in self.plan.call.expanded.inputs].index(key)
             return Sharded(values, self.plan.inputs[i], self.plan.call.inputs[i].shape)
         outputs = {
-            rank: self._local_calls[rank].describe_output(*key, value)
-            for rank, value in values.items()
+            coordinate: self._local_calls[coordinate].describe_output(*key, value)
+            for coordinate, value in values.items()
         }
-        _, placements, shape = outputs[self.ranks[0]]
-        return Sharded({rank: output.local for rank, output in outputs.items()}, placements, shape)
+        _, placements, shape = outputs[self.coordinates[0]]
+        return Sharded(
+            {coordinate: output.local for coordinate, output in outputs.items()}, placements, shape
+        )
 
     def whole(self, key: OutputKey | str) -> object:
         """Return one result as `full_tensor()` would on the first rank."""

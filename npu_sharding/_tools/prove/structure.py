@@ -54,29 +54,29 @@ def find_violation(
     def trace_on(indices: range) -> Trace:
         return Trace(reference, signature, _slice_call(plan, arguments, indices))
 
-    whole = trace_on(range(size))
+    whole_trace = trace_on(range(size))
     if rule.dim:
-        traces = [whole, trace_on(range(size // 2)), trace_on(range(size // 2, size))]
+        traces = [whole_trace, trace_on(range(size // 2)), trace_on(range(size // 2, size))]
     else:  # the terms of a `Partial` have the whole tensor's shape
-        traces = [whole, whole, whole]
+        traces = [whole_trace, whole_trace, whole_trace]
     _require_readable(traces)
 
     def trace_with_forced_read(number: int, value: object) -> Trace:
         call = _slice_call(plan, arguments, range(size))
-        return Trace(reference, signature, call, baseline=whole, forced_reads={number: value})
+        return Trace(reference, signature, call, baseline=whole_trace, forced_reads={number: value})
 
     def trace_on_meta(length: int) -> Trace:
         call = _slice_call(plan, arguments, range(length), device="meta")
-        return Trace(reference, signature, call, baseline=whole)
+        return Trace(reference, signature, call, baseline=whole_trace)
 
-    is_validation = partial(_is_only_validation, whole, trace_with_forced_read)
+    is_validation = partial(_is_only_validation, whole_trace, trace_with_forced_read)
     propagation = Propagation(traces, rule.inputs, is_validation)
     problem = propagation.run()
     if rule.dim and not problem:
         problem = _dependence_on_size(trace_on_meta(size), trace_on_meta(size * _HUGE))
     if problem:
         return Violation("", f"the reference {problem}. {_FIX}")
-    return _misplaced_result(plan, whole, propagation)
+    return _misplaced_result(plan, whole_trace, propagation)
 
 
 def _slice_call(plan: Plan, arguments: Arguments, indices: range, device: str = "cpu") -> Arguments:
@@ -113,14 +113,14 @@ def _require_readable(traces: list[Trace]) -> None:
 
 
 def _is_only_validation(
-    whole: Trace, trace_with_forced_read: Callable[[int, object], Trace], number: int
+    whole_trace: Trace, trace_with_forced_read: Callable[[int, object], Trace], number: int
 ) -> bool:
     """Whether the reference uses a read only to raise, as in `if (ids < 0).any(): raise ...`.
 
     The read is forced to other values. At least one must make the reference raise at once, and the
     others must leave its steps as they are.
     """
-    value = whole.reads[number]
+    value = whole_trace.reads[number]
     other_values: list[object]
     if isinstance(value, bool):
         other_values = [not value]
@@ -129,7 +129,7 @@ def _is_only_validation(
     else:
         return False
 
-    steps = [step.shapes_and_scalars() for step in whole.steps]
+    steps = [step.shapes_and_scalars() for step in whole_trace.steps]
     traces = [trace_with_forced_read(number, other) for other in other_values]
     has_raised = False
     for trace in traces:
@@ -163,11 +163,11 @@ def _dependence_on_size(small: Trace, huge: Trace) -> str:
     return ""
 
 
-def _misplaced_result(plan: Plan, whole: Trace, propagation: Propagation) -> Violation | None:
+def _misplaced_result(plan: Plan, whole_trace: Trace, propagation: Propagation) -> Violation | None:
     """Return the first result to which the reference gives another placement than the rule."""
     (rule,) = plan.rules
     input_names = [slot.name for slot in plan.call.expanded.inputs]
-    for key, tensor in whole.results.items():
+    for key, tensor in whole_trace.results.items():
         if isinstance(key, str):
             expected = rule.inputs[input_names.index(key)]
         else:
