@@ -176,6 +176,9 @@ def snapshot():
     owners = [module for name, module in sys.modules.items() if name.split(".")[0] == "torch"]
     owners += [x for module in owners for x in vars(module).values() if type(x) is not list
                and issubclass(type(x), type)]
+    # torch itself changes how these two print, when it is told a backend's name.
+    enums = torch.autograd.DeviceType, torch.profiler.ProfilerActivity
+    owners = [owner for owner in owners if not any(owner is enum for enum in enums)]
     return {(id(owner), name): (owner, x) for owner in owners for name, x in vars(owner).items()
             if callable(x) or isinstance(x, (property, staticmethod))}
 
@@ -188,7 +191,6 @@ def require_listed(before, table, at_least):
     assert replaced <= listed, [(before[key][0], key[1]) for key in replaced - listed]
 
 npu_sharding.stand_in()
-torch.utils.rename_privateuse1_backend("npu")  # that is torch patching itself
 before = snapshot()
 npu_sharding.stand_in(device=True)
 require_listed(before, patches.for_device(), 10)

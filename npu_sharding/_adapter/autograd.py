@@ -20,7 +20,7 @@ from torch.autograd import forward_ad
 
 from .._errors import SpecError, suggest
 from .._notation.form import Condition, Kernel
-from .._notation.signature import Signature, TensorInfo, call_by_name, parameters_of
+from .._notation.signature import Arguments, Signature, TensorInfo, call_by_name, parameters_of
 from . import internals, ops
 from .internals import any_requires_grad, below_autograd, records_nothing
 
@@ -37,144 +37,197 @@ def make_kernel(
     save_if: Mapping[str, Condition] | None = None,
 ) -> Kernel:
     """Return a kernel for an autograd key. `library.Operator.derivative` has the arguments."""
-    signature, wanted, run_op = ops.signature_of(op), parameters_of(derivative), op._op
-    parameters, tensor_inputs = signature.parameters.values(), signature.tensors
-    positional_defaults = tuple(p.default for p in parameters if not p.keyword_only)
-    keyword_defaults = {p.name: p.default for p in parameters if p.keyword_only}
-    has_one_output = len(outputs) == 1
-    input_names = frozenset(tensor_inputs)
-    mutated_outputs = list(signature.returned_inputs)
+    return _AutogradKernel(op, outputs, derivative, save_if or {}).run
 
-    # The tuple `values` of a call holds all of its arguments, and then its results.
-    value_names = [*signature.parameters, *outputs]
-    kinds = [*(p.kind for p in parameters), *signature.returns]
-    kind_of = dict(zip(value_names, kinds, strict=False))
-    has_lists = "tensors" in kinds
 
-    # The four groups of arguments that the derivative may ask for.
-    wanted_values = [name for name in wanted if name in kind_of]
-    saved = [name for name in wanted_values if kind_of[name].startswith("tensor")]
-    scalars = [name for name in wanted_values if name not in saved]
-    infos = [name for name in tensor_inputs if f"{name}_info" in wanted]
-    differentiable = [name for name in outputs if f"grad_{name}" in wanted]
-    derivative_names = (
-        *saved,
-        *scalars,
-        *(f"{name}_info" for name in infos),
-        *(f"grad_{name}" for name in differentiable),
-    )
+class _Call:
+    """One call, which passes through `Function.apply` as an object that autograd does not look in.
 
-    # The ops that a derivative calls would pass through here again. One of ours skips that, by
-    # running below autograd. A user's may not, since it could use autograd itself.
-    is_built_in = getattr(derivative, "__module__", "").startswith("npu_sharding.")
-    # An output without a gradient is kept out of the graph. But if the derivative reads one, a
-    # second derivative would silently lack the term through it. So that output joins the graph,
-    # where `backward` sees its gradient and raises, and the caller gets it detached.
-    guarded = []
-    if differentiable and (not is_built_in or _reads_constants_only(signature, outputs, wanted)):
-        guarded = [name for name in outputs if name not in differentiable and name in wanted]
-    in_graph = [*(differentiable or outputs), *guarded]
-    in_graph += [outputs[i] for i in mutated_outputs if outputs[i] not in in_graph]
-    graph_positions = [outputs.index(name) for name in in_graph]
-    guarded_positions = [outputs.index(name) for name in guarded]
+    Attributes:
+        args, kwargs: as the dispatcher passed them.
+        arguments: all of them, with their defaults, in the order of the schema.
+        input_lengths: None if each tensor argument is present and is no list.
+        results: set by `forward`: all of the op's results, also those that stay out of the graph.
+        output_lengths: set by `forward` if the op has lists, for the results in the graph.
+    """
 
-    pick_inputs = _picker(tensor_inputs, [*signature.parameters])
-    pick_infos = _picker(infos, [*signature.parameters])
-    pick_saved, pick_scalars = _picker(saved, value_names), _picker(scalars, value_names)
-    pick_in_graph = _picker(in_graph, outputs)
+    __slots__ = ("args", "arguments", "input_lengths", "kwargs", "output_lengths", "results")
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+    arguments: tuple[object, ...]
+    input_lengths: InputLengths | None
+    results: tuple[Any, ...]
+    output_lengths: Lengths
 
-    def forward(ctx: Any, call: list[Any], *inputs: Tensor) -> tuple[Tensor, ...]:
-        """`call` comes as [args, kwargs, values, input lengths]. To pass back what autograd must
-        not see, its first two items become all the results, and the lengths of those returned."""
-        args, kwargs, values, input_lengths = call
+
+class _AutogradKernel:
+    """`run` is the kernel. It applies an `autograd.Function` made of `forward` and `backward`."""
+
+    def __init__(
+        self,
+        op: ops.Op,
+        outputs: Sequence[str],
+        derivative: Kernel,
+        save_if: Mapping[str, Condition],
+    ) -> None:
+        self.signature = signature = ops.signature_of(op)
+        self.run_op, self.derivative, self.save_if = op._op, derivative, save_if
+        parameters = signature.parameters.values()
+        self.positional_defaults = tuple(p.default for p in parameters if not p.keyword_only)
+        self.keyword_defaults = {p.name: p.default for p in parameters if p.keyword_only}
+        self.has_one_output = len(outputs) == 1
+        self.has_lists = "tensors" in (*(p.kind for p in parameters), *signature.returns)
+        self.input_names = frozenset(signature.tensors)
+        self.pick_inputs = _picker(signature.tensors, [*signature.parameters])
+        # The ops that a derivative calls would pass through here again. One of ours skips that, by
+        # running below autograd. A user's may not, since it could use autograd itself.
+        self.is_built_in = getattr(derivative, "__module__", "").startswith("npu_sharding.")
+
+        wanted = parameters_of(derivative)
+        self._sort_derivatives_arguments(outputs, wanted)
+        self._choose_outputs_in_graph(outputs, wanted)
+
+        methods = {"forward": staticmethod(self.forward), "backward": staticmethod(self.backward)}
+        function = type(signature.name.split("::")[1], (torch.autograd.Function,), methods)
+        self.apply = internals.bare_apply.__get__(None, function)
+
+    def _sort_derivatives_arguments(self, outputs: Sequence[str], wanted: Collection[str]) -> None:
+        """The derivative may ask for four kinds: tensors, scalars, `TensorInfo` and gradients."""
+        signature = self.signature
+        #: The names in a call's `arguments + results`.
+        self.value_names = [*signature.parameters, *outputs]
+        kinds = [*(p.kind for p in signature.parameters.values()), *signature.returns]
+        kind_of = dict(zip(self.value_names, kinds, strict=False))
+        wanted_values = [name for name in wanted if name in kind_of]
+
+        self.saved = [name for name in wanted_values if kind_of[name].startswith("tensor")]
+        scalars = [name for name in wanted_values if name not in self.saved]
+        self.infos = [name for name in signature.tensors if f"{name}_info" in wanted]
+        self.differentiable = [name for name in outputs if f"grad_{name}" in wanted]
+        self.derivative_names = (
+            *self.saved,
+            *scalars,
+            *(f"{name}_info" for name in self.infos),
+            *(f"grad_{name}" for name in self.differentiable),
+        )
+        self.pick_saved = _picker(self.saved, self.value_names)
+        self.pick_scalars = _picker(scalars, self.value_names)
+        self.pick_infos = _picker(self.infos, [*signature.parameters])
+
+    def _choose_outputs_in_graph(self, outputs: Sequence[str], wanted: Collection[str]) -> None:
+        """An output without a gradient is kept out of the graph, unless it is *guarded*.
+
+        If the derivative reads such an output, a second derivative would silently lack the term
+        through it. So it joins the graph, where `backward` sees its gradient and raises, and the
+        caller gets it detached.
+        """
+        guarded = []
+        # Otherwise our backward op refuses a second derivative by itself.
+        needs_guard = not self.is_built_in or _reads_constants_only(self.signature, outputs, wanted)
+        if self.differentiable and needs_guard:
+            guarded = [y for y in outputs if y not in self.differentiable and y in wanted]
+        self.mutated_positions = list(self.signature.returned_inputs)
+        in_graph = [*(self.differentiable or outputs), *guarded]
+        in_graph += [outputs[i] for i in self.mutated_positions if outputs[i] not in in_graph]
+        self.graph_positions = [outputs.index(name) for name in in_graph]
+        self.guarded_positions = [outputs.index(name) for name in guarded]
+        self.pick_in_graph = _picker(in_graph, outputs)
+
+    def run(self, /, *args: object, **kwargs: object) -> object:
+        if forward_ad._current_level >= 0:
+            _refuse_tangents(self.signature, (*args, *kwargs.values()))
+        if not (torch.is_grad_enabled() and any_requires_grad(*args, **kwargs)):
+            with below_autograd():
+                return self.run_op(*args, **kwargs)
+        if internals.in_func_transform():
+            raise NotImplementedError(
+                f"{self.signature.name} has no derivative under torch.func. "
+                "Use torch.autograd.grad."
+            )
+
+        call = _Call()
+        call.args, call.kwargs, call.input_lengths = args, kwargs, None
+        call.arguments = args + self.positional_defaults[len(args) :]
+        if self.keyword_defaults:
+            call.arguments += tuple((self.keyword_defaults | kwargs).values())
+        inputs = self.pick_inputs(call.arguments)
+        for value in inputs:
+            if value is None or type(value) is list:
+                inputs, call.input_lengths = _flatten_inputs(self.signature.tensors, inputs)
+                break
+
+        in_graph = self.apply(call, *inputs)
+        if self.has_lists:
+            in_graph = _unflatten(in_graph, call.output_lengths)
+        if self.has_one_output:
+            return in_graph[0]
+        results = list(call.results)
+        for i, position in enumerate(self.graph_positions):
+            if position in self.guarded_positions:
+                results[position] = _map_tensors(Tensor.detach, in_graph[i])
+            else:
+                results[position] = in_graph[i]
+        return tuple(results) or None
+
+    def forward(self, ctx: Any, call: _Call, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """Run the op, and save what the derivative asks for. `inputs` are only for autograd."""
         with below_autograd():
-            result = run_op(*args, **kwargs)
-        call[0] = results = (result,) if has_one_output else result or ()
-        values += results
-        to_save, constants = pick_saved(values), pick_scalars(values)
-        returned = pick_in_graph(results)
-        if save_if:
-            named = dict(zip(value_names, values, strict=True))
-            unneeded = [name for name in save_if if not call_by_name(save_if[name], named)]
-            to_save = tuple(None if name in unneeded else named[name] for name in saved)
-        if infos:
-            constants += tuple([_map_tensors(TensorInfo.of, x) for x in pick_infos(values)])
-        if mutated_outputs:
-            ctx.mark_dirty(*[results[i] for i in mutated_outputs])
-        if has_lists:
-            to_save, saved_lengths = _flatten(to_save)
-            returned, call[1] = _flatten(returned)
-            ctx.lengths = saved_lengths, call[1]
-        ctx.constants = constants, input_lengths
+            result = self.run_op(*call.args, **call.kwargs)
+        call.results = results = (result,) if self.has_one_output else result or ()
+        values = call.arguments + results
+        to_save, constants = self.pick_saved(values), self.pick_scalars(values)
+        in_graph = self.pick_in_graph(results)
+        if self.save_if:
+            to_save = self._needed_tensors(dict(zip(self.value_names, values, strict=True)))
+        if self.infos:
+            constants += tuple([_map_tensors(TensorInfo.of, x) for x in self.pick_infos(values)])
+        if self.mutated_positions:
+            ctx.mark_dirty(*[results[i] for i in self.mutated_positions])
+        if self.has_lists:
+            to_save, ctx.saved_lengths = _flatten(to_save)
+            in_graph, call.output_lengths = _flatten(in_graph)
+            ctx.output_lengths = call.output_lengths
+        ctx.constants = constants, call.input_lengths
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*to_save)
-        return returned
+        return in_graph
 
-    def backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
+    def _needed_tensors(self, values: Arguments) -> tuple[object, ...]:
+        """Return the tensors to save, with None for each whose `save_if` is false."""
+        unneeded = [name for name, saves in self.save_if.items() if not call_by_name(saves, values)]
+        return tuple(None if name in unneeded else values[name] for name in self.saved)
+
+    def backward(self, ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
+        """Call the derivative. The first gradient that this returns is that of the `_Call`."""
         for first_grad in grad_outputs:
             if first_grad is not None:
                 break
         else:
             return (None,) * len(ctx.needs_input_grad)
         # Reading `saved_tensors` raises in a second backward pass, even if there are none.
-        tensors = ctx.saved_tensors if saved else ()
+        tensors = ctx.saved_tensors if self.saved else ()
         constants, input_lengths = ctx.constants
-        if has_lists:
-            tensors = _unflatten(tensors, ctx.lengths[0])
-            grad_outputs = _unflatten(grad_outputs, ctx.lengths[1])
-        if guarded:
-            grads_of_guarded, _ = _flatten(grad_outputs[len(differentiable) :])
+        if self.has_lists:
+            tensors = _unflatten(tensors, ctx.saved_lengths)
+            grad_outputs = _unflatten(grad_outputs, ctx.output_lengths)
+        if self.guarded_positions:
+            grads_of_guarded, _ = _flatten(grad_outputs[len(self.differentiable) :])
             if any(grad is not None for grad in grads_of_guarded):
-                raise _no_second_derivative(signature)
-        arguments = dict(zip(derivative_names, (*tensors, *constants, *grad_outputs)))  # noqa: B905
-        if is_built_in and type(first_grad) is Tensor and records_nothing():
+                raise _no_second_derivative(self.signature)
+
+        # The gradients of guarded and mutated outputs come last, and have no name.
+        values = (*tensors, *constants, *grad_outputs)
+        arguments = dict(zip(self.derivative_names, values))  # noqa: B905
+        if self.is_built_in and type(first_grad) is Tensor and records_nothing():
             with below_autograd():
-                grads = derivative(**arguments)
+                grads = self.derivative(**arguments)
         else:
-            grads = derivative(**arguments)
-        if type(grads) is not dict or not input_names.issuperset(grads):
-            _check_keys(signature, grads)
+            grads = self.derivative(**arguments)
+        if type(grads) is not dict or not self.input_names.issuperset(grads):
+            _check_keys(self.signature, grads)
         if input_lengths is None:
-            return None, *map(grads.get, tensor_inputs)
-        return None, *_flatten_gradients(signature, grads, input_lengths)
-
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    function = type(signature.name.split("::")[1], (torch.autograd.Function,), methods)
-    apply = internals.bare_apply.__get__(None, function)
-
-    def kernel(*args: object, **kwargs: object) -> object:
-        if forward_ad._current_level >= 0:
-            _refuse_tangents(signature, (*args, *kwargs.values()))
-        if not (torch.is_grad_enabled() and any_requires_grad(*args, **kwargs)):
-            with below_autograd():
-                return run_op(*args, **kwargs)
-        if internals.in_func_transform():
-            raise NotImplementedError(
-                f"{signature.name} has no derivative under torch.func. Use torch.autograd.grad."
-            )
-        values = args + positional_defaults[len(args) :]
-        if keyword_defaults:
-            values += tuple((keyword_defaults | kwargs).values())
-        inputs, input_lengths = pick_inputs(values), None
-        for value in inputs:
-            if value is None or type(value) is list:
-                inputs, input_lengths = _flatten_inputs(tensor_inputs, inputs)
-                break
-        call: list[Any] = [args, kwargs, values, input_lengths]
-        returned = apply(call, *inputs)
-        if has_lists:
-            returned = _unflatten(returned, call[1])
-        if has_one_output:
-            return returned[0]
-        results = list(call[0])
-        for i, position in enumerate(graph_positions):
-            if position in guarded_positions:
-                results[position] = _map_tensors(Tensor.detach, returned[i])
-            else:
-                results[position] = returned[i]
-        return tuple(results) or None
-
-    return kernel
+            return None, *map(grads.get, self.signature.tensors)
+        return None, *_flatten_gradients(self.signature, grads, input_lengths)
 
 
 def _reads_constants_only(
