@@ -208,6 +208,12 @@ def for_transfer_to_npu() -> list[Patch]:
             Patch(owner, names, transfer.with_npu_for_cuda, takes_a_device)
             for owner, names in taking_a_device.items()
         ),
+        Patch(
+            "torch.utils._triton",
+            "has_triton_package",
+            _by(lambda: False),
+            "The compiler would take the NPU for a GPU, and ask whether Triton supports it.",
+        ),
         Patch("torch", "Generator", transfer.class_with_npu_for_cuda, takes_a_device),
         Patch(
             "torch.distributed",
