@@ -1,13 +1,16 @@
 """The examples, and those scripts of the manual that need processes of their own."""
 
 import importlib.util
+import re
 import shlex
+import sys
 
 import pytest
+from support.marks import needs_stand_in_device
 from support.placing import torch_before
 
 from devtools.manual import code_blocks
-from devtools.processes import python, torchrun
+from devtools.processes import launcher, python, torchrun
 
 pytestmark = pytest.mark.slow
 INTERPRET = {"TRITON_INTERPRET": "1"}
@@ -19,7 +22,7 @@ def needs(package):
 
 def test_readmes_first_script_runs_as_printed(tmp_path):
     """The other tests fork their ranks. This one starts torchrun as a user does."""
-    _, script, command, shown, *_ = code_blocks("README.md")
+    _, _, script, command, shown, *_ = code_blocks("README.md")
     program, *arguments = shlex.split(command)
     assert program == "torchrun"
     (tmp_path / arguments[-1]).write_text(script)
@@ -27,15 +30,31 @@ def test_readmes_first_script_runs_as_printed(tmp_path):
     assert python("-m", "torch.distributed.run", *arguments, cwd=tmp_path).stdout == shown
 
 
+@needs_stand_in_device
+def test_chips_pages_first_run_and_ci_job_run_as_printed(tmp_path):
+    _, script, command, summary, job, *_ = code_blocks("docs/chips.md")
+    (tmp_path / "train.py").write_text(script)
+    _, same_command, assertion = re.findall(r"- run: (.*)", job)
+    assert same_command == command.strip()
+    words = shlex.split(command.replace("torchrun", f"{sys.executable} -m torch.distributed.run"))
+    assert python("-m", "npu_sharding", *words[1:], cwd=tmp_path).stderr.endswith(summary)
+    python(*shlex.split(assertion)[1:], cwd=tmp_path)
+
+
+@needs_stand_in_device
+@pytest.mark.skipif("torch_npu._C" in sys.modules, reason="the wheel has taken the name `npu`")
 def test_chips_page_fails_as_it_shows():
-    """`stand_in()` adds modules for good, so this needs a process of its own."""
-    (error,) = code_blocks("docs/chips.md", "text")
-    done = python("-c", "".join(code_blocks("docs/chips.md", "python")), check=False)
-    assert error in done.stderr
+    """The device stays for good, so this needs a process of its own."""
+    *_, script, error = (b for b in code_blocks("docs/chips.md") if "npu_rotary_mul" in b)
+    assert error in python("-c", script, check=False).stderr
 
 
-def test_block():
-    assert "Losses and gradients equal" in torchrun(4, "examples/train_block.py").stdout
+@needs_stand_in_device
+def test_block_on_the_stand_in_device():
+    command = sys.executable, *launcher(4), "examples/train_block.py", "--device", "npu"
+    assert (
+        "Losses and gradients equal" in python("-m", "npu_sharding", "run", "--", *command).stdout
+    )
 
 
 @pytest.mark.skipif(torch_before("2.13"), reason="nn.Linear takes no sharded sequence")

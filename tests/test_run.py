@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import torch
+from support.marks import needs_stand_in_device
 
 import npu_sharding
 from devtools.processes import ROOT, launcher, python
@@ -16,7 +17,6 @@ from npu_sharding._tools.cli import main
 
 IS_TOO_OLD = torch.__version__ < "2.12"
 HAS_WHEEL = "torch_npu._C" in sys.modules
-needs_device = pytest.mark.skipif(IS_TOO_OLD, reason="the stand-in device needs torch 2.12")
 without_wheel = pytest.mark.skipif(HAS_WHEEL, reason="the wheel has taken the name `npu`")
 RUN = "-m", "npu_sharding", "run"
 
@@ -49,7 +49,7 @@ dist.destroy_process_group()
 """
 
 
-@needs_device
+@needs_stand_in_device
 def test_report_of_two_ranks_beside_a_wheel_that_cannot_load(tmp_path, temporary):
     wheel = {
         "torch_npu/__init__.py": "raise ImportError('libhccl.so: cannot open shared object file')",
@@ -78,7 +78,7 @@ def test_report_of_two_ranks_beside_a_wheel_that_cannot_load(tmp_path, temporary
     assert "npu_swiglu x4" in done.stderr
 
 
-@needs_device
+@needs_stand_in_device
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("imports", "autoload"),
@@ -91,7 +91,7 @@ def test_any_order_of_imports_gives_the_device(imports, autoload):
     assert done.stdout == "tensor([0.], device='npu:0')\n"
 
 
-@needs_device
+@needs_stand_in_device
 @pytest.mark.parametrize(
     ("script", "exit_code", "blames_ops"),
     [("exit 7", 7, False), ("kill -KILL $$", 137, False), ("true", 1, True)],
@@ -101,7 +101,7 @@ def test_exit_code(script, exit_code, blames_ops, temporary):
     assert (done.returncode, "no NPU op ran" in done.stderr) == (exit_code, blames_ops)
 
 
-@needs_device
+@needs_stand_in_device
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGUSR1"])
 def test_signal_reaches_the_command(name, temporary):
     code = (
@@ -121,7 +121,7 @@ def test_signal_reaches_the_command(name, temporary):
         assert process.wait(30) == 42
 
 
-@needs_device
+@needs_stand_in_device
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -158,7 +158,7 @@ def test_refuses_on_a_torch_that_is_too_old(monkeypatch, capsys):
         npu_sharding.stand_in(device=True)
 
 
-@needs_device
+@needs_stand_in_device
 @pytest.mark.skipif(not HAS_WHEEL, reason="needs the torch_npu wheel")
 def test_device_beside_the_imported_wheel_points_to_run():
     with pytest.raises(RuntimeError, match="Start the program with `npu-sharding run"):
@@ -219,7 +219,7 @@ print(model.module.bias.grad)
 """
 
 
-@needs_device
+@needs_stand_in_device
 @without_wheel
 @pytest.mark.slow
 def test_every_patch_is_listed_and_transfer_to_npu_runs_cuda_code():

@@ -1,4 +1,9 @@
 import pytest
+import torch
+
+needs_stand_in_device = pytest.mark.skipif(
+    torch.__version__ < "2.12", reason="the stand-in device needs torch 2.12"
+)
 
 
 def only_with_full(*values, id=None):
