@@ -1,4 +1,4 @@
-"""Time on the stand-in device, over that of the same code on the CPU.
+"""CPU time on the stand-in device, over that of the same code on the CPU.
 
 The device changes some of the CPU's kernels too, so each side has a process of its own. They take
 short turns, so that a busy moment hits both.
@@ -44,7 +44,14 @@ def fused_llama(device):
 def stock_llama(device):
     import transformers
 
-    config = transformers.LlamaConfig(VOCABULARY, HIDDEN, INNER, LAYERS, HEADS, KEY_HEADS)
+    config = transformers.LlamaConfig(
+        vocab_size=VOCABULARY,
+        hidden_size=HIDDEN,
+        intermediate_size=INNER,
+        num_hidden_layers=LAYERS,
+        num_attention_heads=HEADS,
+        num_key_value_heads=KEY_HEADS,
+    )
     model = transformers.LlamaForCausalLM(config)
     return training_step(model, device, lambda model, tokens: model(tokens).logits)
 
@@ -80,10 +87,10 @@ def serve(device):
     works = {name: make(device) for name, (make, _, _) in CASES.items()}
     for line in sys.stdin:
         work, repeats = works[line.strip()], CASES[line.strip()][1]
-        start = time.perf_counter()
+        start = time.process_time()
         for _ in range(repeats):
             work()
-        print((time.perf_counter() - start) / repeats, flush=True)
+        print((time.process_time() - start) / repeats, flush=True)
 
 
 def started(*command):

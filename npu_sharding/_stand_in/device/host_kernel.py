@@ -99,7 +99,7 @@ class HostKernel:
             all(type(place) is int for place in self.tensors)
             and all(signature.parameters[name].kind == "tensor" for name in signature.tensors)
             and signature.returns == ("tensor",)
-            and not (self.is_random or self.cpu_results or self.device_place is not None)
+            and not (self.is_random or self.cpu_results or type(self.device_place) is int)
             and (not self.written or (self.written == [0] and self.returned == {0: 0}))
         )
 
@@ -128,6 +128,10 @@ class HostKernel:
                     return general(*args, **kwargs)
             if device is None or is_any_autocast_enabled():
                 return general(*args, **kwargs)
+            if "device" in kwargs:  # a cast names its tensor's own
+                if kwargs["device"] != device.device or kwargs.get("pin_memory"):
+                    return general(*args, **kwargs)
+                kwargs["device"] = _CPU
             result = run(*host_args, **kwargs)
             if is_in_place:
                 return args[0]

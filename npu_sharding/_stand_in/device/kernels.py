@@ -26,13 +26,15 @@ KEY = "PrivateUse1"
 _COMPOSITE = "CompositeExplicitAutograd"
 
 #: The wheel has kernels for these, but torch's composite ones must serve here: they return views,
-#: change a shape, or concern the CPU's memory.
+#: change a shape, only allocate, or concern the CPU's memory.
 _LEFT_TO_TORCH = frozenset(
     {
         "_lazy_clone",
         "_pin_memory",
         "as_strided_",
+        "empty_like",
         "is_pinned",
+        "new_empty_strided",
         "resize_as_",
         "squeeze",
         "squeeze.dim",

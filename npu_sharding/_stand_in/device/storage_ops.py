@@ -71,6 +71,21 @@ def take_shape_and_values(tensor: Tensor, host: Tensor) -> None:
     memory.on_host(tensor).copy_(host)
 
 
+def _allocating(name: str) -> Callable[..., Tensor]:
+    """Return the kernel of `empty` or `empty_strided`. It skips our CPU kernel in `pinning.py`."""
+    allocate = torch.library.get_kernel(f"aten::{name}", "CPU").call_boxed
+
+    def kernel(
+        *args: object, device: torch.device, pin_memory: bool | None = None, **kwargs: object
+    ) -> Tensor:
+        if pin_memory:
+            raise RuntimeError("Only dense CPU tensors can be pinned. Drop pin_memory=True.")
+        found = memory.devices.get(device) or memory.device_of(device)
+        return found.adopt(allocate(_CPU_KEYS, *args, **kwargs))
+
+    return kernel
+
+
 def _record_stream(tensor: Tensor, stream: torch.Stream) -> None:
     """No stream runs later than its op's call, so the memory need not be held for one."""
 
@@ -82,6 +97,8 @@ def _zeros(size: Sequence[int], **options: object) -> Tensor:
 
 KERNELS: dict[str, Callable[..., object]] = {
     "_efficientzerotensor": _zeros,
+    "empty.memory_format": _allocating("empty.memory_format"),
+    "empty_strided": _allocating("empty_strided"),
     "record_stream": _record_stream,
     "resize_": _resize,
     "set_": _set_empty,
