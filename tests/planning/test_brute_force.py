@@ -1,12 +1,24 @@
 """The plan that `explain` reports, beside those of a brute force that shares no code with it."""
 
 import random
+from unittest import mock
 
 import pytest
 
 from devtools import brute_force
 from devtools.brute_force import P, R, bytes_now, cost, least_cost, shortest_route
 from devtools.planned import planned
+from npu_sharding._adapter import hooks
+
+
+def valid_plan_of(call):
+    """Return what `planned` does, once the planner's own plan has proved valid."""
+    chosen = []
+    with mock.patch.object(hooks, "plan_checks", [*hooks.plan_checks, chosen.append]):
+        reported = planned(call)
+    (plan,) = chosen
+    assert plan.why_invalid() is None, call
+    return reported
 
 
 def plans_that_move_inputs(seeds, mesh_ndim):
@@ -16,7 +28,7 @@ def plans_that_move_inputs(seeds, mesh_ndim):
     """
     for seed in seeds:
         call = brute_force.random_call(random.Random(seed), mesh_ndim)
-        plan, sent = planned(call)
+        plan, sent = valid_plan_of(call)
         assert sent == bytes_now(call, plan), call
         assert sent >= bytes_now(call, plan, shortest_route), call
         if sent > 0:
@@ -50,7 +62,7 @@ def test_inputs_that_fit_rules_without_a_body_stay(op):
         by_input = zip(plan[0].inputs, plan[1].inputs, strict=True)
         placements = dict(zip(brute_force.OPS[op].inputs, by_input, strict=True))
         call = brute_force.Call(op, (2, 3), {"a": 12, "b": 1, "c": 4}, placements)
-        assert planned(call) == (plan, 0)
+        assert valid_plan_of(call) == (plan, 0)
 
 
 @pytest.mark.parametrize(
