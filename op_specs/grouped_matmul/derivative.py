@@ -42,7 +42,13 @@ def _derivative(
     grad_y = [transposable(tensor) for tensor in grad_y]
     x = [transposable(tensor) for tensor in x]
     weight = [transposable(tensor) for tensor in weight]
-    if len(x) > 1 or split_item not in (2, 3) or not isinstance(group_list, Tensor):
+    has_stacked_rows = len(x) == 1 and split_item in (2, 3)
+    if has_stacked_rows and isinstance(group_list, list) and isinstance(x[0], DTensor):
+        # The specs take every placement, which DTensor's own split, matmul and cat do not.
+        # `.List` always takes the ends of groups of rows, whatever the other two arguments say.
+        group_list = torch.tensor(group_list, device=x[0].device)
+        group_type, group_list_type = 0, 0
+    if not has_stacked_rows or not isinstance(group_list, Tensor):
         return _group_by_group(grad_y, x, weight, bias, group_list)
 
     groups = group_list, group_list_type or 0
@@ -151,5 +157,6 @@ spec(
     "rows: m n, group_list: g -> y: m n",
     split="n",
     linear="rows",
+    plain="group_list",
     samples=lambda: [(torch.randn(5, 4), torch.tensor([1, 3]), 0)],
 )

@@ -124,6 +124,13 @@ def test_weight_that_saw_no_rows_gets_a_zero_gradient(mesh, is_plain):
     assert_values(weight.grad, 0)
 
 
+def test_plain_group_list_beside_dtensors_gives_x_its_gradient(mesh):
+    x, weight = place(mesh, leaf(3, 4)), torch.randn(2, 4, 8)
+    y = grouped(x, place(mesh, weight, S(2)), torch.tensor([1, 3]))
+    y.backward(place(mesh, torch.ones(3, 8)))
+    assert_values(x.grad, weight.sum(2)[[0, 1, 1]])
+
+
 @pytest.mark.parametrize(
     "view",
     [lambda x: x[:, :4], lambda x: x[:, ::2], lambda x: x[:1, :4].expand(3, 4), lambda x: x[:, :1]],
@@ -210,6 +217,17 @@ def test_list_overload_takes_an_averaged_gradient(mesh):
     (y,) = npu.npu_grouped_matmul(args[:1], args[1:], group_list=[5, 10], split_item=2)
     y.backward(place(mesh, seed, Partial("avg")))
     assert_values(args[2].grad, (x[5:].T @ seed[5:]).detach())
+
+
+def test_list_overload_takes_rows_in_nested_uneven_strided_shards(make_mesh):
+    """DTensor's own `split` puts such rows in the wrong order."""
+    mesh = make_mesh(2, 2)
+    x, seed = torch.randn(7, 4), torch.randn(7, 3)
+    weights = [place(mesh, leaf(4, 3)), place(mesh, leaf(4, 3))]
+    rows = place(mesh, x, strided(0), strided(0))
+    (y,) = npu.npu_grouped_matmul([rows], weights, group_list=[2, 7], split_item=2)
+    y.backward(place(mesh, seed))
+    assert_values(weights[1].grad, x[2:].T @ seed[2:])
 
 
 def test_empty_shard_of_a_masked_batch_runs_no_kernel(mesh):
