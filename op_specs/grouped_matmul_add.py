@@ -50,8 +50,10 @@ def _has_group_dim(input: TensorLike) -> bool:
 
 
 def _samples() -> Samples:
-    operands = randn_bf16(7, 4), randn_bf16(7, 6), torch.tensor([2, 2, 7])
-    return [(torch.randn(3, 4, 6), *operands), (torch.randn(12, 6), *operands)]
+    return [
+        (torch.randn(3, 5, 6), randn_bf16(7, 5), randn_bf16(7, 6), torch.tensor([2, 2, 7])),
+        (torch.randn(12, 6), randn_bf16(7, 4), randn_bf16(7, 6), torch.tensor([2, 2, 7])),
+    ]
 
 
 grouped_matmul_add.spec(

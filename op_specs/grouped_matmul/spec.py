@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from npu_sharding import Body, Form, Part
 from npu_sharding.library import declare
 
-from .._common import Samples, leaf, randn_bf16
+from .._common import Samples, leaf
 from . import formula
 from .call import has_one_output, has_unequal_inner_dims, require_valid_call, uncovered_argument
 
@@ -67,18 +67,24 @@ def _add_bias_once_by_list(part: Part, bias: list[Tensor], **local: object) -> l
 
 
 def _samples() -> Samples:
-    groups = {"group_list": torch.tensor([2, 2, 7]), "split_item": 2}
+    """The second group is empty. A size of 5 gives 4 ranks uneven shards and an empty one."""
+    by_ends = {"group_list": torch.tensor([2, 2, 7]), "split_item": 2}
+    by_sizes = {"group_list": torch.tensor([2, 0, 5]), "group_list_type": 1, "split_item": 2}
     bias = torch.randn(3, 6, requires_grad=True)
     return [
-        {"x": [leaf(7, 4)], "weight": [leaf(3, 4, 6)], **groups, "group_type": 0},
-        {"x": [leaf(7, 4)], "weight": [leaf(3, 4, 6)], "bias": [bias], **groups, "group_type": 0},
-        {"x": [leaf(7, 4).t()], "weight": [leaf(7, 6)], **groups, "group_type": 2},
+        {"x": [leaf(7, 5)], "weight": [leaf(3, 5, 6)], **by_ends, "group_type": 0},
+        {"x": [leaf(7, 5)], "weight": [leaf(3, 5, 6)], "bias": [bias], **by_sizes, "group_type": 0},
+        {"x": [leaf(7, 5).t()], "weight": [leaf(7, 6)], **by_ends, "group_type": 2},
     ]
 
 
 def _list_samples() -> Samples:
-    weights = [randn_bf16(4, 6), randn_bf16(4, 6)]
-    return [{"x": [randn_bf16(7, 4)], "weight": weights, "group_list": [2, 7], "split_item": 2}]
+    groups = {"group_list": [2, 7], "split_item": 2}
+    biases = [torch.randn(6, requires_grad=True), torch.randn(6, requires_grad=True)]
+    return [
+        {"x": [leaf(7, 5)], "weight": [leaf(5, 6), leaf(5, 6)], **groups},
+        {"x": [leaf(7, 5)], "weight": [leaf(5, 6), leaf(5, 6)], "bias": biases, **groups},
+    ]
 
 
 grouped_matmul.spec(

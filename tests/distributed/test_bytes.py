@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from support.calls import CALLS, MAIN_CALLS, ids, leaf, npu, routing
+from support.calls import CALLS, MAIN_CALLS, accepted_placements, ids, leaf, npu, routing
 from support.placing import P, R, S, place, strided, whole
 
 import npu_sharding
@@ -93,10 +93,12 @@ def test_planned_bytes_are_the_bytes_sent(make_mesh, shape):
     total = 0
     for name, (function, make) in CALLS.items():
         for _ in range(2 if name in MAIN_CALLS else 1):
-            args = []
-            for t in make():
+            tensors, placements = make(), []
+            for t in tensors:
                 choices = [R, *map(S, range(t.ndim)), *[P] * t.is_floating_point()]
-                args.append(place(mesh, t.detach(), *rng.choices(choices, k=mesh.ndim)))
+                placements.append(rng.choices(choices, k=mesh.ndim))
+            placements = accepted_placements(name, placements)
+            args = [place(mesh, t.detach(), *p) for t, p in zip(tensors, placements, strict=True)]
             with Wire() as wire, debug.traffic() as planned:
                 function(*args)
             is_busiest = not any(mesh.get_coordinate())

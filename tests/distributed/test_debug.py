@@ -77,7 +77,7 @@ def test_clean_run_raises_no_alarm_and_is_unchanged(make_mesh, tmp_path, dtype):
 def test_every_op_passes_the_watch_in_bf16(mesh, tmp_path):
     with debug.check_accuracy(tmp_path) as watch:
         for function, make in MAIN_CALLS.values():
-            first, *rest = (t.bfloat16() if t.is_floating_point() else t for t in make())
+            first, *rest = make(torch.bfloat16)
             first = place(mesh, first, P if first.is_floating_point() else R)
             function(first, *(place(mesh, t, S(0)) for t in rest))
     assert watch.counts.total() == watch.counts["PASS"] >= len(MAIN_CALLS), str(watch)

@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from support.calls import CALLS, MAIN_CALLS
+from support.calls import CALLS, MAIN_CALLS, accepted_placements, transposes_an_input
 from support.device_kernels import device_kernels
 from support.marks import only_with_full
 from support.placing import P, R, S, place, strided, torch_before
@@ -58,15 +58,13 @@ def run(name, mesh, combinations, rng, dtype=torch.float32):
 
         return tree_map_only(DTensor, placed, function(*tensors))
 
-    tensors = [
-        t.detach().to(dtype).requires_grad_(t.requires_grad) if t.is_floating_point() else t
-        for t in make()
-    ]
+    tensors = make(dtype)
     with device_kernels(is_950="dropping" not in name):
         rounds = returns_only_integers(function, tensors)
         for placements in combinations(tensors):
             if rounds:  # terms that add up to 9 or to 8.9999, by their order, give other integers
                 placements = [[R if p.is_partial() else p for p in own] for own in placements]
+            placements = accepted_placements(name, placements)
             args = [place(mesh, t, *p) for t, p in zip(tensors, placements, strict=True)]
             try:
                 assert_matches_whole(with_placed_gradients, *args)
@@ -110,8 +108,8 @@ def distinct_rows(choices, count, rng):
 def run_random_placements(name, mesh, dtype, count):
     """Every other combination may have strided shards, and partials other than sums."""
     rng = random.Random(f"{name}{mesh.shape}{dtype}")
-    # That call transposes a DTensor, which loses the strides of its shards in older versions.
-    takes_exotic = name != "grouped_matmul, inner" or not torch_before("2.13")
+    # Before torch 2.13, transposing a DTensor loses the split factors of its shards.
+    takes_exotic = not (transposes_an_input(name) and torch_before("2.13"))
 
     def combinations(tensors):
         for n in range(count):

@@ -15,7 +15,12 @@ from npu_sharding._adapter.autograd import make_kernel
 
 REFUSAL = r"npu.* has no [\w -]*(derivative|gradient)|derivative for .*npu.* is not implemented"
 #: The derivative of each of these is a call of the same op. Any other's second derivative raises.
-HAS_SECOND_DERIVATIVE = {"dtype_cast", "dtype_cast_backward", "grouped_matmul"}
+HAS_SECOND_DERIVATIVE = {
+    "dtype_cast",
+    "dtype_cast_backward",
+    "grouped_matmul",
+    "grouped_matmul.List",
+}
 
 
 def op_of(name):
@@ -46,7 +51,8 @@ ON_PLAIN_TENSORS = [name for name in ON_DTENSORS if name != "cross_entropy_loss,
 def loss_of(name, mesh=None, power=1):
     """Return the sum of a power of a call's first output, as a function; and the inputs for it."""
     function, make = CALLS[name]
-    args = make()
+    # The finite differences need fp32, also where the chips take 16 bits only.
+    args = [t.float() if t.is_floating_point() else t for t in make()]
     if not any(t.requires_grad for t in args):  # a call that has no derivative at all
         args[0].requires_grad_()
     args = [placed(mesh, t.detach()).requires_grad_(t.requires_grad) if mesh else t for t in args]

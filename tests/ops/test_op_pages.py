@@ -5,10 +5,11 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from support.calls import npu
+from support.calls import CALLS, npu
 from support.placing import S, torch_before
 from support.wheels import WHEEL, declared_operators
 from torch.distributed.tensor import distribute_tensor
+from torch.overrides import TorchFunctionMode
 
 from devtools.fake_mesh import fake_mesh, placed
 from devtools.processes import ROOT
@@ -25,6 +26,26 @@ def test_every_forward_op_is_on_the_page():
     names = {op.name().removeprefix("npu::") for op in registry.entries if op.namespace == "npu"}
     forward = {n for n in names if not re.search(r"^_|_grad|_backward|\.|cast_$", n)}
     assert {name for name in forward if f"`{name}`" not in PAGE} == set()
+
+
+class CallRecorder(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.functions = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.functions.append(function)
+        return function(*args, **(kwargs or {}))
+
+
+def test_the_sweeps_call_every_op():
+    """An inner op of torch_npu, whose name starts with "_", counts with its public one."""
+    with CallRecorder() as recorder:
+        for function, make in CALLS.values():
+            function(*make())
+    called = {op.name() for op in registry.entries if op in recorder.functions}
+    with_a_spec = [op.name() for op in registry.entries if op.namespace == "npu"]
+    assert called == {name.replace("npu::_", "npu::") for name in with_a_spec}
 
 
 def functions_named_by(spec):

@@ -11,17 +11,20 @@ import torch
 import torch.nn.functional as F
 from torch.distributed.tensor import DTensor
 
-from npu_sharding._adapter import registry
+from npu_sharding import TensorInfo
+from npu_sharding._adapter import dtensors, registry
+from npu_sharding._notation.rules import rules_of
 from npu_sharding._tools.prove.samples import samples_of
+from npu_sharding.op_specs._chips import broken_limit
 
-from .placing import R, S, place
+from .placing import R
 
 npu = torch.ops.npu
 
 
 class Call(NamedTuple):
-    function: Callable  # takes the tensors, whole or as DTensors, in any one floating dtype
-    make: Callable  # returns new tensors for it, in fp32
+    function: Callable  # takes the tensors, whole or as DTensors
+    make: Callable  # returns new tensors for it, in fp32 or a given dtype, if the chips take that
 
 
 def leaf(*shape):
@@ -46,61 +49,154 @@ def is_backward_op(name):
     return bool(re.search("_grad|_backward", name))
 
 
+def is_large(tensor):
+    """Such a tensor, attention's causal mask, stays plain, as trainers pass it."""
+    return tensor.numel() > 10**6
+
+
+def is_transposed(tensor):
+    return tensor.ndim > 1 and not tensor.is_contiguous() and tensor.mT.is_contiguous()
+
+
+def swept_tensors(entry, sample):
+    """Return the name, the index in its list and the value of each tensor that a sweep places."""
+    read = (entry.spec.reads or "").split()
+    return [
+        (name, index, tensor)
+        for name, index, tensor in entry.spec.signature.each_tensor(sample)
+        if name not in read and not is_large(tensor)
+    ]
+
+
+def dtypes_to_try(tensors, dtype):
+    """Yield a dtype for each of a sample's tensors, starting with the nearest to `dtype`.
+
+    What the sample has in fp32 beside bf16, such as a bias, stays in fp32 or follows the rest.
+    Where the chips take no fp32 at all, fp16 has the tightest tolerance.
+    """
+    has_bf16 = any(tensor.dtype == torch.bfloat16 for tensor in tensors)
+    for main in (dtype, torch.float16):
+        if has_bf16:
+            yield [main if t.dtype == torch.bfloat16 else t.dtype for t in tensors]
+        yield [main if t.is_floating_point() else t.dtype for t in tensors]
+
+
 def call_of_sample(entry, sample):
     """The function does little but call the op, since torch 2.7 must be able to trace it."""
     op, signature = entry.op, entry.spec.signature
-    read = (entry.spec.reads or "").split()
-    swept, large = [], []
-    for name, index, tensor in signature.each_tensor(sample):
-        if tensor.numel() > 10**6:  # attention's causal mask stays plain, as trainers pass it
-            large.append(name)
-        elif name not in read:
-            swept.append((name, index, tensor))
-    is_16_bit = any(tensor.dtype == torch.bfloat16 for _, _, tensor in swept)
-    slots = [(name, index, is_16_bit and t.dtype == torch.float32) for name, index, t in swept]
+    swept = swept_tensors(entry, sample)
+    large = [name for name, _, tensor in signature.each_tensor(sample) if is_large(tensor)]
+    # Placing a tensor makes it contiguous, so the function takes the base of a transposed view.
+    slots = [(name, index, is_transposed(tensor)) for name, index, tensor in swept]
+    bases = [tensor.mT if is_transposed(tensor) else tensor for _, _, tensor in swept]
     naming_the_dtype = [name for name, value in sample.items() if value is torch.bfloat16]
     output_count = OUTPUTS_WITH_VALUES.get(signature.name)
 
-    def make():
-        tensors = []
-        for _, _, tensor in swept:
-            dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
-            new = tensor.detach().to(torch.get_default_device(), dtype, copy=True)
-            needs_grad = tensor.requires_grad and not is_backward_op(signature.name)
-            tensors.append(new.requires_grad_(needs_grad))
-        return tuple(tensors)
-
-    def function(*tensors):
+    def arguments_with(tensors):
         arguments = {**sample}
         for name in naming_the_dtype:
             arguments[name] = tensors[0].dtype
         for name in large:
             arguments[name] = sample[name].to(tensors[0].device)
-        for n, (name, index, stays_fp32) in enumerate(slots):
-            value = fp32(tensors[n]) if stays_fp32 else tensors[n]
+        for n, (name, index, transposed) in enumerate(slots):
+            value = tensors[n].mT if transposed else tensors[n]
             if index is not None:
                 value = [*arguments[name][:index], value, *arguments[name][index + 1 :]]
             arguments[name] = value
-        result = op(**arguments)
+        return arguments
+
+    def copy_of(tensor, dtype):
+        new = tensor.detach().to(torch.get_default_device(), dtype, copy=True)
+        return new.requires_grad_(tensor.requires_grad and not is_backward_op(signature.name))
+
+    def make(dtype=torch.float32):
+        for dtypes in dtypes_to_try(bases, dtype):
+            tensors = tuple(map(copy_of, bases, dtypes))
+            limit = broken_limit("A2", op.name().removeprefix("npu::"), arguments_with(tensors))
+            if limit is None:
+                return tensors
+        raise AssertionError(f"A2 refuses a sample of {op} in each dtype. It takes {limit}.")
+
+    def function(*tensors):
+        result = op(**arguments_with(tensors))
         return result[:output_count] if output_count else result
 
     return Call(function, make)
 
 
-def calls_of_samples():
-    """Name them "rms_norm", "rms_norm, sample 2" and so on."""
-    calls = {}
+def named_samples():
+    """Name them "rms_norm", "rms_norm, sample 2" and so on. Each comes with its op's entry."""
+    samples = {}
     for op, entry in registry.entries.items():
         name = op.name().removeprefix("npu::")
         # torch_npu's inner ops start with "_", and run as part of its public ones.
-        if op.namespace != "npu" or name.startswith("_") or name in WRITTEN_OUT:
+        if op.namespace != "npu" or name.startswith("_"):
             continue
         if not hasattr(npu, name.removeprefix("npu_")):  # `fast_gelu` and `npu_fast_gelu` differ
             name = name.removeprefix("npu_")
         for number, sample in enumerate(samples_of(entry), 1):
-            call_name = name if number == 1 else f"{name}, sample {number}"
-            calls[call_name] = call_of_sample(entry, sample)
-    return calls
+            sample_name = name if number == 1 else f"{name}, sample {number}"
+            samples[sample_name] = entry, sample
+    return samples
+
+
+def binding_of(entry, sample):
+    spec = entry.spec
+    infos = spec.signature.map_tensors(TensorInfo.of, sample)
+    return spec.bind(spec.form_for(infos), infos)
+
+
+def first_sample_of_each_case():
+    """Return their names. A backward op runs in the backward pass of these, and is left out."""
+    names, seen = [], []
+    for name, (entry, sample) in SAMPLES.items():
+        spec = entry.spec
+        case = entry.op, spec.form_for(spec.signature.map_tensors(TensorInfo.of, sample))
+        if case not in seen and not is_backward_op(name):
+            seen.append(case)
+            names.append(name)
+    return names
+
+
+def transposes_an_input(name):
+    return name in SAMPLES and any(is_transposed(t) for _, _, t in swept_tensors(*SAMPLES[name]))
+
+
+def accepted_placements(name, placements):
+    """Return the placements of a call's tensors, with `Replicate` for each that must be refused.
+
+    A tensor that the op writes to is never redistributed, so it has to fit a rule as it is.
+    """
+    if name not in SAMPLES:
+        return placements
+    entry, sample = SAMPLES[name]
+    accepted = []
+    for (key, index, tensor), given in zip(swept_tensors(entry, sample), placements, strict=True):
+        if entry.spec.signature.parameters[key].mutated:
+            binding = binding_of(entry, sample)
+            slots = [(slot.key, slot.index) for slot in binding.expanded.inputs]
+            in_rules = [rule.inputs[slots.index((key, index))] for rule in rules_of(binding)]
+            given = [p if fits_a_rule(p, tensor.ndim, in_rules) else R for p in given]
+        accepted.append(given)
+    return accepted
+
+
+def fits_a_rule(placement, ndim, in_rules):
+    """A rule for a sum also takes an average, and one for a `Shard` also a strided shard."""
+    info = dtensors.to_placement_info(placement, ndim)
+    if info.reduce_op == "avg":
+        return info._replace(reduce_op="sum") in in_rules
+    return info in in_rules or info._replace(split_factor=1) in in_rules
+
+
+def extra_call(function, make_in_fp32):
+    def make(dtype=torch.float32):
+        return tuple(
+            t.detach().to(dtype).requires_grad_(t.requires_grad) if t.is_floating_point() else t
+            for t in make_in_fp32()
+        )
+
+    return Call(function, make)
 
 
 def attention(layout, heads, **options):
@@ -110,32 +206,6 @@ def attention(layout, heads, **options):
         )
 
     return call
-
-
-def grouped(kind, **options):
-    def call(x, weight, groups, bias=None):
-        x, bias = x.mT if kind == 2 else x, None if bias is None else [bias]
-        bias = [fp32(bias[0])] if bias and x.dtype == torch.bfloat16 else bias
-        return npu.npu_grouped_matmul(
-            [x], [weight], bias=bias, group_list=groups, split_item=2, group_type=kind, **options
-        )
-
-    return call
-
-
-def grouped_add(total, x, weight, groups):
-    """The chips take 16-bit operands only. Whole numbers are exact there.
-
-    `total` gives only the shape and the placements of the tensor that is added to.
-    """
-    x, weight = (
-        npu.npu_dtype_cast(npu.npu_dtype_cast(t, torch.int32), torch.bfloat16) for t in (x, weight)
-    )
-    start = torch.arange(float(total.numel())).view(total.shape)
-    if isinstance(total, DTensor):  # a tensor that is written to is never moved for the op
-        kept = [p if p in (S(1), S(2)) else R for p in total.placements]
-        start = place(total.device_mesh, start, *kept)
-    return npu.npu_grouped_matmul_add_(start, x, weight, groups)
 
 
 def smoothed_cross_entropy(x, target, weight):
@@ -148,8 +218,6 @@ def smoothed_cross_entropy(x, target, weight):
 
 #: Without dropout, a chip leaves this op's last two outputs unwritten: the seed and the offset.
 OUTPUTS_WITH_VALUES = {"npu::npu_fusion_attention_v3": 4}
-#: A chip takes these ops' samples in their own dtypes only, so their calls are all written below.
-WRITTEN_OUT = {"npu_grouped_matmul", "npu_grouped_matmul.List", "npu_grouped_matmul_add_"}
 #: Forms and sizes that the samples lack. Five or nine rows leave 4 ranks uneven and empty shards.
 EXTRA_CALLS = {
     "rms_norm, uneven": (npu.npu_rms_norm, lambda: (leaf(2, 5, 9), leaf(9))),
@@ -204,35 +272,13 @@ EXTRA_CALLS = {
         attention("TND", 8, actual_seq_qlen=[2, 5], actual_seq_kvlen=[3, 7]),
         lambda: (leaf(5, 8, 4), leaf(7, 4, 4), leaf(7, 4, 4)),
     ),
-    "grouped_matmul": (grouped(0), lambda: (leaf(7, 5), leaf(3, 5, 6), torch.tensor([2, 2, 7]))),
-    "grouped_matmul, bias": (
-        grouped(0, group_list_type=1),
-        lambda: (leaf(7, 5), leaf(3, 5, 6), torch.tensor([2, 0, 5]), leaf(3, 6)),
-    ),
-    "grouped_matmul, inner": (
-        grouped(2),
-        lambda: (leaf(7, 5), leaf(7, 6), torch.tensor([2, 2, 7])),
-    ),
-    "grouped_matmul_add_, 3-D": (
-        grouped_add,
-        lambda: (
-            torch.randn(3, 5, 6),
-            torch.randn(7, 5),
-            torch.randn(7, 6),
-            torch.tensor([2, 2, 7]),
-        ),
-    ),
-    "grouped_matmul_add_, 2-D": (
-        grouped_add,
-        lambda: (torch.randn(8, 6), torch.randn(7, 4), torch.randn(7, 6), torch.tensor([2, 7])),
-    ),
     "cross_entropy_loss, smoothed": (
         smoothed_cross_entropy,
         lambda: (leaf(5, 9), torch.tensor([3, -100, 0, 8, -100]), torch.rand(9) + 0.5),
     ),
 }
-CALLS = calls_of_samples() | {name: Call(*call) for name, call in EXTRA_CALLS.items()}
-#: Each op's first sample, and the extra calls. A backward op runs in the backward pass of these.
-MAIN_CALLS = {
-    name: call for name, call in CALLS.items() if not (is_backward_op(name) or ", sample" in name)
-}
+SAMPLES = named_samples()
+CALLS = {name: call_of_sample(entry, sample) for name, (entry, sample) in SAMPLES.items()}
+CALLS |= {name: extra_call(*call) for name, call in EXTRA_CALLS.items()}
+#: The calls that get the most placements, meshes and dtypes.
+MAIN_CALLS = {name: CALLS[name] for name in [*first_sample_of_each_case(), *EXTRA_CALLS]}
