@@ -5,12 +5,13 @@ import random
 
 import pytest
 import torch
+import torch.distributed as dist
 from support.calls import CALLS, MAIN_CALLS, accepted_placements, transposes_an_input
 from support.device_kernels import device_kernels
 from support.marks import only_with_full
 from support.placing import P, R, S, place, strided, torch_before
 from torch.distributed.tensor import DTensor, Partial
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from npu_sharding._tools.watch.diagnosis import gather
 from npu_sharding.testing import assert_matches_whole
@@ -42,9 +43,26 @@ def any_placements(tensor, mesh, rng, exotic):
     return [rng.choice(choices) for _ in range(mesh.ndim)]
 
 
-def returns_only_integers(function, tensors):
-    outputs = tree_leaves(function(*(tensor.clone() for tensor in tensors)))
-    return not any(torch.is_tensor(y) and y.is_floating_point() for y in outputs)
+def place_exactly(mesh, tensor, placements):
+    """Place a tensor so that the terms of a partial sum add up without rounding, in any order.
+
+    Otherwise the two calls that are compared get different inputs: `assert_matches_whole` adds
+    16-bit terms in fp32, and a collective rounds after each. Attention's backward op subtracts
+    nearly equal products, which magnifies that last bit, and a cast makes 9 or 8 of it.
+    """
+    placed = place(mesh, tensor, *placements)
+    summed_mesh_dims = [i for i, p in enumerate(placements) if p in (P, Partial("avg"))]
+    if not summed_mesh_dims:
+        return placed
+    with torch.no_grad():
+        term = placed.to_local()
+        bound = term.float().abs()  # no sum of some of the terms is larger
+        for mesh_dim in summed_mesh_dims:
+            dist.all_reduce(bound, group=mesh.get_group(mesh_dim))
+        # The dtype holds each multiple of `step` up to twice the bound.
+        step = torch.finfo(term.dtype).eps * 2.0 ** bound.frexp().exponent
+        term.copy_((term / step).round() * step)
+    return placed
 
 
 def run(name, mesh, combinations, rng, dtype=torch.float32):
@@ -60,12 +78,9 @@ def run(name, mesh, combinations, rng, dtype=torch.float32):
 
     tensors = make(dtype)
     with device_kernels(is_950="dropping" not in name):
-        rounds = returns_only_integers(function, tensors)
         for placements in combinations(tensors):
-            if rounds:  # terms that add up to 9 or to 8.9999, by their order, give other integers
-                placements = [[R if p.is_partial() else p for p in own] for own in placements]
             placements = accepted_placements(name, placements)
-            args = [place(mesh, t, *p) for t, p in zip(tensors, placements, strict=True)]
+            args = [place_exactly(mesh, t, p) for t, p in zip(tensors, placements, strict=True)]
             try:
                 assert_matches_whole(with_placed_gradients, *args)
             except AssertionError as error:
@@ -139,10 +154,7 @@ def calls_and_settings():
     """Each main call gets one setting, and keeps it when ops are added. --full gives all to all."""
     for name in CALLS:
         usual = random.Random(name).choice(list(OTHER_SETTINGS)) if name in MAIN_CALLS else None
-        for setting, (_, dtype) in OTHER_SETTINGS.items():
-            # Its 16-bit terms nearly cancel, so their sum misses the tolerance of an output.
-            if "attention_grad" in name and dtype != torch.float32:
-                continue
+        for setting in OTHER_SETTINGS:
             yield (name, setting) if setting == usual else only_with_full(name, setting)
 
 
