@@ -56,6 +56,10 @@ def place_exactly(mesh, tensor, placements):
         return placed
     with torch.no_grad():
         term = placed.to_local()
+        # Each replica has drawn terms of its own, which would round to another sum.
+        for mesh_dim, placement in enumerate(placements):
+            if placement == R:
+                dist.broadcast(term, group=mesh.get_group(mesh_dim), group_src=0)
         bound = term.float().abs()  # no sum of some of the terms is larger
         for mesh_dim in summed_mesh_dims:
             dist.all_reduce(bound, group=mesh.get_group(mesh_dim))
