@@ -52,8 +52,8 @@ def add(terms: list[Tensor], constant: float = 0.0) -> Tensor:
 def transposable(tensor: Tensor) -> Tensor:
     """Return the tensor, replicated if DTensor's transpose or split would get it wrong.
 
-    Its transpose may mistake a strided shard for an ordinary one, and its split takes no
-    `Partial("avg")`.
+    Its transpose may mistake a strided shard for an ordinary one. Its split takes no
+    `Partial("avg")`, and may put nested strided shards in the wrong order.
     """
     if not isinstance(tensor, DTensor):
         return tensor
@@ -61,4 +61,14 @@ def transposable(tensor: Tensor) -> Tensor:
     assert isinstance(transposed, DTensor)
     keeps_its_kinds = [*map(type, tensor.placements)] == [*map(type, transposed.placements)]
     has_only_sums = all(getattr(p, "reduce_op", "sum") == "sum" for p in tensor.placements)
-    return tensor if keeps_its_kinds and has_only_sums else _add_op([tensor], 0.0, True)
+    if keeps_its_kinds and has_only_sums and not _has_nested_strided_shards(tensor):
+        return tensor
+    return _add_op([tensor], 0.0, True)
+
+
+def _has_nested_strided_shards(tensor: DTensor) -> bool:
+    sharded_dims = [getattr(placement, "dim", None) for placement in tensor.placements]
+    for placement, dim in zip(tensor.placements, sharded_dims, strict=True):
+        if getattr(placement, "split_factor", 1) > 1 and sharded_dims.count(dim) > 1:
+            return True
+    return False

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from support.calls import leaf, npu
 from support.device_kernels import device_kernels, replaced_kernels
+from support.marks import only_with_full
 from support.placing import P, R, S, assert_values, place, strided, whole
 from torch import Tensor
 from torch.distributed.tensor import Partial
@@ -228,6 +229,21 @@ def test_list_overload_takes_rows_in_nested_uneven_strided_shards(make_mesh):
     (y,) = npu.npu_grouped_matmul([rows], weights, group_list=[2, 7], split_item=2)
     y.backward(place(mesh, seed))
     assert_values(weights[1].grad, x[2:].T @ seed[2:])
+
+
+@pytest.mark.parametrize("rows", [8, *map(only_with_full, (5, 6, 7, 9, 10, 12))])
+@pytest.mark.parametrize("has_two_x", [False, True])
+def test_groups_known_on_the_host_take_rows_in_nested_strided_shards(make_mesh, rows, has_two_x):
+    mesh = make_mesh(2, 2)
+
+    def product(first, second, *weights):
+        if has_two_x:
+            return npu.npu_grouped_matmul([first, second], weights, split_item=2, group_type=0)
+        return npu.npu_grouped_matmul([first], weights, group_list=[2, rows], split_item=0)
+
+    for placements in [(strided(0), strided(0)), (strided(0), S(0)), (S(0), strided(0))]:
+        others = [place(mesh, leaf(*shape)) for shape in ((3, 4), (4, 3), (4, 3))]
+        assert_matches_whole(product, place(mesh, leaf(rows, 4), *placements), *others)
 
 
 def test_empty_shard_of_a_masked_batch_runs_no_kernel(mesh):

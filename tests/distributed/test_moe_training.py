@@ -60,7 +60,9 @@ def assert_equals_dense(function, mesh, ids, **options):
 
 def routings(steps):
     """Late ones leave ranks without rows, give a rank one row, and route nothing at all."""
-    drawn = [torch.randint(-1, EXPERTS, (24, 2)) for _ in range(steps - 3)]
+    # The same on every device: a rank whose first three counts were equal would recompile late.
+    device = torch.get_default_device()
+    drawn = [torch.randint(-1, EXPERTS, (24, 2), device="cpu").to(device) for _ in range(steps - 3)]
     lonely = torch.zeros(24, 2).long()
     lonely[0, 0] = 7
     return [*drawn, torch.randint(2, (24, 2)), lonely, torch.full((24, 2), -1)]

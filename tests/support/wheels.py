@@ -4,9 +4,10 @@ import re
 import sys
 
 import npu_sharding  # noqa: F401 (it imports the wheel)
+from npu_sharding._stand_in.modules import wheel_is_imported
 from npu_sharding.library import Operator
 
-_version = getattr(sys.modules.get("torch_npu"), "__version__", None)
+_version = sys.modules["torch_npu"].__version__ if wheel_is_imported() else None
 #: Such as (2, 13), or None without the wheel.
 WHEEL = _version and tuple(map(int, _version.split(".")[:2]))
 #: It then runs the v3 attention ops while context parallelism is on.
