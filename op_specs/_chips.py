@@ -1,8 +1,11 @@
-"""How a page tells what the chips refuse or leave unwritten. See docs/chips.md.
+"""How a page tells what the chips refuse or leave unwritten. See docs/limits.md.
 
 A page calls `limits`, `strict_kernel` and `optional_feature`, and `stand_in(chip=...)` enforces
 what they record. All of it is read from the vendor's manuals and sources; nothing was measured on
 an NPU.
+
+A limit refuses a call if the vendor's code does, or if the chip would silently compute something
+else than the reference. Any other limit is `manual_only`, and just warns.
 
 Each function that a page passes here gets, by name, the op's arguments that it asks for; with
 `**`, all of them. Give a default to an argument that an older torch_npu lacks.
@@ -11,9 +14,10 @@ Each function that a page passes here gets, by name, the op's arguments that it 
 from __future__ import annotations
 
 import inspect
+import warnings
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -38,14 +42,26 @@ class Limit(NamedTuple):
 
     Attributes:
         text: completes the sentence "It takes ...".
-        is_kept: whether a call keeps the limit. It may rely on the op's earlier limits. The planner
-            passes `TensorInfo` for tensors, and a limit on strides or values must let those pass.
+        is_kept: whether a call keeps the limit. It may rely on the op's earlier limits that
+            refuse. The planner passes `TensorInfo` for tensors, and a limit on strides or values
+            must let those pass.
         chips: the chips that have the limit.
+        manual_only: the vendor's manual forbids such a call, or does not promise it, but no code
+            is known to refuse it. It warns and runs. A spec's shards must keep it all the same.
     """
 
     text: str
     is_kept: Condition
     chips: tuple[str, ...] = CHIPS
+    manual_only: bool = False
+
+
+class ListedLimit(NamedTuple):
+    """A limit as `npu-sharding list` shows it."""
+
+    text: str
+    chips: tuple[str, ...]
+    manual_only: bool
 
 
 class _LimitGroup(NamedTuple):
@@ -66,6 +82,10 @@ _features: defaultdict[str, list[_Feature]] = defaultdict(list)
 _strict_kernels: dict[tuple[str, str], Callable[..., object]] = {}  # and then by the chip
 #: For each op whose CPU and CUDA kernels are strict now, the chip that they stand for.
 strict_chips: dict[str, str] = {}
+#: For each op that some chips lack altogether, the chips that have it.
+_chips_with_op: dict[str, tuple[str, ...]] = {}
+#: The op and the text of each limit of the manual that this process has warned of.
+_warned: set[tuple[str, str]] = set()
 
 
 # What a page declares
@@ -82,6 +102,23 @@ def limits(
         _limit_groups[name].append(_LimitGroup(added, when))
 
 
+def only_on(chips: tuple[str, ...], ops: Sequence[Operator], instead: str) -> None:
+    """Note that the other chips refuse every call of these ops. `npu-sharding check` skips them."""
+    others = tuple(chip for chip in CHIPS if chip not in chips)
+    limits(ops, Limit(f"no call of this op: use {instead}", lambda: False, others))
+    for name in _names(ops):
+        _chips_with_op[name] = chips
+
+
+def refused_on(chips: tuple[str, ...], limit: Limit) -> tuple[Limit, Limit]:
+    """Divide a limit of all chips: the code for these refuses, and the others have the manual's."""
+    others = tuple(chip for chip in CHIPS if chip not in chips)
+    return (
+        limit._replace(chips=chips, manual_only=False),
+        limit._replace(chips=others, manual_only=True),
+    )
+
+
 def float_dtypes(*names: str) -> Limit:
     """Those of the named tensors that a call has must be of a float dtype that the chips have."""
 
@@ -92,19 +129,19 @@ def float_dtypes(*names: str) -> Limit:
 
 
 def not_empty(*names: str) -> Limit:
-    """Those of the named tensors that a call has must have elements."""
+    """Those of the named tensors that a call has must have elements, by the manual."""
 
     def is_kept(**call: Tensor | TensorInfo | None) -> bool:
         return all(t is None or 0 not in t.shape for t in map(call.get, names))
 
-    return Limit("no empty tensor", is_kept)
+    return Limit("no empty tensor", is_kept, manual_only=True)
 
 
-def ndim_between(name: str, least: int, most: int) -> Limit:
+def ndim_between(name: str, least: int, most: int, *, manual_only: bool = False) -> Limit:
     def is_kept(**call: Tensor | TensorInfo) -> bool:
         return least <= call[name].ndim <= most
 
-    return Limit(f"an input of {least} to {most} dims", is_kept)
+    return Limit(f"an input of {least} to {most} dims", is_kept, manual_only=manual_only)
 
 
 def strict_kernel(
@@ -112,7 +149,8 @@ def strict_kernel(
 ) -> Callable[[Callable[..., T]], Callable[..., T]]:
     """Decorate the function that gives a chip's results where they differ from the reference's.
 
-    Its first parameter, `reference`, takes no arguments and runs the reference on the call.
+    Its first parameter, `reference`, runs the reference on the call. Keyword arguments to it
+    replace the call's own.
     """
 
     def record(function: Callable[..., T]) -> Callable[..., T]:
@@ -147,64 +185,96 @@ def optional_feature(
 
 
 def shard_keeps_limits(op: Operator, whole: Call, shard: Call) -> bool:
-    """Whether each chip that takes the whole call also takes this shard of it.
+    """Whether, on each chip that takes the whole call, this shard keeps every limit that it does.
 
     Most limits are upper bounds, which every shard keeps. An op with others calls this in `where=`.
     """
     for chip in CHIPS:
-        if broken_limit(chip, op.name, shard) and not broken_limit(chip, op.name, whole):
-            return False
+        if shard_limits := broken_limits(chip, op.name, shard):
+            whole_limits = broken_limits(chip, op.name, whole)
+            takes_whole = all(limit.manual_only for limit in whole_limits)
+            if takes_whole and any(limit not in whole_limits for limit in shard_limits):
+                return False
     return True
 
 
 # What the stand-in asks. Here `op` is a name in `torch.ops.npu`, and `call` has all its arguments.
 
 
-def limits_of(op: str) -> list[tuple[str, tuple[str, ...]]]:
-    """Return the text of each of an op's limits with the chips that have it, in checking order."""
-    pairs = []
+def limits_of(op: str) -> list[ListedLimit]:
+    """Return an op's limits, in the order in which they were added."""
+    listed = []
     for group in _limit_groups.get(op, ()):
-        pairs += [(limit.text, limit.chips) for limit in group.limits]
+        listed += [ListedLimit(each.text, each.chips, each.manual_only) for each in group.limits]
     for feature in _features.get(op, ()):
         major, minor = feature.cann
-        pairs.append((f"{feature.text} only from CANN {major}.{minor} on", feature.chips))
-    return list(dict.fromkeys(pairs))
+        text = f"{feature.text} only from CANN {major}.{minor} on"
+        listed.append(ListedLimit(text, feature.chips, manual_only=False))
+    return list(dict.fromkeys(listed))
 
 
-def broken_limit(chip: str, op: str, call: Call) -> str | None:
-    """Return the text of the first limit that a call breaks."""
+def broken_limits(chip: str, op: str, call: Call) -> list[Limit]:
+    """Return the first limit that refuses a call; if none does, all of the manual's it breaks."""
+    if refusing := next(_broken(chip, op, call, manual_only=False), None):
+        return [refusing]
+    return list(_broken(chip, op, call, manual_only=True))
+
+
+def _broken(chip: str, op: str, call: Call, manual_only: bool) -> Iterator[Limit]:
     for group in _limit_groups.get(op, ()):
-        on_chip = [limit for limit in group.limits if chip in limit.chips]
-        if not on_chip or (group.when and not _call_by_name(group.when, call)):
+        wanted = [x for x in group.limits if chip in x.chips and x.manual_only == manual_only]
+        if not wanted or (group.when and not _call_by_name(group.when, call)):
             continue
-        for limit in on_chip:
+        for limit in wanted:
             if not _call_by_name(limit.is_kept, call):
-                return limit.text
-    return None
+                yield limit
 
 
-def refusal(chip: str, op: str, call: Call, what: str = "this call") -> str | None:
-    """Return the error's text for a call that breaks a limit."""
-    limit = broken_limit(chip, op, call)
-    if limit is None:
-        return None
-    return f"npu::{op}: Ascend {chip} refuses {what}. It takes {limit}. Got {_tensors_in(call)}."
+def describe_breach(chip: str, op: str, limit: Limit, call: Call, what: str = "this call") -> str:
+    """Return the text of the error or the warning for a call that breaks a limit."""
+    if limit.manual_only:
+        problem = (
+            f"Ascend {chip} may run {what}, but its manual does not promise that. "
+            f"It asks for {limit.text}"
+        )
+    else:
+        problem = f"Ascend {chip} refuses {what}. It takes {limit.text}"
+    return f"npu::{op}: {problem}. Got {_tensors_in(call)}."
 
 
-def run_strictly(chip: str, op: str, reference: Callable[..., object], call: Call) -> object:
-    """Run an op's reference, but raise where the chip would, and give NaN where it writes none."""
-    if problem := refusal(chip, op, call):
-        raise RuntimeError(problem)
+def run_strictly(
+    chip: str, op: str, reference: Callable[..., object], call: Call, manual_raises: bool = False
+) -> object:
+    """Run an op's reference, but raise where the chip would, and give NaN where it writes none.
+
+    A limit that only the manual has warns, once in a process, or else raises with `manual_raises`.
+    """
+    for limit in broken_limits(chip, op, call):
+        if manual_raises or not limit.manual_only:
+            raise RuntimeError(describe_breach(chip, op, limit, call))
+        if (op, limit.text) not in _warned:
+            warnings.warn(describe_breach(chip, op, limit, call), stacklevel=2)
+            _warned.add((op, limit.text))
     kernel = _strict_kernels.get((op, chip))
     if kernel is None:
         return reference(**call)
-    return _call_by_name(kernel, call | {"reference": lambda: reference(**call)})
+    return _call_by_name(kernel, call | {"reference": partial(reference, **call)})
+
+
+def missing_op(chip: str | None, op: str) -> str | None:
+    """Say why this chip can run no call of an op."""
+    chips = _chips_with_op.get(op, CHIPS)
+    if chip is None or chip in chips:
+        return None
+    return f"the op needs Ascend {' or '.join(chips)}."
 
 
 def missing_feature(
     chip: str | None, cann: tuple[int, int] | None, op: str, call: Call
 ) -> str | None:
     """Say why this chip or this version of CANN cannot run a call that others can."""
+    if reason := missing_op(chip, op):
+        return reason
     for feature in _features.get(op, ()):
         if not _call_by_name(feature.is_used, call):
             continue

@@ -92,7 +92,7 @@ def _has_small_top_k(
 
 
 #: Each of these ops tells its top-k by at most one of three arguments.
-TOP_K_LIMIT = Limit("a top-k of at most 512", _has_small_top_k)
+TOP_K_LIMIT = Limit("a top-k of at most 512", _has_small_top_k, manual_only=True)
 
 
 def slot_limit(name: str) -> Limit:
@@ -101,4 +101,4 @@ def slot_limit(name: str) -> Limit:
     def is_kept(**call: TensorLike) -> bool:
         return math.prod(call[name].shape) < 2**24 - 1
 
-    return Limit("fewer than 16777215 pairs of token and expert", is_kept)
+    return Limit("fewer than 16777215 pairs of token and expert", is_kept, manual_only=True)

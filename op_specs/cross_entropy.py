@@ -329,7 +329,9 @@ limits(
     [cross_entropy, cross_entropy_backward],
     float_dtypes("input", "log_prob"),
     not_empty("input", "log_prob"),
-    Limit("at most 200000 rows", lambda target: math.prod(target.shape) <= 200000),
+    Limit(
+        "at most 200000 rows", lambda target: math.prod(target.shape) <= 200000, manual_only=True
+    ),
     Limit("an fp32 weight", lambda weight: weight is None or weight.dtype == torch.float32),
 )
 

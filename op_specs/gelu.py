@@ -178,4 +178,5 @@ limits(
     ndim_between("input", 0, 8),
 )
 limits([gelu, gelu_backward], float_dtypes("input", "grad_output"))
-limits([geglu, geglu_grad], float_dtypes("input"), ndim_between("input", 1, 8))
+limits(geglu, float_dtypes("input"), ndim_between("input", 1, 8))
+limits(geglu_grad, float_dtypes("input"), ndim_between("input", 1, 8, manual_only=True))

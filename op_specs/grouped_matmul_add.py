@@ -87,6 +87,12 @@ grouped_matmul_add.no_derivative()
 
 # The chips
 
+
+def _has_ends(group_list: TensorLike, group_list_type: int | None = 0) -> bool:
+    """A single group's size is its end too."""
+    return not group_list_type or group_list.numel() == 1
+
+
 limits(
     grouped_matmul_add,
     Limit(
@@ -96,7 +102,7 @@ limits(
     Limit("an fp32 input", lambda input: input.dtype == torch.float32),
     Limit(
         "cumulative ends only: it would ignore group_list_type",
-        lambda group_list_type=0: not group_list_type,
+        _has_ends,
         A2_AND_A3,
     ),
 )

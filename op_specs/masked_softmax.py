@@ -7,9 +7,9 @@ it broadcasts. The last dim stays whole, since the softmax adds it up.
 import torch
 from torch import Tensor
 
-from npu_sharding.library import declare
+from npu_sharding.library import Operator, declare
 
-from ._chips import Limit, float_dtypes, limits, not_empty, shard_keeps_limits
+from ._chips import ONLY_950, Limit, float_dtypes, limits, not_empty, shard_keeps_limits
 from ._common import Call, TensorLike, leaf, require_floats, upcast
 
 masked_softmax = declare(
@@ -68,20 +68,26 @@ def _backward(y_grad: Tensor, y: Tensor, mask: Tensor, scale: float) -> Tensor:
 # The chips
 
 
-def _has_aligned_last_dims(x: TensorLike) -> bool:
-    return x.ndim > 1 and all(size % 32 == 0 and size <= 4096 for size in x.shape[-2:])
+def _limit_scores(op: Operator, name: str) -> None:
+    """`name` is the argument that has the scores' shape."""
+
+    def is_aligned(**call: TensorLike) -> bool:
+        scores = call[name]
+        return scores.ndim > 1 and all(n % 32 == 0 and n <= 4096 for n in scores.shape[-2:])
+
+    def mask_fits(mask: TensorLike, **call: TensorLike) -> bool:
+        scores = call[name]
+        return scores.ndim == mask.ndim == 4 and tuple(mask.shape[2:]) == tuple(scores.shape[2:])
+
+    limits(
+        op,
+        float_dtypes(name),
+        Limit("4-D scores, and a 4-D mask with the same last two dims", mask_fits, ONLY_950),
+        Limit("a last dim of at most 8192", lambda **call: call[name].shape[-1] <= 8192, ONLY_950),
+        not_empty(name),
+        Limit("two last dims that are multiples of 32, up to 4096", is_aligned, manual_only=True),
+    )
 
 
-_ALIGNED = "two last dims that are multiples of 32, up to 4096"
-limits(
-    masked_softmax,
-    float_dtypes("x"),
-    not_empty("x"),
-    Limit(_ALIGNED, _has_aligned_last_dims),
-)
-limits(
-    masked_softmax_backward,
-    float_dtypes("y"),
-    not_empty("y"),
-    Limit(_ALIGNED, lambda y: _has_aligned_last_dims(y)),
-)
+_limit_scores(masked_softmax, "x")
+_limit_scores(masked_softmax_backward, "y")

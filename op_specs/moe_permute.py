@@ -12,7 +12,7 @@ from torch import Tensor
 from npu_sharding import TensorInfo
 from npu_sharding.library import declare
 
-from ._chips import FLOAT_DTYPES, Limit, float_dtypes, limits, not_empty
+from ._chips import A2_AND_A3, FLOAT_DTYPES, Limit, float_dtypes, limits, refused_on
 from ._common import Gradients, TensorLike, invert_permutation, leaf, randn_bf16
 from ._routing import TOP_K_LIMIT, add_rows, require_valid_routing, sample_routing, slot_limit
 
@@ -162,18 +162,33 @@ def _has_small_expert_ids(indices: TensorLike) -> bool:
     return bool(((ids >= 0) & (ids < 2**24 - 1)).all())
 
 
+def _is_empty_only_without_tokens(tokens: TensorLike, indices: TensorLike) -> bool:
+    return 0 not in (*tokens.shape[1:], *indices.shape[1:])
+
+
+def _grad_is_empty_only_without_slots(
+    grad_permuted_tokens: TensorLike, sorted_indices: TensorLike
+) -> bool:
+    return grad_permuted_tokens.numel() > 0 or sorted_indices.numel() == 0
+
+
+_NOT_EMPTY = "no empty tensor, unless there are no tokens"
 limits(
     permute,
     Limit("fp16, bf16, fp32 or int8", lambda tokens: tokens.dtype in (*FLOAT_DTYPES, torch.int8)),
-    not_empty("tokens", "indices"),
-    TOP_K_LIMIT,
-    slot_limit("indices"),
-    Limit("expert ids from 0 to 16777214", _has_small_expert_ids),
+    *refused_on(A2_AND_A3, TOP_K_LIMIT),
+    *refused_on(A2_AND_A3, slot_limit("indices")),
+    Limit(_NOT_EMPTY, _is_empty_only_without_tokens, manual_only=True),
+    Limit(
+        "expert ids from 0 to 16777214, since others may sort wrongly",
+        _has_small_expert_ids,
+        manual_only=True,
+    ),
 )
 limits(
     [permute_grad, permute_grad_v2],
     float_dtypes("grad_permuted_tokens"),
-    not_empty("grad_permuted_tokens", "sorted_indices"),
+    Limit(_NOT_EMPTY, _grad_is_empty_only_without_slots, manual_only=True),
     TOP_K_LIMIT,
     slot_limit("sorted_indices"),
 )

@@ -26,6 +26,7 @@ from ._chips import (
     limits,
     not_empty,
     optional_feature,
+    refused_on,
     strict_chips,
     strict_kernel,
 )
@@ -399,25 +400,33 @@ def _is_permutation(sorted_indices: TensorLike) -> bool:
     return bool((rows == torch.arange(len(rows), device=rows.device)).all())
 
 
+def _has_no_negative_index(sorted_indices: TensorLike) -> bool:
+    return not isinstance(sorted_indices, Tensor) or bool((sorted_indices >= 0).all())
+
+
+_EACH_ONCE = "sorted_indices that hold each number below their length once"
 limits(
     [unpermute, inner_unpermute],
     float_dtypes("permuted_tokens", "probs"),
+    Limit("no negative index: it would read outside the rows", _has_no_negative_index),
     not_empty("permuted_tokens", "sorted_indices", "probs"),
+    TOP_K_LIMIT,
+    slot_limit("sorted_indices"),
+    Limit(_EACH_ONCE, _is_permutation, manual_only=True),
 )
 limits(
     [unpermute_grad, unpermute_grad_v2],
     float_dtypes("grad_unpermuted_tokens", "probs"),
-    not_empty("grad_unpermuted_tokens", "sorted_indices", "probs"),
-)
-limits(
-    [unpermute, inner_unpermute, unpermute_grad, unpermute_grad_v2],
-    TOP_K_LIMIT,
+    *refused_on(A2_AND_A3, not_empty("grad_unpermuted_tokens", "sorted_indices", "probs")),
+    *refused_on(A2_AND_A3, TOP_K_LIMIT),
     slot_limit("sorted_indices"),
-    Limit("sorted_indices that hold each number below their length once", _is_permutation),
+    Limit(f"{_EACH_ONCE}: it would give a wrong gradient for others", _is_permutation),
 )
 limits(
     unpermute_grad,
-    Limit("no empty tensor", lambda permuted_tokens: permuted_tokens.shape[0] > 0),
+    Limit(
+        "at least one row", lambda permuted_tokens: permuted_tokens.shape[0] > 0, manual_only=True
+    ),
     float_dtypes("permuted_tokens"),
     Limit(
         "no dropped slots: a row for each index",
@@ -427,7 +436,11 @@ limits(
 )
 limits(
     unpermute_grad_v2,
-    Limit("no empty tensor", lambda permuted_tokens_size_0: permuted_tokens_size_0 > 0),
+    Limit(
+        "at least one row",
+        lambda permuted_tokens_size_0: permuted_tokens_size_0 > 0,
+        manual_only=True,
+    ),
     Limit(
         "fp16, bf16 or fp32", lambda permuted_tokens_dtype: permuted_tokens_dtype in FLOAT_DTYPES
     ),

@@ -14,7 +14,7 @@ from torch import Tensor
 from npu_sharding import Body, Form, Part
 from npu_sharding.library import add, declare
 
-from ._chips import Limit, float_dtypes, limits, ndim_between, not_empty
+from ._chips import A2_AND_A3, ONLY_950, Limit, float_dtypes, limits, ndim_between, not_empty
 from ._common import Gradients, Samples, TensorLike, leaf, require_floats, round_like, upcast
 
 rms_norm = declare(
@@ -231,25 +231,31 @@ def _add_norm_derivative(
 
 # The chips
 
+
+def _has_same_or_fp32_gamma(input: TensorLike, gamma: TensorLike) -> bool:
+    return gamma.dtype in (input.dtype, torch.float32)
+
+
 limits(
     [rms_norm, rms_norm_backward],
     float_dtypes("input"),
-    ndim_between("input", 2, 8),
-    Limit(
-        "a gamma in the input's dtype, or in fp32",
-        lambda input, gamma: gamma.dtype in (input.dtype, torch.float32),
-    ),
+    ndim_between("input", 1, 8),
+    Limit("an input of 2 dims or more", lambda input: input.ndim >= 2, manual_only=True),
+    Limit("a gamma in the input's dtype, or in fp32", _has_same_or_fp32_gamma),
 )
 limits(
     rms_norm_backward,
     Limit("an fp32 rstd", lambda rstd: rstd.dtype == torch.float32),
-    Limit("a gamma of at most 7 dims", lambda gamma: gamma.ndim <= 7),
+    Limit("a gamma of at most 7 dims", lambda gamma: gamma.ndim <= 7, manual_only=True),
 )
 limits(
     gemma_rms_norm,
     float_dtypes("input"),
     ndim_between("input", 1, 8),
-    Limit("a gamma in the input's dtype", lambda input, gamma: gamma.dtype == input.dtype),
+    Limit(
+        "a gamma in the input's dtype", lambda input, gamma: gamma.dtype == input.dtype, A2_AND_A3
+    ),
+    Limit("a gamma in the input's dtype, or in fp32", _has_same_or_fp32_gamma, ONLY_950),
 )
 limits(
     add_rms_norm,

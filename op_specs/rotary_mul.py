@@ -230,9 +230,14 @@ _TABLES: dict[str, dict[str, tuple[str, ...]]] = {
         "BNSD": ("11SD", "B1SD", "BNSD"),
         "BSND": ("1S1D", "BS1D", "BSND"),
         "SBND": ("S11D", "SB1D", "SBND"),
-        "TND": ("T1D", "TND"),
+        "TND": ("T1D", "TND", "1ND", "11D"),
     },
-    "interleave": {"BNSD": ("11SD",), "BSND": ("1S1D",), "SBND": ("S11D",), "TND": ("T1D",)},
+    "interleave": {
+        "BNSD": ("11SD",),
+        "BSND": ("1S1D",),
+        "SBND": ("S11D",),
+        "TND": ("T1D", "1ND", "11D"),
+    },
 }
 
 
@@ -269,28 +274,51 @@ def _readings(
     return found
 
 
-def _table_limit(mode: str) -> Limit:
+def _has_one_position(input: TensorLike, r1: TensorLike) -> bool:
+    return r1.ndim == input.ndim and all(size == 1 for size in r1.shape[:-1])
+
+
+def _table_limit(mode: str, also_one_position: bool = False) -> Limit:
     def is_kept(input: TensorLike, r1: TensorLike, r2: TensorLike, rotary_mode: str) -> bool:
-        return rotary_mode != mode or bool(_readings(input, r1, r2, mode))
+        if rotary_mode != mode or _readings(input, r1, r2, mode):
+            return True
+        return also_one_position and _has_one_position(input, r1)
 
     listed = [f"{'/'.join(tables)} for {layout}" for layout, tables in _TABLES[mode].items()]
+    if also_one_position:
+        listed.append("111D")
     return Limit(f"these tables in mode '{mode}': {', '.join(listed)}", is_kept, A2_AND_A3)
 
 
 limits(
     [rotary_mul, rotary_mul_backward],
-    float_dtypes("input", "r1", "r2"),
+    float_dtypes("input"),  # the tables are cast to its dtype
     ndim_between("input", 3, 4),
     not_empty("input"),
     Limit("a last dim of at most 1024", lambda input: input.shape[-1] <= 1024, ONLY_950),
     Limit(
         "the modes 'half' and 'interleave'", lambda rotary_mode: rotary_mode in _TABLES, A2_AND_A3
     ),
-    Limit("a last dim below 896", lambda input: input.shape[-1] < 896, A2_AND_A3),
-    _table_limit("half"),
+    Limit(
+        "a last dim of at most 896 in mode 'half'",
+        lambda input, rotary_mode: rotary_mode != "half" or input.shape[-1] <= 896,
+        A2_AND_A3,
+    ),
+    Limit("a last dim below 896", lambda input: input.shape[-1] < 896, A2_AND_A3, manual_only=True),
     _table_limit("interleave"),
 )
-limits(rotary_mul, Limit("no 'rotate' matrix", lambda rotate=None: rotate is None, ONLY_950))
+limits(
+    rotary_mul,
+    _table_limit("half", also_one_position=True),
+    Limit(
+        "111D tables only if B, N or S is 1",
+        lambda input, r1, r2, rotary_mode: bool(_readings(input, r1, r2, rotary_mode)),
+        A2_AND_A3,
+        manual_only=True,
+    ),
+    Limit("no 'rotate' matrix: it would ignore it", lambda rotate=None: rotate is None, ONLY_950),
+)
+limits(rotary_mul_backward, _table_limit("half"))
 
 
 def _shares_one_table(call: _Reading) -> bool:
@@ -325,43 +353,72 @@ def _batch_is_below_sequence(call: _Reading) -> bool:
     return True
 
 
-_SizeLimits = dict[str, Callable[[_Reading], bool]]
-_ROW_LIMITS: _SizeLimits = {
-    "B * N below 1000": lambda call: call.mode != "interleave" or call.rows < 1000,
-    "B and N below 1000": lambda call: call.mode != "half" or max(call.batch, call.heads) < 1000,
-}
-_BACKWARD_LIMITS: _SizeLimits = {
-    "B * N up to 1024 for the tables' gradients": _has_few_rows_for_table_gradients,
-    "B1SD tables in the backward op only if B < S": _batch_is_below_sequence,
-}
-_SEQUENCE_LIMITS: _SizeLimits = {
-    "11SD tables only if B * N <= 8 * S": _aligned_sequence_is_long_enough,
-    "11SD tables, at this D, only if 2 * B * N <= ceil(S / 48)": _unaligned_sequence_is_long_enough,
-}
+def _has_few_interleaved_rows(call: _Reading) -> bool:
+    return call.mode != "interleave" or call.rows < 1000
 
 
-def _limit_sizes(op: Operator, size_limits: _SizeLimits) -> None:
+_SizeLimit = Callable[[_Reading], bool]
+
+
+def _for_batches_of_heads(is_kept: _SizeLimit) -> _SizeLimit:
+    """The code takes a table for 11SD only if both B and N are above 1."""
+    return lambda call: min(call.batch, call.heads) == 1 or is_kept(call)
+
+
+def _limit_sizes(op: Operator, size_limits: dict[str, _SizeLimit], manual_only: bool) -> None:
     """A call passes if any reading keeps all of these. If none does, the first one is reported."""
 
     def no_reading_passes(
         input: TensorLike, r1: TensorLike, r2: TensorLike, rotary_mode: str
     ) -> bool:
-        for reading in _readings(input, r1, r2, rotary_mode):
+        readings = _readings(input, r1, r2, rotary_mode)
+        for reading in readings:
             if all(is_kept(reading) for is_kept in size_limits.values()):
                 return False
-        return True
+        return bool(readings)
 
     def first_reading_keeps(
         text: str, input: TensorLike, r1: TensorLike, r2: TensorLike, rotary_mode: str
     ) -> bool:
         return size_limits[text](_readings(input, r1, r2, rotary_mode)[0])
 
-    added = [Limit(text, partial(first_reading_keeps, text), A2_AND_A3) for text in size_limits]
+    added = [
+        Limit(text, partial(first_reading_keeps, text), A2_AND_A3, manual_only)
+        for text in size_limits
+    ]
     limits(op, *added, when=no_reading_passes)
 
 
-_limit_sizes(rotary_mul, _ROW_LIMITS | _SEQUENCE_LIMITS)
-_limit_sizes(rotary_mul_backward, _ROW_LIMITS | _BACKWARD_LIMITS | _SEQUENCE_LIMITS)
+_SEQUENCE_LIMITS: dict[str, _SizeLimit] = {
+    "11SD tables only if B * N <= 8 * S": _aligned_sequence_is_long_enough,
+    "11SD tables, at this D, only if 2 * B * N <= ceil(S / 48)": _unaligned_sequence_is_long_enough,
+}
+_INTERLEAVE_LIMIT = {"B * N below 1000 in mode 'interleave'": _has_few_interleaved_rows}
+_HALF_LIMIT: dict[str, _SizeLimit] = {
+    "B and N below 1000": lambda call: call.mode != "half" or max(call.batch, call.heads) < 1000
+}
+
+_limit_sizes(
+    rotary_mul,
+    {
+        f"{text}, or if B or N is 1": _for_batches_of_heads(is_kept)
+        for text, is_kept in _SEQUENCE_LIMITS.items()
+    },
+    manual_only=False,
+)
+_limit_sizes(rotary_mul, _INTERLEAVE_LIMIT | _HALF_LIMIT | _SEQUENCE_LIMITS, manual_only=True)
+_limit_sizes(
+    rotary_mul_backward,
+    _INTERLEAVE_LIMIT | {"B1SD tables in the backward op only if B < S": _batch_is_below_sequence},
+    manual_only=False,
+)
+_limit_sizes(
+    rotary_mul_backward,
+    _HALF_LIMIT
+    | {"B * N up to 1024 for the tables' gradients": _has_few_rows_for_table_gradients}
+    | _SEQUENCE_LIMITS,
+    manual_only=True,
+)
 
 
 @strict_kernel(rotary_mul_backward)

@@ -27,12 +27,12 @@ def _require_floats(input: TensorLike, grad_output: TensorLike | None = None) ->
 
 
 def _on_contiguous_input(input: Tensor, dim: int) -> Tensor:
-    """Make the shard contiguous, as the chips want it: it can be a view of a padded buffer."""
+    """Make the shard contiguous, as the manual asks: it can be a view of a padded buffer."""
     return swiglu(input.contiguous(), dim)
 
 
 def _on_aligned_rows(grad_output: Tensor, input: Tensor, dim: int) -> Tensor:
-    """Pad the shard's rows to a multiple of 64 bytes, as the chips want them."""
+    """Pad the shard's rows to a multiple of 64 bytes, as the manual asks."""
     width = input.shape[-1]
     padding = -width % (64 // input.element_size())
     if padding == 0:
@@ -80,11 +80,12 @@ def _backward(grad_output: Tensor, input: Tensor, dim: int) -> Tensor:
 limits(
     [swiglu, swiglu_backward],
     float_dtypes("input", "grad_output"),
-    ndim_between("input", 1, 8),
+    ndim_between("input", 1, 8, manual_only=True),
     not_empty("input"),
     Limit(
         "a contiguous input",
         lambda input: not isinstance(input, Tensor) or input.is_contiguous(),
+        manual_only=True,
     ),
 )
 limits(
@@ -92,5 +93,6 @@ limits(
     Limit(
         "rows of a multiple of 64 bytes",
         lambda input: not isinstance(input, Tensor) or input.shape[-1] * input.itemsize % 64 == 0,
+        manual_only=True,
     ),
 )

@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 
 import torch
@@ -18,9 +18,11 @@ from .._errors import ShardingError
 from .._notation.signature import Arguments
 from .._planning.plan import Plan
 from ..op_specs._chips import (
-    broken_limit,
+    Limit,
+    broken_limits,
+    describe_breach,
     missing_feature,
-    refusal,
+    missing_op,
     run_strictly,
     strict_chips,
 )
@@ -36,13 +38,21 @@ _library = torch.library.Library("npu", "IMPL")
 
 def reason_to_skip(chip: str | None, device: str, op: ops.Op, call: Arguments) -> str | None:
     """Say why a sample cannot run on this chip, or on the NPU and the CANN that are here."""
-    cann = None
-    if device.startswith("npu"):
-        npu = sys.modules["torch_npu"].npu
-        if re.search("950|910_95", npu.get_device_name()):
-            chip = "950"
-        cann = _cann_version(npu)
-    return missing_feature(chip, cann, _short_name(op.name()), call)
+    cann = _cann_version(sys.modules["torch_npu"].npu) if device.startswith("npu") else None
+    return missing_feature(_chip_at_hand(chip, device), cann, _short_name(op.name()), call)
+
+
+def reason_to_skip_op(chip: str | None, device: str, op: ops.Op) -> str | None:
+    """Say why no call of an op can run on this chip, or on the NPU that is here."""
+    return missing_op(_chip_at_hand(chip, device), _short_name(op.name()))
+
+
+def _chip_at_hand(chip: str | None, device: str) -> str | None:
+    """An NPU's model counts only if it is a 950, since A2 and A3 have every op and feature."""
+    if not device.startswith("npu"):
+        return chip
+    model = sys.modules["torch_npu"].npu.get_device_name()
+    return "950" if re.search("950|910_95", model) else chip
 
 
 def _cann_version(npu: ModuleType) -> tuple[int, int] | None:
@@ -70,17 +80,28 @@ def built_in_ops() -> dict[str, ops.Op]:
 
 @dataclass(frozen=True)
 class _StrictWrapper:
-    """The wrapper that makes one op as strict as a chip."""
+    """The wrapper that makes one op as strict as a chip.
+
+    With `manual_raises`, a limit that only the manual has raises too, in place of its warning.
+    """
 
     chip: str
     op: str
+    manual_raises: bool = False
 
     def __call__(self, reference: Callable[..., object], call: Arguments) -> object:
-        return run_strictly(self.chip, self.op, reference, call)
+        return run_strictly(self.chip, self.op, reference, call, self.manual_raises)
+
+    def raising_limit(self, call: Arguments) -> Limit | None:
+        """Return the limit for which this call would raise."""
+        for limit in broken_limits(self.chip, self.op, call):
+            if self.manual_raises or not limit.manual_only:
+                return limit
+        return None
 
 
 def strict_wrappers(chip: str) -> dict[str, Wrapper]:
-    """Return, for `wrapped_kernels`, what makes each built-in op as strict as this chip."""
+    """Return the wrappers that make each built-in op as strict as this chip."""
     return {name: _StrictWrapper(chip, name) for name in built_in_ops()}
 
 
@@ -88,18 +109,18 @@ def _require_shards_within_limits(plan: Plan) -> None:
     """Raise on every rank, before it sends, what a strict kernel would raise on any of them.
 
     A limit that only the whole call breaks, such as a number of rows, does not count, since no
-    kernel sees the whole call.
+    kernel sees the whole call. A warning is left to the kernel of each rank that it concerns.
     """
     strict = _wrappers.get(_short_name(plan.call.signature.name))
     if not isinstance(strict, _StrictWrapper):
         return
     # A body makes calls of its own, which keep every limit that the whole call keeps.
-    if plan.runs_body and not broken_limit(strict.chip, strict.op, plan.call.arguments):
+    if plan.runs_body and not strict.raising_limit(plan.call.arguments):
         return
     what = "a rank's shard of this call" if plan.splits else "this call"
     for shard in plan.shard_calls():
-        if problem := refusal(strict.chip, strict.op, shard, what):
-            raise ShardingError(problem)
+        if limit := strict.raising_limit(shard):
+            raise ShardingError(describe_breach(strict.chip, strict.op, limit, shard, what))
 
 
 hooks.plan_checks.append(_require_shards_within_limits)
@@ -107,10 +128,18 @@ hooks.plan_checks.append(_require_shards_within_limits)
 
 @contextmanager
 def wrapped_kernels(wrappers: Mapping[str, Wrapper]) -> Iterator[None]:
-    """For a while, run the named ops of `torch.ops.npu` through these, on CPU and CUDA tensors."""
+    """For a while, run the named ops of `torch.ops.npu` through these, on CPU and CUDA tensors.
+
+    This is how specs are proven, and their shards must keep the manual's limits too. So here those
+    of `strict_wrappers` raise for every limit, where under `set_wrappers` some only warn.
+    """
     before = dict(_wrappers)
+    added = dict(wrappers)
+    for name, wrapper in wrappers.items():
+        if isinstance(wrapper, _StrictWrapper):
+            added[name] = replace(wrapper, manual_raises=True)
     try:
-        set_wrappers(before | dict(wrappers))
+        set_wrappers(before | added)
         yield
     finally:
         set_wrappers(before)

@@ -8,5 +8,5 @@ Its page is this folder. Read it in this order:
     formula.py  the reference and the fake kernels
     shards.py   what a rank runs when the queries are sharded
     pieces.py   how it divides its queries among calls that the chips take
-    chips.py    the chips' limits, and what they leave unwritten
+    chips.py    the chips' limits, and where their results are not the reference's
 """

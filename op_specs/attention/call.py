@@ -18,6 +18,8 @@ LAYOUTS = "BSH", "SBH", "BSND", "BNSD", "TND"
 #: The default of `pre_tockens` and `next_tockens`, and the largest value that the device takes.
 NO_LIMIT = 2**31 - 1
 ALIBI_ROWS = 1024
+#: This `inner_precise` makes the device give zeros for a row whose keys are all masked.
+ZERO_MASKED_ROWS = 2
 #: For the packed queries and keys, the argument that has their documents' ends.
 _ENDS = {"query": "actual_seq_qlen", "key": "actual_seq_kvlen"}
 #: The causal modes take a mask of one of these shapes, a template, whatever the call's lengths.
@@ -168,6 +170,27 @@ def longest_sequence(call: Call) -> tuple[int, int] | None:
     return max(queries for queries, _ in lengths), max(keys for _, keys in lengths)
 
 
+def packed_mask_shape(call: Call) -> tuple[int, int] | None:
+    """As `longest_sequence`, but the keys of a document without queries count too."""
+    if not can_read_ends(call):
+        return None
+    queries, keys = (max(map(len, _ranges(call, name)), default=0) for name in _ENDS.values())
+    return queries, keys
+
+
+def zeroes_masked_rows(call: Call) -> bool:
+    """Whether a chip gives zeros for a row whose keys are all masked, and not the values' mean.
+
+    It does if it is told to, or if the window of a dense call shows that there are such rows.
+    """
+    if call["inner_precise"] == ZERO_MASKED_ROWS:
+        return True
+    if is_packed(call["input_layout"]):
+        return False
+    ((queries, keys),) = sequence_lengths(call)
+    return Window.of(call, queries, keys).rows_with_keys(queries, keys) != (0, queries)
+
+
 def score_count(call: Call) -> int:
     sizes = Sizes.of(call)
     for_each_head = sum(queries * keys for queries, keys in sequence_lengths(call))
@@ -281,8 +304,26 @@ def _require_mask(call: Call, sizes: Sizes) -> None:
         if tuple(mask.shape) not in _TEMPLATE_SHAPES:
             raise ValueError(f"{problem} sparse_mode {mode} takes the [2048, 2048] causal one.")
     elif sizes.layout == "TND":
-        queries, keys = longest_sequence(call) or (0, 0)
-        if mask.ndim != 2 or mask.shape[0] < queries or mask.shape[1] < keys:
-            raise ValueError(f"{problem} Pass one of {[queries, keys]}, for the longest sequences.")
+        _require_packed_mask(call, mask)
     elif tuple(mask.shape[-2:]) != (sizes.queries, sizes.keys):
         raise ValueError(f"{problem} End it in [{sizes.queries}, {sizes.keys}].")
+
+
+def _require_packed_mask(call: Call, mask: TensorLike) -> None:
+    """Each document takes the mask's top left corner."""
+    shape = tuple(mask.shape)
+    queries, keys = longest_sequence(call) or (0, 0)
+    if shape[:-2] not in ((), (1, 1)) or len(shape) < 2 or shape[-2] < queries or shape[-1] < keys:
+        raise ValueError(
+            f"'atten_mask' is {list(shape)}. "
+            f"Pass one of {[queries, keys]}, for the longest sequences."
+        )
+    longest = packed_mask_shape(call)
+    if longest is None or shape == longest:
+        return
+    if shape == tuple(_ends(call, name)[-1] for name in _ENDS.values()):
+        raise ValueError(
+            f"'atten_mask' is {list(shape)}, over all documents. A chip would give each its own "
+            f"block on the diagonal, which no manual promises. Pass one of {list(longest)}, for "
+            "the longest sequences."
+        )

@@ -1,11 +1,13 @@
-"""What the chips take of an attention call, and what they leave unwritten.
+"""What the chips take of an attention call, and where their results are not the reference's.
 
 B is the batch, N the query heads, and Sq and Skv are the lengths of the queries and the keys.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,11 +19,12 @@ from .._chips import (
     float_dtypes,
     limits,
     not_empty,
+    only_on,
     optional_feature,
     strict_kernel,
     unwritten,
 )
-from .._common import TensorLike
+from .._common import Call, TensorLike
 from .call import (
     ALIBI_ROWS,
     LAYOUTS,
@@ -29,9 +32,17 @@ from .call import (
     has_compressed_alibi,
     is_packed,
     longest_sequence,
+    packed_mask_shape,
     sequence_lengths,
 )
-from .formula import Grads, Outputs
+from .formula import (
+    Grads,
+    MainOutputs,
+    Outputs,
+    add_masked_rows_gradient,
+    fill_masked_rows,
+    seed_and_offset,
+)
 from .spec import attention, attention_grad
 from .spec_v3 import attention_grad_v3, attention_v3
 
@@ -67,9 +78,9 @@ def _4d_mask_has_own_lengths(atten_mask: TensorLike | None, **call: object) -> b
     return longest is None or tuple(atten_mask.shape[2:]) == longest
 
 
-def _window_holds_a_key(**call: object) -> bool:
+def _window_holds_a_key(**call: Any) -> bool:
     lengths = sequence_lengths(call)
-    if not lengths:
+    if not lengths or call["atten_mask"] is None or 0 in (*call["query"].shape, *call["key"].shape):
         return True
     for queries, keys in lengths:
         start, stop = Window.of(call, queries, keys).rows_with_keys(queries, keys)
@@ -89,14 +100,39 @@ def _template_limit(mode: int) -> Limit:
     return Limit(f"a mask of {list(shape)} in sparse_mode {mode}", is_kept)
 
 
+@cache
+def _causal_template() -> Tensor:
+    return torch.ones(2048, 2048, dtype=torch.bool, device="cpu").triu(1)
+
+
+def _template_is_causal(**call: Any) -> bool:
+    """To save time this reads only the corner that the call's lengths reach, or at least 128."""
+    mask = call["atten_mask"]
+    if not isinstance(mask, Tensor) or call["sparse_mode"] not in (2, 3, 4):
+        return True
+    size = max(128, *(longest_sequence(call) or (0, 0)))
+    corner = mask.flatten(0, -2)[:size, :size].bool().cpu()
+    return torch.equal(corner, _causal_template()[:size, :size])
+
+
+def _softmax_layout_fits(input_layout: str, softmax_layout: str = "") -> bool:
+    return softmax_layout == "" or (softmax_layout == "TND" and is_packed(input_layout))
+
+
+only_on(A2_AND_A3, [attention_v3, attention_grad_v3], instead="npu_fusion_attention")
 limits([attention_v3, attention_grad_v3], Limit("the sequences' ends on the CPU", _has_ends_on_cpu))
 limits(
     _ALL_OPS,
     float_dtypes("query"),
     not_empty("query", "key", "value"),
-    Limit("1 to 256 heads", lambda head_num: 1 <= head_num <= 256),
+    Limit("at least one head", lambda head_num: head_num >= 1),
+    Limit("up to 256 heads", lambda head_num: head_num <= 256, manual_only=True),
     Limit("a keep_prob above 0, and at most 1", lambda keep_prob: 0 < keep_prob <= 1),
-    Limit("no padding_mask", lambda padding_mask: padding_mask is None),
+    Limit(
+        "no padding_mask, which the chip ignores",
+        lambda padding_mask: padding_mask is None,
+        manual_only=True,
+    ),
     Limit("tensors in the layout BSH, SBH, BSND, BNSD or TND", _fits_layout),
     Limit(
         "a head width of at most 768",
@@ -108,6 +144,7 @@ limits(
         lambda query, head_num, input_layout: (
             query.dtype != torch.float32 or _head_width(query, head_num, input_layout) % 4 == 0
         ),
+        manual_only=True,
     ),
     Limit(
         "no sparse_mode 5 in TND",
@@ -121,6 +158,7 @@ limits(
 limits(
     [attention, attention_v3],
     Limit("no sink: it would drop it in silence", lambda sink=None: sink is None, ONLY_950),
+    Limit("no softmax_layout, or 'TND' in that layout", _softmax_layout_fits),
 )
 limits(
     _ALL_OPS,
@@ -133,16 +171,69 @@ limits(
     Limit("a 4-D mask only if it ends in the call's own [Sq, Skv]", _4d_mask_has_own_lengths),
     Limit("a window that holds a key", _window_holds_a_key),
     *(_template_limit(mode) for mode in _TEMPLATE_MODES),
+    Limit(
+        "a mask in sparse_mode 2 to 4 that is True above the diagonal only. The results for any "
+        "other are garbage, and NaN here",
+        _template_is_causal,
+        manual_only=True,
+    ),
 )
 optional_feature(
     _ALL_OPS, "attention's 'sink'", lambda sink=None: sink is not None, cann=(8, 5), chips=A2_AND_A3
 )
 
-# The limits on the shapes of a mask that is no template, and of `pse`
+# The limits on packed documents
 
 
-def _packed_mask_fits(atten_mask: TensorLike | None, sparse_mode: int) -> bool:
-    return atten_mask is None or sparse_mode in _TEMPLATE_MODES or atten_mask.ndim == 2
+def _has_packed_mask(input_layout: str, atten_mask: TensorLike | None) -> bool:
+    return is_packed(input_layout) and atten_mask is not None
+
+
+def _packed_mask_fits(atten_mask: TensorLike, sparse_mode: int, **call: object) -> bool:
+    shape = packed_mask_shape(call)
+    return sparse_mode in _TEMPLATE_MODES or shape is None or tuple(atten_mask.shape[-2:]) == shape
+
+
+def _documents_fit_mode_3(**call: object) -> bool:
+    if call["sparse_mode"] != 3:
+        return True
+    return all(queries <= keys for queries, keys in sequence_lengths(call))
+
+
+def _documents_fit_window(**call: Any) -> bool:
+    mode, before, after = call["sparse_mode"], call["pre_tockens"], call["next_tockens"]
+    lengths = [(queries, keys) for queries, keys in sequence_lengths(call) if keys]
+    if mode == 0:
+        return after >= 0 and all(queries <= keys + before for queries, keys in lengths)
+    if mode == 4:
+        return before >= 0 and all(queries <= keys + after for queries, keys in lengths)
+    return True
+
+
+limits(
+    _ALL_OPS,
+    Limit("a mask in TND of [Sq, Skv] of the longest documents", _packed_mask_fits),
+    Limit("no document with more queries than keys in sparse_mode 3", _documents_fit_mode_3),
+    Limit(
+        "a window in TND that reaches each document's first and last query, with next_tockens >= 0 "
+        "in sparse_mode 0 and pre_tockens >= 0 in sparse_mode 4",
+        _documents_fit_window,
+    ),
+    Limit("a 2-D mask in TND", lambda atten_mask: atten_mask.ndim == 2, manual_only=True),
+    when=_has_packed_mask,
+)
+
+# The limits in the dense layouts
+
+
+def _has_no_documents(
+    actual_seq_qlen: TensorLike | list[int] | None, actual_seq_kvlen: TensorLike | list[int] | None
+) -> bool:
+    """One list of ends without the other is ignored."""
+    for ends in (actual_seq_qlen, actual_seq_kvlen):
+        if ends is None or (len(ends) if isinstance(ends, Sequence) else ends.numel()) == 0:
+            return True
+    return False
 
 
 def _dense_sizes(query: TensorLike, key: TensorLike, input_layout: str) -> tuple[int, int, int]:
@@ -192,21 +283,36 @@ def _pse_fits(
         (batch, head_num, rows, keys),
         (batch, head_num, 1, keys),
         (1, head_num, rows, keys),
+        (1, head_num, 1, keys),
     )
 
 
-limits(_ALL_OPS, Limit("a 2-D mask in TND", _packed_mask_fits), when=is_packed)
+def _pse_has_batch_or_rows(
+    query: TensorLike, key: TensorLike, pse: TensorLike | None, input_layout: str
+) -> bool:
+    batch, queries, _ = _dense_sizes(query, key, input_layout)
+    return pse is None or pse.shape[0] == batch or pse.shape[2] > 1 or queries == 1
+
+
 limits(
     _ALL_OPS,
+    Limit("actual_seq_qlen and actual_seq_kvlen only in TND", _has_no_documents),
     Limit(
         "a mask of [Sq, Skv], [1, 1, Sq, Skv], [B, 1, Sq, Skv] or [B, N, Sq, Skv]", _dense_mask_fits
     ),
     Limit("a pse of 1024 rows only for as many keys as queries", _alibi_fits),
-    Limit("a pse of [B, N, Sq, Skv], [B, N, 1, Skv] or [1, N, Sq, Skv]", _pse_fits),
+    Limit("a pse of [B or 1, N, Sq or 1, Skv]", _pse_fits),
+    Limit("no pse of [1, N, 1, Skv]", _pse_has_batch_or_rows, manual_only=True),
     when=lambda input_layout: not is_packed(input_layout),
 )
 
-# What the chips leave unwritten
+# The chips' results
+
+
+def _without_ignored_arguments(call: Call) -> Call:
+    """The chips read no `padding_mask`, and `prefix` only in its own modes."""
+    prefix = call["prefix"] if call["sparse_mode"] in (5, 6) else None
+    return call | {"padding_mask": None, "prefix": prefix}
 
 
 def _fill_padding_with_nan(ends: Tensor | list[int], *tensors: Tensor) -> None:
@@ -215,39 +321,40 @@ def _fill_padding_with_nan(ends: Tensor | list[int], *tensors: Tensor) -> None:
         tensor[int(max(ends)) :] = torch.nan
 
 
+def _as_on_chip(call: Call, outputs: Outputs) -> MainOutputs:
+    y, largest, total, softmax_in = outputs[:4]
+    if not _template_is_causal(**call):
+        return unwritten(y), unwritten(largest), unwritten(total), softmax_in
+    y, total = fill_masked_rows(call, y, total)
+    if is_packed(call["input_layout"]):
+        _fill_padding_with_nan(call["actual_seq_qlen"], y, largest, total)
+    return y, largest, total, softmax_in
+
+
 @strict_kernel(attention)
-def _forward(
-    reference: Callable[[], Outputs], input_layout: str, actual_seq_qlen: list[int]
-) -> Outputs:
-    outputs = reference()
-    if is_packed(input_layout):
-        _fill_padding_with_nan(actual_seq_qlen, *outputs[:3])
-    return outputs
+def _forward(reference: Callable[..., Outputs], **call: object) -> tuple[Tensor | int, ...]:
+    call = _without_ignored_arguments(call)
+    outputs = reference(**call)
+    return *_as_on_chip(call, outputs), *outputs[4:]
 
 
 @strict_kernel(attention_v3)
-def _forward_v3(
-    reference: Callable[[], tuple[Tensor, ...]], input_layout: str, actual_seq_qlen: Tensor
-) -> Outputs:
+def _forward_v3(reference: Callable[..., Outputs], **call: object) -> tuple[Tensor, ...]:
     """Only dropout writes the seed and the offset."""
-    y, largest, total, softmax_in, seed, offset = reference()
-    if is_packed(input_layout):
-        _fill_padding_with_nan(actual_seq_qlen, y, largest, total)
-    return y, largest, total, softmax_in, unwritten(seed), unwritten(offset)
+    call = _without_ignored_arguments(call)
+    outputs = reference(**call)
+    seed, offset = seed_and_offset(outputs[0])
+    return *_as_on_chip(call, outputs), unwritten(seed), unwritten(offset)
 
 
 @strict_kernel(attention_grad, attention_grad_v3)
-def _backward(
-    reference: Callable[[], Grads],
-    pse: Tensor | None,
-    input_layout: str,
-    actual_seq_qlen: Tensor | list[int],
-    actual_seq_kvlen: Tensor | list[int],
-) -> Grads:
+def _backward(reference: Callable[..., Grads], **call: Any) -> Grads:
     """The gradient of `pse` is never written."""
-    dq, dk, dv, _, dsink = reference()
-    if is_packed(input_layout):
-        _fill_padding_with_nan(actual_seq_qlen, dq)
-        _fill_padding_with_nan(actual_seq_kvlen, dk, dv)
-    dpse = None if pse is None else unwritten(pse).contiguous()
+    call = _without_ignored_arguments(call)
+    dq, dk, dv, _, dsink = reference(**call)
+    dv = add_masked_rows_gradient(call, dv)
+    if is_packed(call["input_layout"]):
+        _fill_padding_with_nan(call["actual_seq_qlen"], dq)
+        _fill_padding_with_nan(call["actual_seq_kvlen"], dk, dv)
+    dpse = None if call["pse"] is None else unwritten(call["pse"]).contiguous()
     return dq, dk, dv, dpse, dsink

@@ -1,7 +1,8 @@
 """The reference of fused attention: y = softmax(mask(scale * (q k^T + pse))) v.
 
-`call` holds the op's arguments by name. A row whose keys are all masked gives zeros. So does a
-padding row, one after the last packed document, and it gets no gradient.
+`call` holds the op's arguments by name. A row whose keys are all masked gives zeros, which a
+chip does only for some calls. A padding row, one after the last packed document, gives zeros too,
+and gets no gradient.
 
 The two statistics are each row's largest logit, and its sum of exp(logit - largest). The op
 returns 8 copies of each value. A sink is one more logit in every row, whose value is zero.
@@ -26,6 +27,7 @@ from .call import (
     require_valid_call,
     score_count,
     uncovered_feature,
+    zeroes_masked_rows,
 )
 
 #: y, the two statistics and `softmax_in`. The op's results for dropout follow them.
@@ -183,6 +185,56 @@ def seed_and_offset(y: Tensor) -> tuple[Tensor, Tensor]:
     device = "meta" if y.is_meta else "cpu"
     seed, offset = (torch.zeros(1, dtype=torch.int64, device=device) for _ in range(2))
     return seed, offset
+
+
+# Fully masked rows on a chip. It gives a masked key the lowest finite logit in place of -inf, so
+# all keys of such a row get the same weight. Where `zeroes_masked_rows`, it then takes that back.
+
+#: The sum that a chip notes for a row that it zeroes, so that its backward op finds weights of 0.
+ZEROED_ROW_SUM = torch.finfo(torch.float32).max
+
+
+def fill_masked_rows(call: Call, y: Tensor, softmax_sum: Tensor) -> tuple[Tensor, Tensor]:
+    """Turn these two results of the reference into a chip's."""
+    if call["atten_mask"] is None or softmax_sum.all():  # a sink leaves no sum of 0 either
+        return y, softmax_sum
+    sizes, _, _, v = _operands(call)
+    y = _to_bnsd(y, sizes.layout, sizes.heads)
+    total = _from_statistic(softmax_sum, call)
+    for rows, keys, is_masked in _fully_masked_rows(call, sizes):
+        is_masked = is_masked & (total[:, :, rows] == 0)
+        if zeroes_masked_rows(call):
+            total[:, :, rows].masked_fill_(is_masked, ZEROED_ROW_SUM)
+        else:
+            total[:, :, rows].masked_fill_(is_masked, keys.stop - keys.start)
+            mean = v[:, :, keys].mean(2, keepdim=True)
+            y[:, :, rows] = torch.where(is_masked, mean, y[:, :, rows])
+    return _from_bnsd(y, sizes.layout, call["query"]), _to_statistic(total, call)
+
+
+def add_masked_rows_gradient(call: Call, dv: Tensor) -> Tensor:
+    """Add what the rows that are a mean give to the values. A mean reads no query and no key."""
+    lowest = torch.finfo(torch.float32).min
+    if call["atten_mask"] is None or not (call["softmax_max"] == lowest).any():
+        return dv
+    sizes = Sizes.of(call)
+    largest, total = (_from_statistic(call[name], call) for name in ("softmax_max", "softmax_sum"))
+    dy = _to_bnsd(call["dy"], sizes.layout, sizes.heads)
+    dv = _to_bnsd(dv, sizes.layout, sizes.key_heads)
+    for rows, keys, is_masked in _fully_masked_rows(call, sizes):
+        count = keys.stop - keys.start
+        is_mean = is_masked & (largest[:, :, rows] == lowest) & (total[:, :, rows] == count)
+        for_each_head = torch.where(is_mean, dy[:, :, rows], 0).sum(2, keepdim=True) / count
+        dv[:, :, keys] += for_each_head.unflatten(1, (sizes.key_heads, -1)).sum(2)
+    return _from_bnsd(dv, sizes.layout, call["query"])
+
+
+def _fully_masked_rows(call: Call, sizes: Sizes) -> Iterator[tuple[slice, slice, Tensor]]:
+    """Yield each sequence's queries and keys, and which of those queries may see none of them."""
+    for rows, keys in _sequences(call, sizes):
+        masked = _masked(call, rows.stop - rows.start, keys.stop - keys.start)
+        assert masked is not None  # the callers have seen a mask
+        yield rows, keys, masked.all(-1, keepdim=True)
 
 
 # Between the op's layouts and BNSD

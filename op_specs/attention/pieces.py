@@ -16,13 +16,20 @@ from torch import Tensor
 from npu_sharding import Part
 
 from .._common import Call
-from .call import NO_LIMIT, Window, can_read_ends, documents, is_packed, padding_start, sequence_dim
+from .call import (
+    NO_LIMIT,
+    ZERO_MASKED_ROWS,
+    Window,
+    can_read_ends,
+    documents,
+    is_packed,
+    padding_start,
+    sequence_dim,
+)
 
 #: The global start and the length of each range that a rank holds, as `Part.ranges` gives them.
 Ranges = list[tuple[int, int]]
 _NO_KEYS = 0, 0
-#: This `inner_precise` makes the device give zeros for a row whose keys are all masked.
-_ZERO_MASKED_ROWS = 2
 
 
 class Piece(NamedTuple):
@@ -129,7 +136,7 @@ def _shifted_window(
     options = _window_options(window.before - first_row, window.after + first_row)
     if has_rows_without_keys:
         # The device infers this from the whole call's window, but would not from a piece's.
-        options["inner_precise"] = _ZERO_MASKED_ROWS
+        options["inner_precise"] = ZERO_MASKED_ROWS
     return options
 
 
@@ -233,7 +240,7 @@ def _piece_of_documents(local: Call, group: list[_Document]) -> Piece:
     if local["atten_mask"] is not None and not _has_template(local):
         rows = max(len(document.queries) for document in group)
         columns = max(len(document.keys) for document in group)
-        options["atten_mask"] = local["atten_mask"][:rows, :columns].contiguous()
+        options["atten_mask"] = local["atten_mask"][..., :rows, :columns].contiguous()
     return Piece((0, query_ends[-1]), (0, key_ends[-1]), options)
 
 
@@ -245,7 +252,7 @@ def _pieces_of_partial_document(local: Call, document: _Document) -> Iterator[Pi
     for piece in _pieces_of_rows(local, start, stop, queries, keys):
         piece.options.update(_ends_options(local, [piece.rows[1]], [piece.keys[1]]))
         if piece.has_keys and mask is not None and not _has_template(local):
-            piece.options["atten_mask"] = mask.narrow(0, *piece.rows)[:, :keys].contiguous()
+            piece.options["atten_mask"] = mask.narrow(-2, *piece.rows)[..., :keys].contiguous()
         yield piece
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from npu_sharding import Part
 from npu_sharding.library import Operator
 
+from .._chips import strict_chips
 from .._common import Call, compute_dtype, round_like
 from . import formula
 from .call import is_head_major, is_packed, score_count, sequence_dim
@@ -53,6 +54,9 @@ def _forward_piece(op: Operator, whole: Call, local: Call, piece: Piece, call: C
     if piece.has_keys:
         return op(**call) if is_v3 else with_global_count(op, whole, call)
     y, largest, total, softmax_in = formula.attend_without_keys(call)
+    is_on_chip = y.device.type == "npu" or op.name in strict_chips
+    if is_on_chip and not is_packed(call["input_layout"]):
+        total = total.masked_fill(total == 0, formula.ZEROED_ROW_SUM)  # as in the whole call
     outputs = _depending_on_inputs(y, local), largest, total, softmax_in
     if is_v3:
         return *outputs, *formula.seed_and_offset(y)

@@ -102,7 +102,8 @@ def samples(ends: Callable[[list[int]], object]) -> Samples:
         tensors = {"query": leaf(*query), "key": leaf(*key), "value": leaf(*key)}
         return {**tensors, "head_num": heads, "input_layout": layout, "scale": 0.5, **options}
 
-    random_mask = torch.rand(2, 1, 3, 3) < 0.3
+    # Each query sees a key: for a fully masked row, a chip and the reference differ.
+    random_mask = (torch.rand(2, 1, 3, 3) < 0.3) & ~torch.eye(3, dtype=torch.bool)
     causal_mask = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
     window = {"pre_tockens": 1, "next_tockens": 0, "atten_mask": causal_mask, "sparse_mode": 4}
     documents = {"actual_seq_qlen": ends([2, 4]), "actual_seq_kvlen": ends([3, 6])}

@@ -76,7 +76,11 @@ limits(
 )
 _GROUP_LIMITS = (
     Limit("at most 1024 groups", lambda group_list: _group_count(group_list) <= 1024),
-    Limit("a single group only as a tensor of cumulative ends", _single_group_is_an_end),
+    Limit(
+        "a single group only as a tensor of cumulative ends",
+        _single_group_is_an_end,
+        manual_only=True,
+    ),
 )
 limits(
     grouped_matmul,

@@ -6,20 +6,26 @@ dim `h` splits.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from npu_sharding import TensorInfo
 from npu_sharding.library import declare
 
-from .._chips import Limit, float_dtypes, limits, not_empty
+from .._chips import float_dtypes, limits, not_empty, strict_kernel
 from .._common import Call, Gradients, Samples, TensorLike, leaf, require_reals, upcast
 from .rows import (
     MAP_DTYPE_LIMIT,
+    UNUSED,
     expert_of_each_row,
+    probs_dtype_limit,
     require_even_rows,
     require_integers,
     token_of_each_row,
+    top_k_limits,
+    with_spare_rows,
 )
 
 permute = declare(
@@ -162,18 +168,33 @@ def _permute(
     drop_and_pad: bool,
 ) -> _Outputs:
     count, experts = _row_count(routing_map, num_out_tokens, drop_and_pad), routing_map.shape[1]
-    expert = expert_of_each_row(count, routing_map, experts, drop_and_pad, tokens.device)
     if drop_and_pad:
         marked_first = (routing_map.T == 0).byte().argsort(dim=1, stable=True)
         token = marked_first[:, : count // experts].flatten()
         sorted_indices = token
     else:
         token = routing_map.T.nonzero()[:, 1]
-        sorted_indices = token.argsort(stable=True)
+        sorted_indices = _row_of_each_slot(routing_map, token, count)
     row_probs = None
     if probs is not None:
-        row_probs = probs.flatten().index_select(0, token * experts + expert)
-    return tokens.index_select(0, token), row_probs, sorted_indices
+        expert = expert_of_each_row(token, routing_map, experts, drop_and_pad)
+        row_probs = with_spare_rows(
+            probs.flatten().index_select(0, token * experts + expert), count
+        )
+    return with_spare_rows(tokens.index_select(0, token), count), row_probs, sorted_indices
+
+
+def _row_of_each_slot(routing_map: Tensor, token_of_row: Tensor, slots: int) -> Tensor:
+    top_k = slots // len(routing_map)
+    marked = (routing_map != 0).sum(1, keepdim=True)
+    if (marked > top_k).any():
+        raise ValueError(
+            f"{slots} rows mean up to {top_k} experts for each token, but 'routing_map' marks "
+            "another number, which is larger. Pass num_out_tokens = tokens * top-k."
+        )
+    is_used = (torch.arange(top_k, device=marked.device) < marked).flatten()
+    rows = token_of_row.argsort(stable=True)
+    return rows.new_full((slots,), UNUSED).masked_scatter_(is_used, rows)
 
 
 @permute_grad.formula
@@ -184,15 +205,16 @@ def _permute_grad(
     routing_map: Tensor,
     drop_and_pad: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    grad_rows = upcast(permuted_token_out_grad)
-    rows, hidden = grad_rows.shape
     tokens, experts = routing_map.shape
     token = token_of_each_row(sorted_indices, tokens, drop_and_pad)
     grad_probs = None
     if probs_grad is not None:
-        expert = expert_of_each_row(rows, routing_map, experts, drop_and_pad, grad_rows.device)
-        grad_probs = probs_grad.new_zeros(tokens, experts).index_put_((token, expert), probs_grad)
-    return grad_rows.new_zeros(tokens, hidden).index_add_(0, token, grad_rows), grad_probs
+        expert = expert_of_each_row(token, routing_map, experts, drop_and_pad)
+        grad_probs = probs_grad.new_zeros(tokens, experts)
+        grad_probs.index_put_((token, expert), probs_grad[: len(token)])
+    grad_rows = upcast(permuted_token_out_grad[: len(token)])
+    grad_tokens = grad_rows.new_zeros(tokens, grad_rows.shape[1]).index_add_(0, token, grad_rows)
+    return grad_tokens, grad_probs
 
 
 # The derivative
@@ -225,30 +247,26 @@ permute_grad.no_derivative()
 limits(
     permute,
     float_dtypes("tokens"),
+    probs_dtype_limit("probs", "tokens"),
     not_empty("tokens", "routing_map"),
     MAP_DTYPE_LIMIT,
-    Limit(
-        "a top-k below 512",
-        lambda tokens, num_out_tokens, drop_and_pad: (
-            drop_and_pad or (num_out_tokens or 0) < 512 * tokens.shape[0]
-        ),
-    ),
+    *top_k_limits(lambda tokens, num_out_tokens, **_: (num_out_tokens or 0, tokens.shape[0])),
 )
 limits(
     permute_grad,
     float_dtypes("permuted_token_out_grad"),
+    probs_dtype_limit("probs_grad", "permuted_token_out_grad"),
     not_empty("permuted_token_out_grad", "routing_map"),
     MAP_DTYPE_LIMIT,
-    Limit(
-        "a top-k below 512",
-        lambda permuted_token_out_grad, tokens_num, drop_and_pad: (
-            drop_and_pad or permuted_token_out_grad.shape[0] < 512 * tokens_num
-        ),
-    ),
-    Limit(
-        "both gradients in one dtype",
-        lambda permuted_token_out_grad, probs_grad: (
-            probs_grad is None or probs_grad.dtype == permuted_token_out_grad.dtype
-        ),
-    ),
+    *top_k_limits(lambda sorted_indices, tokens_num, **_: (sorted_indices.numel(), tokens_num)),
 )
+
+
+@strict_kernel(permute)
+def _leave_spare_rows_unwritten(reference: Callable[[], _Outputs]) -> _Outputs:
+    rows, row_probs, sorted_indices = reference()
+    used = int((sorted_indices != UNUSED).sum())
+    rows[used:] = torch.nan
+    if row_probs is not None:
+        row_probs[used:] = torch.nan
+    return rows, row_probs, sorted_indices

@@ -13,17 +13,21 @@ from torch import Tensor
 
 from npu_sharding.library import declare
 
-from .._chips import Limit, float_dtypes, limits, not_empty, strict_kernel, unwritten
+from .._chips import float_dtypes, limits, not_empty, strict_kernel, unwritten
 from .._common import Call, Gradients, Samples, TensorLike, leaf, require_reals, upcast
 from .permute import permute
 from .permute import samples as permute_samples
 from .rows import (
     MAP_DTYPE_LIMIT,
+    UNUSED,
     checked_inverse,
     expert_of_each_row,
+    probs_dtype_limit,
     require_even_rows,
     require_integers,
     token_of_each_row,
+    top_k_limits,
+    with_spare_rows,
 )
 
 unpermute = declare(
@@ -175,14 +179,17 @@ def _inner_unpermute(
     routing_map: Tensor | None,
     drop_and_pad: bool,
 ) -> _InnerOutputs:
-    rows = upcast(permuted_tokens)
+    """The last result lies row by row with `drop_and_pad`, and otherwise token by token."""
     token = token_of_each_row(sorted_indices, restore_shape[0], drop_and_pad)
+    rows = upcast(permuted_tokens[: len(token)])
     row_probs = None
     if probs is not None:
-        experts = probs.shape[1]
-        expert = expert_of_each_row(len(rows), routing_map, experts, drop_and_pad, rows.device)
+        expert = expert_of_each_row(token, routing_map, probs.shape[1], drop_and_pad)
         row_probs = probs[token, expert]
         rows = rows * row_probs.unsqueeze(1)
+        if not drop_and_pad:
+            row_of_slot = sorted_indices.masked_fill(sorted_indices == UNUSED, len(token))
+            row_probs = with_spare_rows(row_probs, len(token) + 1)[row_of_slot]
     y = rows.new_zeros(restore_shape).index_add_(0, token, rows)
     token_ids, out_index = sorted_indices.sort(stable=True)
     return y, out_index, token_ids, row_probs
@@ -216,13 +223,13 @@ def _unpermute_grad(
     token = token_of_each_row(sorted_indices, len(unpermuted_tokens_grad), drop_and_pad)
     grad_of_token = upcast(unpermuted_tokens_grad)[token]
     if probs is None:
-        return grad_of_token, None
+        return with_spare_rows(grad_of_token, len(out_index)), None
     assert permuted_tokens is not None  # by `_require_valid_backward`
-    experts, device = probs.shape[1], grad_of_token.device
-    expert = expert_of_each_row(len(token), routing_map, experts, drop_and_pad, device)
-    dots = (grad_of_token * permuted_tokens).sum(1)
+    expert = expert_of_each_row(token, routing_map, probs.shape[1], drop_and_pad)
+    dots = (grad_of_token * permuted_tokens[: len(token)]).sum(1)
     grad_probs = dots.new_zeros(probs.shape).index_put_((token, expert), dots, accumulate=True)
-    return grad_of_token * probs[token, expert].unsqueeze(1), grad_probs
+    grad_rows = grad_of_token * probs[token, expert].unsqueeze(1)
+    return with_spare_rows(grad_rows, len(out_index)), grad_probs
 
 
 # The derivative
@@ -274,24 +281,17 @@ limits(
     float_dtypes("permuted_tokens"),
     not_empty("permuted_tokens", "routing_map"),
     MAP_DTYPE_LIMIT,
-    Limit(
-        "a top-k below 512",
-        lambda sorted_indices, restore_shape, drop_and_pad: (
-            drop_and_pad or sorted_indices.shape[0] < 512 * restore_shape[0]
-        ),
+    *top_k_limits(
+        lambda sorted_indices, restore_shape, **_: (sorted_indices.numel(), restore_shape[0])
     ),
 )
 limits(
     unpermute_grad,
     float_dtypes("unpermuted_tokens_grad"),
+    probs_dtype_limit("probs", "unpermuted_tokens_grad"),
     not_empty("unpermuted_tokens_grad", "routing_map"),
     MAP_DTYPE_LIMIT,
-    Limit(
-        "a top-k below 512",
-        lambda out_index, restore_shape, drop_and_pad: (
-            drop_and_pad or out_index.shape[0] < 512 * restore_shape[0]
-        ),
-    ),
+    *top_k_limits(lambda out_index, restore_shape, **_: (out_index.numel(), restore_shape[0])),
 )
 
 

@@ -66,7 +66,7 @@ def test_bad_call(mesh, message):
 
 
 def test_a_chips_limit_on_one_ranks_shard_is_raised_by_all_before_they_send(mesh):
-    """A chip takes 200,000 rows. Three ranks get one more than that, and the last two fewer."""
+    """The manual takes 200,000 rows. Three ranks get one more than that, and the last two fewer."""
 
     def loss(rows):
         logits = place(mesh, torch.ones(rows, 2), S(0))
@@ -77,7 +77,7 @@ def test_a_chips_limit_on_one_ranks_shard_is_raised_by_all_before_they_send(mesh
     beyond()  # the plan that this leaves in the cache must not pass under the chip
     with chip_kernels("A2"):
         assert within().to_local().item() == pytest.approx(math.log(2), rel=1e-3)
-        with Wire() as wire, pytest.raises(ShardingError, match=r"A2 refuses a rank's shard"):
+        with Wire() as wire, pytest.raises(ShardingError, match=r"a rank's shard.*200000 rows"):
             beyond()
     assert wire.sent == []
 

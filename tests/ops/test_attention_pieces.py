@@ -9,7 +9,7 @@ import random
 import pytest
 import torch
 from support.calls import npu
-from support.device_kernels import replaced_kernels
+from support.device_kernels import chip_kernels, replaced_kernels, stand_in_kernels
 from support.placing import S
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -19,8 +19,8 @@ from devtools.fake_mesh import fake_mesh, placed
 from npu_sharding._adapter import registry
 from npu_sharding._notation.rules import REPLICATE, rules_of
 from npu_sharding._planning.plan import Plan
-from npu_sharding._stand_in import strict_wrappers
 from npu_sharding._tools.prove.simulate import Simulation
+from npu_sharding.op_specs._chips import broken_limits, run_strictly
 from npu_sharding.op_specs.attention.formula import to_head_major
 
 TEMPLATE = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
@@ -64,19 +64,12 @@ def chip_takes(call):
 
 
 def as_the_chip(name, calls):
-    """The strict kernel. A fully masked row is zeroed only if the call shows that it has some."""
-    strict = strict_wrappers("A2")[name]
+    """The strict kernel. It raises for the manual's limits too."""
 
     def run(reference, call):
         assert chip_takes(call), call
         calls.append(call)
-        outputs = strict(reference, call)
-        is_dense = name == "npu_fusion_attention" and call["input_layout"] != "TND"
-        if is_dense and call["atten_mask"] is not None and call["sparse_mode"] < 2:
-            shows = call["sparse_mode"] == 0 and not windows(call)[0].any(1).all()
-            if not (shows or call["inner_precise"] == 2):
-                outputs[0][:, call["atten_mask"].all(1)] = torch.nan
-        return outputs
+        return run_strictly("A2", name, reference, call, manual_raises=True)
 
     return run
 
@@ -108,6 +101,12 @@ def call_of(queries, keys, layout="BSND", **options):
     tensors = {"query": q, "key": k, "value": v, "dy": dy, "sink": torch.randn(2)}
     defaults = {"sparse_mode": 0, "pre_tockens": ANY, "next_tockens": ANY, "atten_mask": None}
     return tensors | defaults | {"head_num": 2, "input_layout": layout} | options
+
+
+def bound(call):
+    """Return all arguments of the forward op."""
+    signature = registry.entries[FORWARD].spec.signature
+    return signature.bind((), {name: call[name] for name in call if name != "dy"})
 
 
 def on_ranks(op, call, rule, ranks):
@@ -198,6 +197,53 @@ def test_ranks_make_only_calls_that_the_chip_takes_if_it_takes_the_whole():
                 ran += assert_right(call, rule, rng.randint(2, 4)) is not None
 
 
+def assert_ranks_give_the_whole_calls_results(call, rule, ranks):
+    """Return False if the rule does not apply."""
+    if (outputs := on_ranks(FORWARD, call, rule, ranks)) is None:
+        return False
+    y, largest, total = FORWARD(**bound(call))[:3]
+    assert_close(outputs[:3], [y, largest, total])
+    call = call | {"attention_in": y, "softmax_max": largest, "softmax_sum": total}
+    assert_close(on_ranks(BACKWARD, call, rule, ranks)[:3], list(BACKWARD(**call)[:3]))
+    return True
+
+
+def test_ranks_give_a_fully_masked_row_what_the_whole_call_gives_it():
+    """Without a sink, which would keep a row from being fully masked, and with left padding."""
+    rng, ran, means, zeroed = random.Random(1), 0, 0, 0
+    while ran < 40:
+        call = random_call(rng) | {"sink": None, "inner_precise": rng.choice([0, 0, 0, 2])}
+        if call["sparse_mode"] in (2, 3):  # these seldom have such a row, and never a mean
+            continue
+        if call["atten_mask"] is None or broken_limits("A2", "npu_fusion_attention", bound(call)):
+            continue
+        if call["sparse_mode"] < 2:
+            call["atten_mask"][:, : rng.randint(1, 4)] = True
+        if call["input_layout"] == "TND":  # the kernel leaves padding rows unwritten
+            for tensor in ("query", "dy"):
+                call[tensor] = call[tensor][: max(call["actual_seq_qlen"])]
+            for tensor in ("key", "value"):
+                call[tensor] = call[tensor][: max(call["actual_seq_kvlen"])]
+        rule = rng.choice(["s", "s", "s+t", "n"] if call["input_layout"] == "TND" else ["s"])
+        with chip_kernels("A2"):
+            if assert_ranks_give_the_whole_calls_results(call, rule, rng.randint(2, 4)):
+                largest, total = FORWARD(**bound(call))[1:3]
+                sums = total[largest == torch.finfo().min]
+                ran += 1
+                means += bool(((sums > 0) & (sums < 100)).any())
+                zeroed += bool((sums > 100).any())
+    assert min(means, zeroed) >= 4
+
+
+def test_pieces_take_a_4d_mask_of_packed_documents():
+    mask = torch.ones(1, 1, 5, 5, dtype=torch.bool).triu(1)
+    ends = {"actual_seq_qlen": [3, 8], "actual_seq_kvlen": [3, 8]}
+    call = call_of(8, 8, "TND", atten_mask=mask, **ends)
+    expected = formula(call | {"atten_mask": mask[0, 0]})[0]
+    with stand_in_kernels("A2"), pytest.warns(UserWarning, match="a 2-D mask"):
+        assert_close(on_ranks(FORWARD, call, "s", 2)[0], expected)
+
+
 def test_statistics_are_reordered_without_a_search_on_the_device():
     class Seen(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args, kwargs=None):
@@ -219,5 +265,5 @@ def test_compressed_alibi_is_not_covered():
         args = *sharded, 2, "BSND", placed(mesh, pse)
         assert "does not cover" in str(npu_sharding.explain(FORWARD, *args))
     q, pse = torch.zeros(q.shape), torch.zeros(1).expand(pse.shape)
-    with replaced_kernels(strict_wrappers("A2")), pytest.raises(NotImplementedError, match="ALiBi"):
+    with chip_kernels("A2"), pytest.raises(NotImplementedError, match="ALiBi"):
         FORWARD(q, q, q, 2, "BSND", pse)

@@ -27,7 +27,7 @@ DTYPES += torch.float8_e4m3fn, torch.complex64
 EXEMPT = re.compile(
     "marks another number|name each row once|leaves keys open|gives groups of"
     "|each number below their length|expert ids|with strides|transposed view|a contiguous input"
-    "|a multiple of 64 bytes"
+    "|a multiple of 64 bytes|negative index|True above the diagonal"
 )
 
 

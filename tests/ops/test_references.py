@@ -1,12 +1,14 @@
 """The references against formulas that are written another way, and against autograd."""
 
 import sys
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from support.calls import CALLS, leaf, npu, routing
+from support.device_kernels import chip_kernels
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
@@ -143,6 +145,61 @@ def test_routing_map(pad, count, token, expert, indices, with_probs):
         assert row_probs is None
         assert_same_with_gradients(permuted, tokens[token], tokens)
         assert_same_with_gradients(y, spread @ rows, rows)
+
+
+@pytest.mark.parametrize("chip", [None, "A2"])
+def test_unpermute_by_map_returns_the_probabilities_token_by_token(chip):
+    probs, indices = torch.arange(12.0).view(4, 3), torch.tensor(BY_MAP[0][4]).int()
+    with chip_kernels(chip) if chip else nullcontext():
+        outputs = npu._npu_moe_token_unpermute_with_routing_map(
+            torch.ones(8, 2), indices, [4, 2], probs=probs, routing_map=MAP
+        )
+    assert outputs[3].tolist() == [0, 2, 4, 5, 6, 7, 9, 11]
+
+
+@pytest.mark.parametrize("chip", [None, "A2"])
+def test_routing_map_where_tokens_have_fewer_than_top_k_experts(chip):
+    """Token 1 has one expert and token 2 has none, so three of the eight rows are spare."""
+    marked = torch.tensor([[1, 0, 1], [0, 0, 1], [0, 0, 0], [1, 1, 0]]).bool()
+    token, expert = [0, 3, 3, 0, 1], [0, 0, 1, 2, 2]
+    tokens, probs, rows = leaf(4, 5), leaf(4, 3), leaf(8, 5)
+    weights = probs[token, expert][:, None]
+    with chip_kernels(chip) if chip else nullcontext():
+        permuted, row_probs, order = npu.npu_moe_token_permute_with_routing_map(
+            tokens, marked, probs=probs, num_out_tokens=8
+        )
+        assert order.tolist() == [0, 3, 4, -1, -1, -1, 1, 2]
+        spare = torch.cat((permuted[5:].flatten(), row_probs[5:]))
+        assert (spare.isnan() if chip else spare == 0).all()
+        weighted = permuted[:5] * row_probs[:5, None]
+        assert_same_with_gradients(weighted, tokens[token] * weights, tokens, probs)
+
+        rows.data[5:] = torch.nan
+        y = npu.npu_moe_token_unpermute_with_routing_map(
+            rows, order, [4, 5], probs=probs, routing_map=marked
+        )
+        spread = F.one_hot(torch.tensor(token), 4).T.float()
+        expected = spread @ (rows[:5] * probs[token, expert][:, None])
+        assert_same_with_gradients(y, expected, rows, probs)
+
+
+def test_unpermute_by_map_refuses_another_map_than_the_permutes():
+    indices, other = torch.tensor(BY_MAP[0][4]).int(), MAP.clone()
+    other[0, 0] = False
+    with pytest.raises(ValueError, match="marks another number"):
+        npu.npu_moe_token_unpermute_with_routing_map(
+            torch.ones(8, 2), indices, [4, 2], probs=torch.ones(4, 3), routing_map=other
+        )
+
+
+def test_permute_by_map_differentiates_bf16_tokens_with_fp32_probs_on_a_chip():
+    tokens, probs = torch.ones(4, 2, dtype=torch.bfloat16, requires_grad=True), leaf(4, 3)
+    with chip_kernels("A2"):
+        rows, row_probs, _ = npu.npu_moe_token_permute_with_routing_map(
+            tokens, MAP, probs=probs, num_out_tokens=8
+        )
+        (rows.sum() + row_probs.sum()).backward()
+    assert_close((tokens.grad, probs.grad), (2 * tokens.detach(), MAP.float()))
 
 
 def test_routing_map_needs_the_row_count_for_more_than_one_expert():

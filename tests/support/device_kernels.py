@@ -1,13 +1,26 @@
 """Switch to kernels that are as strict as a chip's, or to faulty ones, for one `with` block."""
 
-from npu_sharding._stand_in import strict_wrappers, wrapped_kernels
+from contextlib import contextmanager
+from unittest import mock
+
+from npu_sharding._stand_in.strict import set_wrappers, strict_wrappers, wrapped_kernels
+from npu_sharding.op_specs import _chips
 
 #: Runs each named op as `wrapper(reference, arguments by name)`.
 replaced_kernels = wrapped_kernels
 
 
 def chip_kernels(chip):
+    """The kernels of `check --chip`, which raise for the manual's limits too."""
     return wrapped_kernels(strict_wrappers(chip))
+
+
+@contextmanager
+def stand_in_kernels(chip):
+    """The kernels of `stand_in(chip)`, as in a new process, which has warned of no limit yet."""
+    with wrapped_kernels({}), mock.patch.object(_chips, "_warned", set()):
+        set_wrappers(strict_wrappers(chip))
+        yield
 
 
 def device_kernels(is_950=False):

@@ -78,11 +78,12 @@ def test_list_shows_every_option_of_a_spec(run):
 
 def test_list_shows_the_chips_limits(run):
     out = run("list", "npu_rotary_mul")[1]
-    assert "  limit on A2, A3: a last dim below 896" in out
-    assert "  limit on 950: a last dim of at most 1024" in out
+    assert "  limit on A2, A3: a last dim below 896 (warns)" in out
+    assert "  limit on 950: a last dim of at most 1024 (refuses)" in out
     assert "npu_rms_norm" not in out
     (record,) = run("list", "npu_add_rms_norm", "--json")[1]
-    assert {"takes": "no empty tensor", "chips": ["A2", "A3", "950"]} in record["limits"]
+    limit = {"takes": "no empty tensor", "chips": ["A2", "A3", "950"], "effect": "warns"}
+    assert limit in record["limits"]
 
 
 def test_list_names_an_unknown_op(run):

@@ -46,7 +46,10 @@ def record_of(entry: RegistryEntry) -> Record:
         "requires": _describe_functions(spec.requires),
         "unless": _describe_functions(spec.unless),
         "reads": (spec.reads or "").split(),
-        "limits": [{"takes": text, "chips": list(chips)} for text, chips in limits],
+        "limits": [
+            {"takes": text, "chips": list(chips), "effect": "warns" if manual_only else "refuses"}
+            for text, chips, manual_only in limits
+        ],
     }
     if declared := spec.forms or forms:
         first = _case_record(signature, declared[0])
@@ -211,4 +214,4 @@ def _spec_lines(record: Record) -> Iterator[str]:
     if record["reads"]:
         yield f"reads: {' '.join(record['reads'])}"
     for limit in record["limits"]:
-        yield f"limit on {', '.join(limit['chips'])}: {limit['takes']}"
+        yield f"limit on {', '.join(limit['chips'])}: {limit['takes']} ({limit['effect']})"
