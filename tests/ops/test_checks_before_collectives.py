@@ -146,7 +146,8 @@ def planning_problem(entry, call, mesh, error):
     except Exception as other:
         return f"planning crashes with {other!r}"
     lacks_a_reference = isinstance(error, NotImplementedError) and "the reference" in str(error)
-    if lacks_a_reference and "does not cover" in str(explanation):
+    # A call that the spec does not cover goes to torch_npu's rule, if there is one, unplanned.
+    if (lacks_a_reference or entry.had_rule) and "does not cover" in str(explanation):
         return None
     return f"only the kernel raises {str(error)[:160]!r}"
 
