@@ -406,6 +406,15 @@ def test_attention_v3_refuses_every_call_on_950_and_check_knows_why():
                 op(**sample)
 
 
+def test_check_skips_the_ops_that_950_lacks(capsys):
+    v3_ops = "npu_fusion_attention_v3", "npu_fusion_attention_grad_v3"
+    assert main(["check", *v3_ops, "npu_gelu", "--chip", "950"]) == 0
+    out = capsys.readouterr().out
+    assert "npu::npu_fusion_attention_v3: skipped: the op needs Ascend A2 or A3." in out
+    assert "1 of 1 specs hold" in out
+    assert main(["check", *v3_ops, "--chip", "950"]) == 1  # nothing was checked
+
+
 def test_attention_ignores_what_the_chip_ignores():
     q = torch.randn(1, 2, 3, 4, requires_grad=True)
     expected = torch.nn.functional.scaled_dot_product_attention(q, q, q, scale=1)

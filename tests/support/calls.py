@@ -15,7 +15,7 @@ from npu_sharding import TensorInfo
 from npu_sharding._adapter import dtensors, registry
 from npu_sharding._notation.rules import rules_of
 from npu_sharding._tools.prove.samples import samples_of
-from npu_sharding.op_specs._chips import broken_limit
+from npu_sharding.op_specs._chips import broken_limits
 
 from .placing import R
 
@@ -112,10 +112,12 @@ def call_of_sample(entry, sample):
     def make(dtype=torch.float32):
         for dtypes in dtypes_to_try(bases, dtype):
             tensors = tuple(map(copy_of, bases, dtypes))
-            limit = broken_limit("A2", op.name().removeprefix("npu::"), arguments_with(tensors))
-            if limit is None:
+            broken = broken_limits("A2", op.name().removeprefix("npu::"), arguments_with(tensors))
+            if not broken:
                 return tensors
-        raise AssertionError(f"A2 refuses a sample of {op} in each dtype. It takes {limit}.")
+        raise AssertionError(
+            f"A2 refuses a sample of {op} in each dtype. It takes {broken[0].text}."
+        )
 
     def function(*tensors):
         result = op(**arguments_with(tensors))

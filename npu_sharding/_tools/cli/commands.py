@@ -22,7 +22,7 @@ from ..._adapter.internals import pytree
 from ..._adapter.registry_entry import RegistryEntry
 from ..._errors import ShardingError, SpecError
 from ..._stand_in import launcher, machine
-from ..._stand_in.strict import reason_to_skip, strict_wrappers, wrapped_kernels
+from ..._stand_in.strict import reason_to_skip, reason_to_skip_op, strict_wrappers, wrapped_kernels
 from ..explain import describe
 from ..prove.samples import check_samples
 from ..watch.replay import replay
@@ -87,9 +87,13 @@ def _check(options: argparse.Namespace, loader: TargetLoader) -> Outcome:
     entries = _entries_of_targets(options, loader)
 
     reports = []
+    skipped = {}
     skip = partial(reason_to_skip, options.chip, device)
     for number, entry in enumerate(entries, 1):
         print(f"[{number}/{len(entries)}] {entry.spec.signature.name}", file=sys.stderr, flush=True)
+        if reason := reason_to_skip_op(options.chip, device, entry.op):
+            skipped[entry.spec.signature.name] = reason
+            continue
         wrappers = strict_wrappers(options.chip) if options.chip else {}
         with wrapped_kernels(wrappers):
             reports.append(check_samples(entry, device, skip))
@@ -97,8 +101,15 @@ def _check(options: argparse.Namespace, loader: TargetLoader) -> Outcome:
     passed = sum(report.ok for report in reports)
     ok = passed > 0 and passed == len(reports)
     where = f"{device}, as strict as Ascend {options.chip}" if options.chip else device
-    lines = [*map(str, reports), f"{passed} of {len(reports)} specs hold on {where}."]
-    data = {"ok": ok, "device": device, "reports": [report.to_dict() for report in reports]}
+    lines = [str(report) for report in reports]
+    lines += [f"{name}: skipped: {reason}" for name, reason in skipped.items()]
+    lines.append(f"{passed} of {len(reports)} specs hold on {where}.")
+    data = {
+        "ok": ok,
+        "device": device,
+        "reports": [report.to_dict() for report in reports],
+        "skipped": skipped,
+    }
     return Outcome(EXIT_OK if ok else EXIT_FAULT_FOUND, "\n".join(lines), data)
 
 
