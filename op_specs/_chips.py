@@ -64,6 +64,13 @@ class ListedLimit(NamedTuple):
     manual_only: bool
 
 
+class CpuTensors(NamedTuple):
+    """The tensors of an op that are on the CPU when its others are on an NPU."""
+
+    arguments: tuple[str, ...] = ()
+    results: tuple[int, ...] = ()  # by their position
+
+
 class _LimitGroup(NamedTuple):
     limits: tuple[Limit, ...]
     when: Condition | None
@@ -84,6 +91,8 @@ _strict_kernels: dict[tuple[str, str], Callable[..., object]] = {}  # and then b
 strict_chips: dict[str, str] = {}
 #: For each op that some chips lack altogether, the chips that have it.
 _chips_with_op: dict[str, tuple[str, ...]] = {}
+#: For each op that has some, by its name in `torch.ops.npu`.
+cpu_tensors: dict[str, CpuTensors] = {}
 #: The op and the text of each limit of the manual that this process has warned of.
 _warned: set[tuple[str, str]] = set()
 
@@ -108,6 +117,12 @@ def only_on(chips: tuple[str, ...], ops: Sequence[Operator], instead: str) -> No
     limits(ops, Limit(f"no call of this op: use {instead}", lambda: False, others))
     for name in _names(ops):
         _chips_with_op[name] = chips
+
+
+def keeps_on_cpu(op: Operator, arguments: str, outputs: str = "") -> None:
+    """Name the tensors that a chip's kernel takes and gives on the CPU, for the stand-in device."""
+    results = tuple(op.outputs.index(name) for name in outputs.split())
+    cpu_tensors[op.name] = CpuTensors(tuple(arguments.split()), results)
 
 
 def refused_on(chips: tuple[str, ...], limit: Limit) -> tuple[Limit, Limit]:

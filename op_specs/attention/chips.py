@@ -17,6 +17,7 @@ from .._chips import (
     ONLY_950,
     Limit,
     float_dtypes,
+    keeps_on_cpu,
     limits,
     not_empty,
     only_on,
@@ -121,6 +122,8 @@ def _softmax_layout_fits(input_layout: str, softmax_layout: str = "") -> bool:
 
 only_on(A2_AND_A3, [attention_v3, attention_grad_v3], instead="npu_fusion_attention")
 limits([attention_v3, attention_grad_v3], Limit("the sequences' ends on the CPU", _has_ends_on_cpu))
+keeps_on_cpu(attention_v3, "actual_seq_qlen actual_seq_kvlen", outputs="used_seed used_offset")
+keeps_on_cpu(attention_grad_v3, "actual_seq_qlen actual_seq_kvlen seed offset")
 limits(
     _ALL_OPS,
     float_dtypes("query"),

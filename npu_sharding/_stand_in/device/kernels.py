@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ..._adapter import hooks, ops, registry
 from ..._adapter.internals import below_autograd, has_kernel
+from ...op_specs._chips import CpuTensors, cpu_tensors
 from .. import counters
 from . import storage_ops
 from .host_kernel import HostKernel
@@ -136,14 +137,25 @@ def _npu_kernel(op: ops.Op) -> Kernel:
         )
 
     reads = (entry.spec.reads or "").split() if entry else []
-    is_v3 = op.name().endswith("_v3")
-    return HostKernel(
+    on_cpu = cpu_tensors.get(op.name().removeprefix("npu::"), CpuTensors())
+    kernel = HostKernel(
         op,
         run,
-        cpu_arguments=[*reads, *(("seed", "offset") if is_v3 else ())],
-        cpu_results=(4, 5) if op.name().endswith("attention_v3") else (),
+        cpu_arguments=[*on_cpu.arguments, *reads],
+        cpu_results=on_cpu.results,
         keeps_requires_grad=True,
     ).function()
+    if not on_cpu.arguments:
+        return kernel
+
+    def requiring_cpu_arguments(*args: object, **kwargs: object) -> object:
+        arguments = ops.signature_of(op).name_arguments(args, kwargs)
+        for name in on_cpu.arguments:
+            if isinstance(tensor := arguments.get(name), Tensor) and not tensor.is_cpu:
+                raise RuntimeError(f"{op.name()} takes '{name}' on the CPU. Pass {name}.cpu().")
+        return kernel(*args, **kwargs)
+
+    return requiring_cpu_arguments
 
 
 def _aten_kernel(op: ops.Op) -> Kernel:
