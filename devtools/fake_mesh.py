@@ -10,10 +10,10 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 
 @contextmanager
-def fake_mesh(*shape, rank=0):
+def fake_mesh(*shape, rank=0, device="cpu"):
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=math.prod(shape))
     try:
-        yield init_device_mesh("cpu", shape)
+        yield init_device_mesh(device, shape)
     finally:
         dist.destroy_process_group()
 

@@ -68,6 +68,7 @@ class CpuTensors(NamedTuple):
     """The tensors of an op that are on the CPU when its others are on an NPU."""
 
     arguments: tuple[str, ...] = ()
+    anywhere: tuple[str, ...] = ()  # arguments that may be on either
     results: tuple[int, ...] = ()  # by their position
 
 
@@ -119,10 +120,10 @@ def only_on(chips: tuple[str, ...], ops: Sequence[Operator], instead: str) -> No
         _chips_with_op[name] = chips
 
 
-def keeps_on_cpu(op: Operator, arguments: str, outputs: str = "") -> None:
+def keeps_on_cpu(op: Operator, arguments: str, outputs: str = "", anywhere: str = "") -> None:
     """Name the tensors that a chip's kernel takes and gives on the CPU, for the stand-in device."""
     results = tuple(op.outputs.index(name) for name in outputs.split())
-    cpu_tensors[op.name] = CpuTensors(tuple(arguments.split()), results)
+    cpu_tensors[op.name] = CpuTensors(tuple(arguments.split()), tuple(anywhere.split()), results)
 
 
 def refused_on(chips: tuple[str, ...], limit: Limit) -> tuple[Limit, Limit]:

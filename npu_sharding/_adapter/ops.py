@@ -128,7 +128,7 @@ def schema_text(op: Op) -> str:
     return str(op._schema)
 
 
-def has_kernel(op: Op, key: str) -> bool:
+def has_kernel(op: object, key: str) -> bool:
     return isinstance(op, Op) and internals.has_kernel(op.name(), key)
 
 

@@ -70,6 +70,11 @@ class Operand:
         return [(name, word) for word, names in words.items() for name in names]
 
     @property
+    def is_optional_alias(self) -> bool:
+        """Whether it is an output that only hands an input back, and that a kernel may omit."""
+        return self.optional and self.role == "alias"
+
+    @property
     def label(self) -> str:
         return item_name(self.name, self.index)
 

@@ -21,6 +21,7 @@ def stand_in(chip: str | None = None, device: bool = False) -> None:
     Args:
         chip: "A2", "A3" or "950" makes the CPU and CUDA kernels as strict as that chip: they
             refuse what it refuses, and give NaN where it writes nothing. The last call decides.
+            Under `npu-sharding run`, None stands for that run's chip.
         device: also add an `npu` device on this machine's memory, with `torch.npu` and the `hccl`
             backend. It stays until the process ends. `npu-sharding run` does this for each
             process of a command.
@@ -37,7 +38,7 @@ def stand_in(chip: str | None = None, device: bool = False) -> None:
         modules.add_torch_npu_without_device()
     elif has_wheel and not sys.modules["torch_npu"].npu.is_available():
         patches.apply(patches.for_wheel_without_device())
-    machine.settings.chip = chip
+    machine.settings.chip = chip = chip or machine.settings.chip_of_run
     set_wrappers(strict_wrappers(chip) if chip else {})
 
 
@@ -56,6 +57,7 @@ def _add_device(has_wheel: bool) -> None:
 
 def start_in_run(chip: str, devices: int, folder: str) -> None:
     """Set up a process that `npu-sharding run` has started. It counts into `folder`."""
+    machine.settings.chip_of_run = chip
     machine.settings.devices = devices
     machine.settings.folder = folder
     stand_in(chip, device=True)

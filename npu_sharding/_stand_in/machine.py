@@ -26,11 +26,13 @@ class Settings:
 
     Attributes:
         chip: whose limits hold; None for no limits.
+        chip_of_run: the one that `npu-sharding run` named; None outside it.
         devices: how many `npu` devices there are.
         folder: where `npu-sharding run` collects the counts; None outside it.
     """
 
     chip: str | None = None
+    chip_of_run: str | None = None
     devices: int = DEFAULT_DEVICES
     folder: str | None = None
 

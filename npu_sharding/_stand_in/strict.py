@@ -39,20 +39,20 @@ _library = torch.library.Library("npu", "IMPL")
 def reason_to_skip(chip: str | None, device: str, op: ops.Op, call: Arguments) -> str | None:
     """Say why a sample cannot run on this chip, or on the NPU and the CANN that are here."""
     cann = _cann_version(sys.modules["torch_npu"].npu) if device.startswith("npu") else None
-    return missing_feature(_chip_at_hand(chip, device), cann, _short_name(op.name()), call)
+    return missing_feature(chip_at_hand(chip, device), cann, _short_name(op.name()), call)
 
 
 def reason_to_skip_op(chip: str | None, device: str, op: ops.Op) -> str | None:
     """Say why no call of an op can run on this chip, or on the NPU that is here."""
-    return missing_op(_chip_at_hand(chip, device), _short_name(op.name()))
+    return missing_op(chip_at_hand(chip, device), _short_name(op.name()))
 
 
-def _chip_at_hand(chip: str | None, device: str) -> str | None:
-    """An NPU's model counts only if it is a 950, since A2 and A3 have every op and feature."""
+def chip_at_hand(chip: str | None, device: str) -> str | None:
+    """Return the chip that was named, or the model of the NPU. A3 has the limits of A2."""
     if not device.startswith("npu"):
         return chip
     model = sys.modules["torch_npu"].npu.get_device_name()
-    return "950" if re.search("950|910_95", model) else chip
+    return "950" if re.search("950|910_95", model) else chip or "A2"
 
 
 def _cann_version(npu: ModuleType) -> tuple[int, int] | None:

@@ -123,7 +123,7 @@ def _softmax_layout_fits(input_layout: str, softmax_layout: str = "") -> bool:
 only_on(A2_AND_A3, [attention_v3, attention_grad_v3], instead="npu_fusion_attention")
 limits([attention_v3, attention_grad_v3], Limit("the sequences' ends on the CPU", _has_ends_on_cpu))
 keeps_on_cpu(attention_v3, "actual_seq_qlen actual_seq_kvlen", outputs="used_seed used_offset")
-keeps_on_cpu(attention_grad_v3, "actual_seq_qlen actual_seq_kvlen seed offset")
+keeps_on_cpu(attention_grad_v3, "actual_seq_qlen actual_seq_kvlen", anywhere="seed offset")
 limits(
     _ALL_OPS,
     float_dtypes("query"),

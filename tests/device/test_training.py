@@ -209,6 +209,9 @@ def test_chips_limits_hold_on_the_device():
     npu_sharding.stand_in("950", device=True)
     assert torch.ops.npu.npu_rotary_mul(x, x, x, "quarter")[0, 0].tolist() == [0, 0, 2, 2] * 2
     assert "950" in torch.npu.get_device_name()
+    npu_sharding.stand_in()  # as in a script that also runs with no device
+    with pytest.raises(RuntimeError, match="Ascend A2 refuses"):
+        torch.ops.npu.npu_rotary_mul(x, x, x, "quarter")
 
 
 def test_compile_with_aot_eager_and_in_place_of_inductor(counted):

@@ -141,7 +141,7 @@ def _npu_kernel(op: ops.Op) -> Kernel:
     kernel = HostKernel(
         op,
         run,
-        cpu_arguments=[*on_cpu.arguments, *reads],
+        cpu_arguments=[*on_cpu.arguments, *on_cpu.anywhere, *reads],
         cpu_results=on_cpu.results,
         keeps_requires_grad=True,
     ).function()

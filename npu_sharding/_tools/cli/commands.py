@@ -22,7 +22,13 @@ from ..._adapter.internals import pytree
 from ..._adapter.registry_entry import RegistryEntry
 from ..._errors import ShardingError, SpecError
 from ..._stand_in import launcher, machine
-from ..._stand_in.strict import reason_to_skip, reason_to_skip_op, strict_wrappers, wrapped_kernels
+from ..._stand_in.strict import (
+    chip_at_hand,
+    reason_to_skip,
+    reason_to_skip_op,
+    strict_wrappers,
+    wrapped_kernels,
+)
 from ..explain import describe
 from ..prove.samples import check_samples
 from ..watch.replay import replay
@@ -88,14 +94,15 @@ def _check(options: argparse.Namespace, loader: TargetLoader) -> Outcome:
 
     reports = []
     skipped = {}
+    # On an NPU, the strict CPU kernels keep `check` from making up calls that it does not take.
+    chip = chip_at_hand(options.chip, device)
     skip = partial(reason_to_skip, options.chip, device)
     for number, entry in enumerate(entries, 1):
         print(f"[{number}/{len(entries)}] {entry.spec.signature.name}", file=sys.stderr, flush=True)
         if reason := reason_to_skip_op(options.chip, device, entry.op):
             skipped[entry.spec.signature.name] = reason
             continue
-        wrappers = strict_wrappers(options.chip) if options.chip else {}
-        with wrapped_kernels(wrappers):
+        with wrapped_kernels(strict_wrappers(chip) if chip else {}):
             reports.append(check_samples(entry, device, skip))
 
     passed = sum(report.ok for report in reports)

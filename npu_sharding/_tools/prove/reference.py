@@ -70,6 +70,8 @@ def kernel_failures(
     for key in keys:
         actual = sample.expected.get(key)
         expected = reference_results.get(key)
+        if actual is None and key[0] in sample.under_test.optional_aliases:
+            continue
         rtol = sample.tolerance(expected)
         difference = compare(actual, expected, rtol, before=sample.value_before(key))
         if not difference.ok and not is_left_out(actual, expected):

@@ -46,6 +46,7 @@ class OpUnderTest(NamedTuple):
             CPU, and their values are never changed.
         unused_returns: the positions of the returns that the pattern marks `-`. They are
             placeholders, which a kernel need not write.
+        optional_aliases: the positions of those like `saved?: alias(x)`, which it may leave out.
     """
 
     op: Callable[..., object]
@@ -53,6 +54,7 @@ class OpUnderTest(NamedTuple):
     reference: Callable[..., object] | None = None
     reads: str | None = None
     unused_returns: Collection[int] = ()
+    optional_aliases: Collection[int] = ()
 
     @classmethod
     def of(cls, entry: RegistryEntry, arguments: Arguments | None = None) -> OpUnderTest:
@@ -60,11 +62,10 @@ class OpUnderTest(NamedTuple):
         spec = entry.spec
         reference = None if entry.schema else entry.reference
         form = None if arguments is None else spec.form_for(spec.infos(arguments))
-        unused_returns = []
-        if form is not None:
-            outputs = check_form(spec.signature, form).outputs
-            unused_returns = [position for position, output in outputs if output.role == "unused"]
-        return cls(entry.op, spec.signature, reference, spec.reads, unused_returns)
+        outputs = () if form is None else check_form(spec.signature, form).outputs
+        unused_returns = [position for position, output in outputs if output.role == "unused"]
+        aliases = [position for position, output in outputs if output.is_optional_alias]
+        return cls(entry.op, spec.signature, reference, spec.reads, unused_returns, aliases)
 
     @property
     def is_op(self) -> bool:
@@ -196,7 +197,13 @@ class Sample:
 
     def with_arguments(self, arguments: Arguments, description: str = "") -> Sample | None:
         """Return another call of the same op, or None if the op refuses the arguments."""
+        is_on_npu = any(tensor.device.type == "npu" for tensor in self.tensors.values())
         with caught():
+            # A chip runs some calls that its manual forbids, and gives garbage. The op's strict
+            # CPU kernel refuses those.
+            if is_on_npu and ops.has_kernel(self.under_test.op, "CPU"):
+                on_cpu = self.under_test.to_device("cpu", arguments)
+                run_whole(self.under_test.op, self.signature, on_cpu)
             return Sample(self.under_test, arguments, description)
         return None
 

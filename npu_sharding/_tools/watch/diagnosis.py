@@ -244,6 +244,9 @@ def _unwritten(plan: Plan | None) -> list[OutputKey | str]:
 def without_unwritten(plan: Plan | None, tensors: Mapping[K, V]) -> dict[K, V]:
     """Leave out the inputs or results that a device's kernel may never write."""
     unwritten = _unwritten(plan)
+    if plan is not None:
+        aliases = [slot for slot in plan.call.expanded.outputs if slot.operand.is_optional_alias]
+        unwritten += [(slot.key, slot.index) for slot in aliases]
     return {key: value for key, value in tensors.items() if key not in unwritten}
 
 
