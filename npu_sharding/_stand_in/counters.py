@@ -36,7 +36,7 @@ class _ProcessCounts:
 
     def __init__(self) -> None:
         self.slots: dict[Key, int] = {}
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()  # a signal handler may run an op
         self.path: Path | None = None
         if settings.folder is None or not Path(settings.folder).is_dir():  # the run has ended
             memory = mmap.mmap(-1, _FILE_BYTES)

@@ -141,6 +141,9 @@ def test_storage_that_is_resized_serves_its_views_again():
     view = x[2:]
     x.untyped_storage().resize_(0)
     assert view.untyped_storage().nbytes() == 0
+    with pytest.raises(RuntimeError, match="has no memory"):
+        view.sum()
+    assert torch.ones_like(view).tolist() == [1, 1]
     x.untyped_storage().resize_(16)
     x.fill_(7)
     assert view.tolist() == [7, 7]
@@ -204,3 +207,30 @@ def test_what_a_chip_takes_and_the_cpu_does_not():
     assert (counts.tolist(), counts.dtype) == ([1, 0, 2], torch.int64)
     x = torch.full((1, 1), 257.0, dtype=torch.float16, device="npu")
     assert torch.mm(x, x, out_dtype=torch.float32).item() == 257**2  # too large for fp16
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_recurrent_layers_equal_the_cpus(kind, bias):
+    layer, x = kind(4, 3, bias=bias), torch.randn(5, 2, 4)
+
+    def run(device):
+        moved = copy.deepcopy(layer).to(device)
+        y, _ = moved(x.to(device))
+        return [t.cpu() for t in (y, *torch.autograd.grad(y.sum(), list(moved.parameters())))]
+
+    torch.testing.assert_close(run("npu"), run("cpu"))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: x.to_sparse(),
+        lambda x: torch.sparse_coo_tensor(x.long(), x[0], (2, 2), check_invariants=False),
+        lambda x: torch.batch_norm_stats(x, 1e-5),
+        lambda x: x.new_empty(2, dtype=torch.uint4),
+    ],
+)
+def test_what_the_stand_in_lacks_raises_an_error_that_says_so(call):
+    with pytest.raises(NotImplementedError, match="npu_sharding's stand-in has no"):
+        call(torch.ones(2, 2, device="npu"))

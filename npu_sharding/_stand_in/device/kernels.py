@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -19,15 +19,16 @@ from ..._adapter import hooks, ops, registry
 from ..._adapter.internals import below_autograd, has_kernel
 from ...op_specs._chips import CpuTensors, cpu_tensors
 from .. import counters
-from . import storage_ops
+from . import missing_on_cpu, storage_ops, synchronizations
 from .host_kernel import HostKernel
 
 Kernel = Callable[..., object]
 KEY = "PrivateUse1"
 _COMPOSITE = "CompositeExplicitAutograd"
+_SERVING_THE_CPU = ("CPU", _COMPOSITE, f"{_COMPOSITE}NonFunctional")
 
 #: The wheel has kernels for these, but torch's composite ones must serve here: they return views,
-#: change a shape, only allocate, or concern the CPU's memory.
+#: change a shape, read no values, or concern the CPU's memory.
 _LEFT_TO_TORCH = frozenset(
     {
         "_lazy_clone",
@@ -36,6 +37,7 @@ _LEFT_TO_TORCH = frozenset(
         "empty_like",
         "is_pinned",
         "new_empty_strided",
+        "ones_like",
         "resize_as_",
         "squeeze",
         "squeeze.dim",
@@ -66,12 +68,17 @@ def register(existing: frozenset[str]) -> None:
         _aten.impl(name, cpu_kernel.call_boxed, KEY, with_keyset=True)
     for name, kernel in storage_ops.KERNELS.items():
         _aten.impl(name, kernel, KEY)
-    special = {*storage_ops.SAME_AS_ON_CPU, *storage_ops.KERNELS, *_LEFT_TO_TORCH}
+    for name, kernel in missing_on_cpu.DECOMPOSED.items():
+        _aten.impl(name, kernel, KEY)
+        _aten.impl(name, kernel, f"Autograd{KEY}")
+    special = {*storage_ops.SAME_AS_ON_CPU, *storage_ops.KERNELS, *missing_on_cpu.DECOMPOSED}
+    special |= _LEFT_TO_TORCH
     for name in wheel_kernels():
         qualified = f"aten::{name}"
         if name not in special and qualified in existing and not _is_taken_apart(qualified):
             _aten.impl(name, _made_on_first_call(name), KEY)
     _all_ops.fallback(_fallback, KEY)
+    _all_ops.fallback(_raise_for_missing, f"Sparse{KEY}")
     for op in registry.entries:
         _count_if_composite(op)
     hooks.registration_hooks.append(_count_if_composite)
@@ -159,92 +166,15 @@ def _npu_kernel(op: ops.Op) -> Kernel:
 
 
 def _aten_kernel(op: ops.Op) -> Kernel:
-    name = op.name()
-    run = _CPU_KERNEL_LACKS.get(name)
-    kernel = HostKernel(op, run).function()
-    waits = _condition_to_wait(op)
-    if waits is None:
-        return kernel
-
-    def counting_waits(*args: object, **kwargs: object) -> object:
-        result = kernel(*args, **kwargs)
-        if cause := waits(result, *args, **kwargs):
-            counters.add(counters.SYNCHRONIZATIONS, cause)
-        return result
-
-    return counting_waits
+    run = missing_on_cpu.ON_CPU_TENSORS.get(op.name())
+    runs_on_cpu = run is not None or any(ops.has_kernel(op, key) for key in _SERVING_THE_CPU)
+    if not runs_on_cpu or op.name().startswith("aten::_to_sparse"):
+        return partial(_raise_for_missing, op)
+    return synchronizations.counted(op, HostKernel(op, run).function())
 
 
-# Host synchronisations. Each of these functions gets a call's result and arguments, and returns
-# the cause if the host would have waited for the device.
-
-
-def _condition_to_wait(op: ops.Op) -> Callable[..., str | None] | None:
-    name = op.name().partition(".")[0]
-    if name == "aten::copy_":
-        return _copy_waits
-    if name == "aten::_to_copy":
-        return lambda result, source, non_blocking=False, **_: _copy_waits(
-            result, result, source, non_blocking
-        )
-    if name in ("aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_"):
-        return _mask_waits
-    if name == "aten::repeat_interleave":
-        return lambda *_, output_size=None, **__: name if output_size is None else None
-    if name == "aten::_local_scalar_dense":
-        return lambda *_, **__: "item"
-    if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*op.tags}:
-        return lambda *_, **__: name
-    return None
-
-
-def _copy_waits(
-    result: Tensor, destination: Tensor, source: Tensor, non_blocking: bool = False
-) -> str | None:
-    if non_blocking or destination.is_cpu == source.is_cpu or not source.numel():
-        return None
-    return "copy to the host" if destination.is_cpu else "copy to the device"
-
-
-def _mask_waits(
-    result: Tensor, tensor: Tensor, indices: list[Tensor | None], *_: object, **__: object
-) -> str | None:
-    for index in indices:
-        if index is not None and index.dtype in (torch.bool, torch.uint8) and not index.is_cpu:
-            return "index by a mask"
-    return None
-
-
-# What a chip takes, and torch's CPU kernel does not.
-
-
-def _histc(tensor: Tensor, *args: Any) -> Tensor:
-    if tensor.is_floating_point():
-        return torch.histc(tensor, *args)
-    return torch.histc(tensor.double(), *args).to(tensor.dtype)
-
-
-def _half_to_float(function: Callable[..., Tensor]) -> Kernel:
-    def run(tensor: Tensor, dim: int, half_to_float: bool) -> Tensor:
-        return function(tensor.float() if half_to_float else tensor, dim)
-
-    return run
-
-
-def _with_out_dtype(function: Callable[..., Tensor]) -> Kernel:
-    def run(*args: Any, **kwargs: object) -> Tensor:
-        *tensors, out_dtype = args
-        return function(*(tensor.to(out_dtype) for tensor in tensors), **kwargs)
-
-    return run
-
-
-_CPU_KERNEL_LACKS: dict[str, Kernel] = {
-    "aten::_log_softmax": _half_to_float(torch.log_softmax),
-    "aten::_softmax": _half_to_float(torch.softmax),
-    "aten::addmm.dtype": _with_out_dtype(torch.addmm),
-    "aten::baddbmm.dtype": _with_out_dtype(torch.baddbmm),
-    "aten::bmm.dtype": _with_out_dtype(torch.bmm),
-    "aten::histc": _histc,
-    "aten::mm.dtype": _with_out_dtype(torch.mm),
-}
+def _raise_for_missing(op: ops.Op, /, *args: object, **kwargs: object) -> NoReturn:
+    raise NotImplementedError(
+        f"npu_sharding's stand-in has no kernel for this call of {op.name()}. It has the ops that "
+        "torch can run on dense CPU tensors."
+    )

@@ -97,6 +97,11 @@ class Device:
 
 def on_host(tensor: Tensor) -> Tensor:
     """Return a CPU tensor on the memory of an `npu` tensor."""
+    if not tensor.untyped_storage().nbytes() and tensor.numel():  # a kernel would crash on it
+        raise RuntimeError(
+            f"an npu tensor of shape {list(tensor.shape)} has no memory: its storage was resized "
+            "to 0, as FSDP does with a parameter outside its module's forward and backward."
+        )
     capsule = to_dlpack(tensor)
     _device_field_at(_address_in(capsule, b"dltensor") + _DEVICE_OFFSET).value = _CPU_FIELD
     return from_dlpack(capsule)

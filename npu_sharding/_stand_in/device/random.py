@@ -60,6 +60,7 @@ class Generator(CpuGenerator):
 
     def manual_seed(self, seed: int) -> Generator:
         self._seed, self._offset = int(seed) % 2**64, 0
+        super().manual_seed(self._seed)  # an op on CPU tensors draws from that
         return self
 
     def seed(self) -> int:

@@ -12,6 +12,10 @@ from . import internals, memory
 aten = torch.ops.aten
 _CPU_KEYS = internals.DispatchKeySet(internals.DispatchKey.CPU)
 
+#: DLPack would turn these into 8-bit integers.
+_NARROW_INTEGERS = {
+    getattr(torch, f"{kind}{bits}") for kind in ("int", "uint") for bits in range(1, 8)
+}
 #: Their CPU kernels never look at the data, and so serve `npu` tensors as they are.
 SAME_AS_ON_CPU = (
     "_reshape_alias",
@@ -80,6 +84,8 @@ def _allocating(name: str) -> Callable[..., Tensor]:
     ) -> Tensor:
         if pin_memory:
             raise RuntimeError("Only dense CPU tensors can be pinned. Drop pin_memory=True.")
+        if kwargs.get("dtype") in _NARROW_INTEGERS:
+            raise NotImplementedError(f"npu_sharding's stand-in has no {kwargs['dtype']} tensors.")
         found = memory.devices.get(device) or memory.device_of(device)
         return found.adopt(allocate(_CPU_KEYS, *args, **kwargs))
 
