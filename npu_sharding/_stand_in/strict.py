@@ -114,6 +114,9 @@ def _require_shards_within_limits(plan: Plan) -> None:
     strict = _wrappers.get(_short_name(plan.call.signature.name))
     if not isinstance(strict, _StrictWrapper):
         return
+    # To compare a symbolic size would recompile the graph for it, or raise if it has no value yet.
+    if any(isinstance(size, torch.SymInt) for tensor in plan.call.inputs for size in tensor.shape):
+        return
     # A body makes calls of its own, which keep every limit that the whole call keeps.
     if plan.runs_body and not strict.raising_limit(plan.call.arguments):
         return

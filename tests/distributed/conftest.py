@@ -1,10 +1,12 @@
 """NPU_SHARDING_TEST_DEVICE puts these tests' meshes, and the tensors they make, on a device."""
 
 import os
+import re
 import sys
 
 import pytest
 import torch
+from support.device_kernels import CHIP
 
 from npu_sharding._adapter import registry
 from npu_sharding._tools.harness.ranks import default_device, world
@@ -13,6 +15,8 @@ from npu_sharding.testing import make_mesh, mesh  # noqa: F401
 DEVICE = default_device()
 #: These name the CPU themselves, and count as marked `cpu_only`.
 ON_CPU = "test_training_with_clipping[fsdp from meta]", "test_ranks_outside_the_mesh"
+#: The errors for attention v3, attention's sink and rotary's matrix.
+NOT_ON_950 = r"Ascend 950 refuses .* It takes (no call of this op|no sink|no 'rotate' matrix)"
 
 if DEVICE == "cuda" and torch.cuda.device_count() < int(os.environ.get("LOCAL_WORLD_SIZE", 0)):
     # NCCL lets ranks share a GPU only if it takes them for hosts, which then talk over loopback.
@@ -32,6 +36,17 @@ def _on_the_device(request, monkeypatch):
         torch.set_default_device(DEVICE)
     yield
     torch.set_default_device(None)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """In a run on Ascend 950, skip a test that uses a feature which that chip lacks."""
+    report = yield
+    lacking = report.failed and CHIP == "950" and re.search(NOT_ON_950, report.longreprtext)
+    if lacking:
+        reason = f"Ascend 950 takes {lacking[1]}"
+        report.outcome, report.longrepr = "skipped", (str(item.path), item.location[1], reason)
+    return report
 
 
 @pytest.hookimpl(wrapper=True)

@@ -4,7 +4,16 @@ import random
 
 import pytest
 import torch
-from support.calls import CALLS, MAIN_CALLS, accepted_placements, ids, leaf, npu, routing
+from support.calls import (
+    CALLS,
+    MAIN_CALLS,
+    accepted_placements,
+    ids,
+    is_refused_by_chip,
+    leaf,
+    npu,
+    routing,
+)
 from support.placing import P, R, S, place, strided, whole
 
 import npu_sharding
@@ -92,6 +101,8 @@ def test_planned_bytes_are_the_bytes_sent(make_mesh, shape):
     mesh, rng = make_mesh(*shape), random.Random(0)
     total = 0
     for name, (function, make) in CALLS.items():
+        if is_refused_by_chip(name):
+            continue
         for _ in range(2 if name in MAIN_CALLS else 1):
             tensors, placements = make(), []
             for t in tensors:

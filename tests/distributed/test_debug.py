@@ -10,7 +10,7 @@ import pytest
 import torch
 from support import faults
 from support import user_ops as my
-from support.calls import CALLS, MAIN_CALLS, leaf, npu
+from support.calls import CALLS, MAIN_CALLS, is_refused_by_chip, leaf, npu
 from support.placing import P, R, S, place
 
 from devtools.wire import Wire
@@ -75,12 +75,13 @@ def test_clean_run_raises_no_alarm_and_is_unchanged(make_mesh, tmp_path, dtype):
 
 
 def test_every_op_passes_the_watch_in_bf16(mesh, tmp_path):
+    calls = [call for name, call in MAIN_CALLS.items() if not is_refused_by_chip(name)]
     with debug.check_accuracy(tmp_path) as watch:
-        for function, make in MAIN_CALLS.values():
+        for function, make in calls:
             first, *rest = make(torch.bfloat16)
             first = place(mesh, first, P if first.is_floating_point() else R)
             function(first, *(place(mesh, t, S(0)) for t in rest))
-    assert watch.counts.total() == watch.counts["PASS"] >= len(MAIN_CALLS), str(watch)
+    assert watch.counts.total() == watch.counts["PASS"] >= len(calls), str(watch)
 
 
 def test_random_op_is_skipped_and_draws_the_same_numbers(mesh, tmp_path):

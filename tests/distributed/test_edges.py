@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.calls import leaf, npu
-from support.device_kernels import device_kernels, replaced_kernels
-from support.marks import only_with_full
+from support.device_kernels import CHIP, device_kernels, replaced_kernels
+from support.marks import only_with_full, refused_on
 from support.placing import P, R, S, assert_values, place, strided, whole
 from torch import Tensor
 from torch.distributed.tensor import Partial
@@ -93,6 +93,7 @@ def test_row_number_out_of_range_means_what_it_does_for_the_whole_call(mesh):
             unpermute(-1)
 
 
+@refused_on("950", "backward op of unpermute without the rows")
 def test_gradient_of_an_input_that_was_not_passed_survives_an_empty_shard(mesh):
     grad, slots = torch.randn(4, 3), torch.tensor([2, 0, 3, 1], dtype=torch.int32)
     rows, _ = npu.npu_moe_token_unpermute_grad_v2(
@@ -212,6 +213,7 @@ def test_norm_backward_refuses_an_rstd_that_the_chips_refuse(mesh, rstd_shape):
         npu.npu_rms_norm_backward(x, x, gamma, rstd)
 
 
+@refused_on("A2 950", "fp32 with a Python list of groups")
 def test_list_overload_takes_an_averaged_gradient(mesh):
     x, weights, seed = leaf(10, 4), [leaf(4, 3), leaf(4, 3)], torch.randn(10, 3)
     args = [place(mesh, t) for t in (x, *weights)]
@@ -220,6 +222,7 @@ def test_list_overload_takes_an_averaged_gradient(mesh):
     assert_values(args[2].grad, (x[5:].T @ seed[5:]).detach())
 
 
+@refused_on("A2 950", "fp32 with a Python list of groups")
 def test_list_overload_takes_rows_in_nested_uneven_strided_shards(make_mesh):
     """DTensor's own `split` puts such rows in the wrong order."""
     mesh = make_mesh(2, 2)
@@ -233,6 +236,7 @@ def test_list_overload_takes_rows_in_nested_uneven_strided_shards(make_mesh):
 
 @pytest.mark.parametrize("rows", [8, *map(only_with_full, (5, 6, 7, 9, 10, 12))])
 @pytest.mark.parametrize("has_two_x", [False, True])
+@refused_on("A2 950", "fp32 with a Python list of groups")
 def test_groups_known_on_the_host_take_rows_in_nested_strided_shards(make_mesh, rows, has_two_x):
     mesh = make_mesh(2, 2)
 
@@ -373,8 +377,10 @@ def test_attention_where_some_ranks_queries_see_no_key(mesh, layout, is_compiled
     sharded = torch.compile(attend, backend="aot_eager", fullgraph=True) if is_compiled else attend
     with device_kernels():
         found = with_gradients(sharded, [place(mesh, t, S(axis)) for t in tensors])
+    # On a chip, the whole call leaves the rows after the last document unwritten.
+    written = 5 if CHIP and layout == "TND" else None
     for actual, wanted in zip(found, expected, strict=True):
-        assert_values(actual, wanted)
+        assert_values(whole(actual)[:written], wanted[:written])
 
 
 @pytest.mark.parametrize("reduction", ["none", "sum"])

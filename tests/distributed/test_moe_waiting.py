@@ -145,10 +145,10 @@ def test_later_fault_gives_nan_and_the_next_dispatch_raises(make_mesh, change, m
 
 def test_rows_of_a_dtype_that_was_agreed_on_before_are_a_fault_too(mesh):
     tokens, is_odd = torch.ones(4, 3), dist.get_rank() == 1
-    step(tokens, torch.Tensor.double, mesh=mesh)
+    step(tokens, torch.Tensor.half, mesh=mesh)
     step(tokens, mesh=mesh)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        step(tokens, torch.Tensor.double if is_odd else None, mesh=mesh)
-    with pytest.raises(ShardingError, match="float64 on rank 1"):
+        step(tokens, torch.Tensor.half if is_odd else None, mesh=mesh)
+    with pytest.raises(ShardingError, match="float16 on rank 1"):
         step(tokens, mesh=mesh)

@@ -6,7 +6,13 @@ import random
 import pytest
 import torch
 import torch.distributed as dist
-from support.calls import CALLS, MAIN_CALLS, accepted_placements, transposes_an_input
+from support.calls import (
+    CALLS,
+    MAIN_CALLS,
+    accepted_placements,
+    is_refused_by_chip,
+    transposes_an_input,
+)
 from support.device_kernels import device_kernels
 from support.marks import only_with_full
 from support.placing import P, R, S, place, strided, torch_before
@@ -70,6 +76,8 @@ def place_exactly(mesh, tensor, placements):
 
 
 def run(name, mesh, combinations, rng, dtype=torch.float32):
+    if is_refused_by_chip(name):
+        pytest.skip("Ascend 950 refuses this call")
     function, make = CALLS[name]
 
     def with_placed_gradients(*tensors):

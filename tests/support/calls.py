@@ -5,11 +5,13 @@
 
 import re
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_leaves
 
 from npu_sharding import TensorInfo
 from npu_sharding._adapter import dtensors, registry
@@ -17,6 +19,7 @@ from npu_sharding._notation.rules import rules_of
 from npu_sharding._tools.prove.samples import samples_of
 from npu_sharding.op_specs._chips import broken_limits
 
+from .device_kernels import CHIP, chip_kernels
 from .placing import R
 
 npu = torch.ops.npu
@@ -284,3 +287,21 @@ CALLS = {name: call_of_sample(entry, sample) for name, (entry, sample) in SAMPLE
 CALLS |= {name: extra_call(*call) for name, call in EXTRA_CALLS.items()}
 #: The calls that get the most placements, meshes and dtypes.
 MAIN_CALLS = {name: CALLS[name] for name in [*first_sample_of_each_case(), *EXTRA_CALLS]}
+
+
+@cache
+def is_refused_by_chip(name):
+    """Whether the run is on Ascend 950, which refuses this call on whole tensors. A2 takes all."""
+    if CHIP != "950":
+        return False
+    function, make = CALLS[name]
+    with chip_kernels(CHIP), torch.random.fork_rng(devices=[torch.npu.current_device()]):
+        try:
+            outputs = [y for y in tree_leaves(function(*make())) if getattr(y, "grad_fn", None)]
+            if outputs:
+                outputs[0].sum().backward()
+        except RuntimeError as error:
+            if "Ascend 950 refuses" not in str(error):
+                raise
+            return True
+    return False

@@ -3,9 +3,17 @@
 from contextlib import contextmanager
 from unittest import mock
 
-from npu_sharding._stand_in.strict import set_wrappers, strict_wrappers, wrapped_kernels
+from npu_sharding._stand_in.strict import (
+    chip_at_hand,
+    set_wrappers,
+    strict_wrappers,
+    wrapped_kernels,
+)
+from npu_sharding._tools.harness.ranks import default_device
 from npu_sharding.op_specs import _chips
 
+#: The chip of a run on NPUs, real or stand-in; None on any other device.
+CHIP = chip_at_hand(None, default_device())
 #: Runs each named op as `wrapper(reference, arguments by name)`.
 replaced_kernels = wrapped_kernels
 
@@ -24,8 +32,9 @@ def stand_in_kernels(chip):
 
 
 def device_kernels(is_950=False):
-    """A2's kernels. `is_950` takes unpermute's from Ascend 950, where they are stricter."""
-    wrappers = strict_wrappers("A2")
+    """The kernels of the run's chip, or else A2's. `is_950` takes unpermute's from Ascend 950,
+    where they are stricter."""
+    wrappers = strict_wrappers(CHIP or "A2")
     if is_950:
         for name, wrapper in strict_wrappers("950").items():
             if "unpermute" in name:
