@@ -124,6 +124,8 @@ def test_cpu_scalars_and_indices_may_join_npu_tensors():
         torch.arange(4.0)[x.long()]
     with pytest.raises(RuntimeError, match="same device"):
         torch.tensor(2.0).add_(x[0])
+    with pytest.raises(RuntimeError, match="same device"):
+        torch.stack([x[0], torch.tensor(2.0)])
     with pytest.raises(TypeError, match="npu:1"):
         x.numpy()
 

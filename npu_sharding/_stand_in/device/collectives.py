@@ -34,13 +34,8 @@ _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "MIN": torch.minimum,
     "MAX": torch.maximum,
 }
-#: Gloo lacks these dtypes, or would let their sums overflow.
-_REDUCED_IN = {
-    torch.bool: torch.int32,
-    torch.uint8: torch.int32,
-    torch.int16: torch.int32,
-    torch.uint64: torch.int64,
-}
+#: HCCL reduces the first two as int32, and the CPU cannot add the third.
+_REDUCED_IN = {torch.bool: torch.int32, torch.uint8: torch.int32, torch.uint64: torch.int64}
 #: Its `factor` is that of the last `PREMUL_SUM` on this thread. A kernel gets only the op's number.
 premul_sum = threading.local()
 
@@ -60,11 +55,11 @@ class _Call:
         self.work: Work | None = None
         self.buffer: Tensor | None = None
 
-    def _on_host(self, tensor: Tensor, is_checked: bool = True) -> Tensor:
+    def _on_host(self, tensor: Tensor, needs_contiguous: bool = True) -> Tensor:
         if tensor.device not in memory.devices:
             raise RuntimeError(f"HCCL {self.name}: a tensor is on {tensor.device}. Move it to npu.")
         hccl.require_movable(self.name, tensor)
-        if is_checked:
+        if needs_contiguous:
             hccl.require_contiguous(self.name, tensor)
         return memory.on_host(tensor)
 
@@ -96,7 +91,7 @@ class _Call:
     def _one_for_each_rank(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         if len(tensors) != self.size:
             raise RuntimeError(f"HCCL {self.name} takes {self.size} tensors, one for each rank.")
-        return [self._on_host(tensor, is_checked=False) for tensor in tensors]
+        return [self._on_host(tensor, needs_contiguous=False) for tensor in tensors]
 
     def _equal_pieces(self, whole: Tensor, piece: Tensor) -> list[Tensor]:
         if whole.dtype != piece.dtype or whole.numel() != self.size * piece.numel():
@@ -125,7 +120,8 @@ class _Call:
         options = internals.AllreduceOptions()
         is_sum = _COMBINE[self.reduce_op] is torch.add
         options.reduceOp = internals.REDUCE_OPS["SUM" if is_sum else self.reduce_op]
-        self.buffer = self._term(host)
+        term = self._term(host)
+        self.buffer = term.int() if term.dtype == torch.int16 else term  # gloo has no int16
         self.work = self.backend.allreduce([self.buffer], options)
         self.work.wait()
         return self.buffer

@@ -19,9 +19,9 @@ from .internals import is_any_autocast_enabled
 from .memory import Device, devices, on_host, on_host_with_flags
 
 #: A positional argument's index, or a keyword-only one's name.
-Place = int | str
+ArgumentKey = int | str
 #: A call's arguments, both by position and by name.
-Values = dict[Place, Any]
+Values = dict[ArgumentKey, Any]
 
 #: The tensors that may be on the CPU beside `npu` tensors, besides those with no dims.
 _CPU_ARGUMENTS = {
@@ -67,24 +67,32 @@ class HostKernel:
         self.name = op.name()
         self.run = run or op._op
         packet = self.name.partition(".")[0]
-        places: dict[str, Place] = {
+        keys: dict[str, ArgumentKey] = {
             name: name if parameter.keyword_only else position
             for position, (name, parameter) in enumerate(signature.parameters.items())
         }
-        self.names = {place: name for name, place in places.items()}
-        self.tensors = [places[name] for name in signature.tensors]
-        self.written = [places[name] for name, p in signature.parameters.items() if p.mutated]
-        self.returned = {i: places[name] for i, name in signature.returned_inputs.items()}
+        self.names = {key: name for name, key in keys.items()}
+        self.tensors = [keys[name] for name in signature.tensors]
+        self.written = [keys[name] for name, p in signature.parameters.items() if p.mutated]
+        self.returned = {i: keys[name] for i, name in signature.returned_inputs.items()}
         self.has_one_result = len(signature.returns) == 1
         self.cpu_results = (*cpu_results, *_CPU_RESULTS.get(packet, ()))
-        self.device_place = places.get("device")
-        self.generator_place = places.get("generator")
-        self.is_random = torch.Tag.nondeterministic_seeded in op.tags or "generator" in places
+        self.device_key = keys.get("device")
+        self.generator_key = keys.get("generator")
+        self.is_random = torch.Tag.nondeterministic_seeded in op.tags or "generator" in keys
 
         on_cpu = [*cpu_arguments, *_CPU_ARGUMENTS.get(packet, ())]
-        self.may_be_on_cpu = [places[name] for name in on_cpu if name in places]
-        if self.device_place is not None:  # `torch.ones_like(cpu_tensor, device="npu")`
+        self.may_be_on_cpu = [keys[name] for name in on_cpu if name in keys]
+        if self.device_key is not None:  # `torch.ones_like(cpu_tensor, device="npu")`
             self.may_be_on_cpu = self.tensors
+        self.may_be_cpu_scalars = [
+            keys[name]
+            for name in signature.tensors
+            if not signature.parameters[name].mutated
+            and (
+                signature.parameters[name].kind == "tensor" or packet.startswith("aten::_foreach_")
+            )
+        ]
         self.takes_numbers = internals.takes_numbers_as_tensors(packet.partition("::")[2])
         # The dispatcher resolves a lazy conjugate or negative for all ops but a few.
         self.on_host: Callable[[Tensor], Tensor] = on_host
@@ -96,10 +104,10 @@ class HostKernel:
         self.increments_versions = packet.startswith("aten::_foreach_") and bool(self.written)
 
         self.is_simple = (
-            all(type(place) is int for place in self.tensors)
+            all(type(key) is int for key in self.tensors)
             and all(signature.parameters[name].kind == "tensor" for name in signature.tensors)
             and signature.returns == ("tensor",)
-            and not (self.is_random or self.cpu_results or type(self.device_place) is int)
+            and not (self.is_random or self.cpu_results or type(self.device_key) is int)
             and (not self.written or (self.written == [0] and self.returned == {0: 0}))
         )
 
@@ -109,7 +117,7 @@ class HostKernel:
             return self.general
         run, general, to_host = self.run, self.general, self.on_host
         is_in_place, takes_numbers = bool(self.written), self.takes_numbers
-        positions = [int(place) for place in self.tensors]
+        positions = [int(key) for key in self.tensors]
 
         def kernel(*args: Any, **kwargs: object) -> object:
             device = None
@@ -142,7 +150,7 @@ class HostKernel:
     def general(self, *args: object, **kwargs: object) -> object:
         values: Values = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
         device, host = self._move_to_host(values)
-        if self.device_place is not None:
+        if self.device_key is not None:
             device = self._take_device_argument(host, device)
         try:
             result = self._run(host, device)
@@ -151,50 +159,50 @@ class HostKernel:
                 raise
             # The kernel enlarges an argument, such as `out=`. Only CPU memory of its own allows it.
             device, host = self._move_to_host(values)
-            for place in self.written:
-                host[place] = _each(Tensor.clone, host.get(place))
+            for key in self.written:
+                host[key] = _each(Tensor.clone, host.get(key))
             result = self._run(host, device)
-        for place in self.written:
-            self._follow_changes(values.get(place), host.get(place))
+        for key in self.written:
+            self._follow_changes(values.get(key), host.get(key))
         return self._move_to_device(result, values, device)
 
     def _move_to_host(self, values: Values) -> tuple[Device | None, Values]:
         """Return the device that the call's tensors are on, and the call on the CPU."""
         found: Device | None = None
-        strangers: list[tuple[Place, Tensor]] = []
+        elsewhere: list[tuple[ArgumentKey, Tensor]] = []
 
-        def move(place: Place, tensor: Tensor) -> Tensor:
+        def move(key: ArgumentKey, tensor: Tensor) -> Tensor:
             nonlocal found
             device = devices.get(tensor.device)
             if device is None or (found is not None and device is not found):
-                strangers.append((place, tensor))
+                elsewhere.append((key, tensor))
             if device is None:
                 return tensor
             found = found or device
             return self.on_host(tensor)
 
         host = dict(values)
-        for place in self.tensors:
-            value = values.get(place)
+        for key in self.tensors:
+            value = values.get(key)
             if isinstance(value, (int, float, complex)):
                 if not self.takes_numbers:
-                    host[place] = self._number_as_tensor(value, values)
+                    host[key] = self._number_as_tensor(value, values)
             elif value is not None:
-                host[place] = _each(partial(move, place), value)
-        for place, tensor in strangers:
-            self._require_allowed(place, tensor, found)
+                host[key] = _each(partial(move, key), value)
+        for key, tensor in elsewhere:
+            self._require_allowed(key, tensor, found)
         return found, host
 
-    def _require_allowed(self, place: Place, tensor: Tensor, device: Device | None) -> None:
+    def _require_allowed(self, key: ArgumentKey, tensor: Tensor, device: Device | None) -> None:
         """Raise for a tensor that is not on the call's device, unless a chip takes it."""
-        if place in self.may_be_on_cpu and (tensor.is_cpu or tensor.device in devices):
+        if key in self.may_be_on_cpu and (tensor.is_cpu or tensor.device in devices):
             return
-        if tensor.is_cpu and tensor.ndim == 0 and place not in self.written:
+        if tensor.is_cpu and tensor.ndim == 0 and key in self.may_be_cpu_scalars:
             return
         raise RuntimeError(
             "Expected all tensors to be on the same device, but found at least two devices, "
             f"{device.device if device else 'npu'} and {tensor.device}! {self.name} got "
-            f"'{self.names[place]}' on {tensor.device}. Move it with .to()."
+            f"'{self.names[key]}' on {tensor.device}. Move it with .to()."
         )
 
     def _number_as_tensor(self, number: complex, values: Values) -> Tensor:
@@ -205,13 +213,13 @@ class HostKernel:
 
     def _take_device_argument(self, host: Values, device: Device | None) -> Device | None:
         """Return the device for the results, or None for another kind, and ask for the CPU."""
-        assert self.device_place is not None
-        asked = host.get(self.device_place)
+        assert self.device_key is not None
+        asked = host.get(self.device_key)
         if asked is not None and asked.type != "npu":
             return None
         if host.get("pin_memory"):
             raise RuntimeError("Only dense CPU tensors can be pinned. Drop pin_memory=True.")
-        host[self.device_place] = _CPU
+        host[self.device_key] = _CPU
         return device if asked is None else memory.device_of(asked)
 
     def _run(self, host: Values, device: Device | None) -> object:
@@ -220,14 +228,14 @@ class HostKernel:
                 return self._run(host, device)
         if not self.is_random or device is None:
             return self._call(host)
-        generator = random.generator_for_op(host.get(self.generator_place or ""), device)
-        if type(self.generator_place) is str or self.generator_place in host:
-            return self._call(host | {self.generator_place: generator})
+        generator = random.generator_for_op(host.get(self.generator_key or ""), device)
+        if type(self.generator_key) is str or self.generator_key in host:
+            return self._call(host | {self.generator_key: generator})
         return random.with_default_generator(generator, partial(self._call, host))
 
     def _call(self, host: Values) -> object:
-        args = [value for place, value in host.items() if type(place) is int]
-        kwargs = {place: value for place, value in host.items() if type(place) is str}
+        args = [value for key, value in host.items() if type(key) is int]
+        kwargs = {key: value for key, value in host.items() if type(key) is str}
         return self.run(*args, **kwargs)
 
     def _follow_changes(self, value: Any, host: Any) -> None:
