@@ -158,3 +158,30 @@ def test_forbidden_import_is_seen(layer, line):
 @pytest.mark.parametrize("line", ["from torch.utils import _pytree", "torch._C._anything()"])
 def test_private_name_is_seen(line):
     assert list(private_names("npu_sharding", ast.parse(line)))
+
+
+#: For each of the engine's terms, the types that a parameter of that name may have.
+MEANINGS = {
+    "binding": {"ShapeBinding"},
+    "coordinate": {"Coordinate", "Sequence[int]"},
+    "entry": {"RegistryEntry"},
+    "form": {"Form"},
+    "mesh_dim": {"int"},
+    "part": {"Part"},
+    "plan": {"Plan", "ContextPlan"},
+    "rank": {"int"},
+    "rule": {"Rule"},
+    "signature": {"Signature"},
+    "spec": {"Spec"},
+}
+
+
+def test_each_term_names_one_kind_of_parameter():
+    others = []
+    for module, _, tree in SOURCES:
+        for node in ast.walk(tree):
+            if isinstance(node, ast.arg) and node.arg in MEANINGS and node.annotation:
+                kind = ast.unparse(node.annotation).removesuffix(" | None")
+                if kind not in MEANINGS[node.arg]:
+                    others.append((module, node.arg, kind))
+    assert others == []

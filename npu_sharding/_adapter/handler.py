@@ -56,9 +56,9 @@ def prepare(
         values = (*args, *kwargs.values())
     for value in values:
         if type(value) is DTensor:  # `_key_of`, inlined
-            spec = value._spec
-            key += spec, getattr(spec, STRIDES_ARE_ORDER, None), value.requires_grad
-            mesh = spec.mesh if mesh is None else mesh
+            dtensor_spec = value._spec
+            key += dtensor_spec, getattr(dtensor_spec, STRIDES_ARE_ORDER, None), value.requires_grad
+            mesh = dtensor_spec.mesh if mesh is None else mesh
         else:
             key.append(_key_of(value))
     if entry.spec.reads:

@@ -112,14 +112,14 @@ class PreparedCall:
     def _common_mesh(self) -> DeviceMesh:
         if not self.dtensor_specs:
             raise ShardingError(f"{self.signature.name}: no argument is a DTensor. Pass DTensors.")
-        (first, spec), *others = self.dtensor_specs.items()
+        (first, dtensor_spec), *others = self.dtensor_specs.items()
         for name, other in others:
-            if other.mesh is not spec.mesh and other.mesh != spec.mesh:
+            if other.mesh is not dtensor_spec.mesh and other.mesh != dtensor_spec.mesh:
                 raise ShardingError(
                     f"{self.signature.name}: '{name}' is on {other.mesh}, but '{first}' is on "
-                    f"{spec.mesh}. Put all the tensors of a call on one mesh."
+                    f"{dtensor_spec.mesh}. Put all the tensors of a call on one mesh."
                 )
-        return spec.mesh
+        return dtensor_spec.mesh
 
     def _placements_of(self, name: str) -> PlacementInfos:
         if name not in self.dtensor_specs:
@@ -318,10 +318,10 @@ class PreparedCall:
             back = plan.output_redistribution(slot_number(plan, position, index), shape, placements)
             local = collectives.redistribute_local(local, back, self.mesh, coordinate)
             placements = back.target
-        spec = self._make_spec(placements, shape, tensor.dtype)
+        dtensor_spec = self._make_spec(placements, shape, tensor.dtype)
         if not (local_call.empty_dims or self._redistributes_outputs):
-            self._last_outputs[position, index] = tensor.shape, tensor.dtype, spec
-        return dtensors.wrap(local, spec)
+            self._last_outputs[position, index] = tensor.shape, tensor.dtype, dtensor_spec
+        return dtensors.wrap(local, dtensor_spec)
 
     def _make_spec(
         self, placements: PlacementInfos, shape: Sequence[int], dtype: torch.dtype

@@ -165,8 +165,10 @@ class DifferentiableRedistribution:
         return collectives.redistribute_local(local, redistribution, self.mesh, coordinate)
 
     def _wrap(self, local: Tensor, placements: PlacementInfos, shape: Sequence[int]) -> DTensor:
-        spec = dtensors.make_dtensor_spec(self.mesh, placements, shape, local.dtype, self.like)
-        return dtensors.wrap(local.contiguous(), spec)
+        dtensor_spec = dtensors.make_dtensor_spec(
+            self.mesh, placements, shape, local.dtype, self.like
+        )
+        return dtensors.wrap(local.contiguous(), dtensor_spec)
 
 
 def redistribute(
@@ -178,11 +180,13 @@ def redistribute(
     """
     if any(map(dtensors.is_masked, tensor.placements)):
         dtensors.unmask(tensor)
-    spec = dtensors.dtensor_spec_of(tensor)
-    if (source := dtensors.placement_infos_of(spec)) == target:
+    dtensor_spec = dtensors.dtensor_spec_of(tensor)
+    if (source := dtensors.placement_infos_of(dtensor_spec)) == target:
         return tensor
-    forward = Redistribution(spec.shape, source, target, tuple(spec.mesh.shape))
-    return DifferentiableRedistribution(op, name, spec.mesh, forward, [spec], is_reported)(tensor)
+    forward = Redistribution(dtensor_spec.shape, source, target, tuple(dtensor_spec.mesh.shape))
+    return DifferentiableRedistribution(
+        op, name, dtensor_spec.mesh, forward, [dtensor_spec], is_reported
+    )(tensor)
 
 
 def redistribute_together(

@@ -207,8 +207,8 @@ def _final_output(
     The call on the redistributed inputs had a plan of its own, so its placements are read anew.
     """
     call, slot = plan.call, plan.call.expanded.outputs[output]
-    spec = dtensors.dtensor_spec_of(tensor)
-    source = dtensors.placement_infos_of(spec)
+    dtensor_spec = dtensors.dtensor_spec_of(tensor)
+    source = dtensors.placement_infos_of(dtensor_spec)
     if state.order is Order.HEAD_TAIL:
         axes = context.sequence_axes(call, slot.dims)
         source = context.in_head_tail_order(source, axes, call.mesh)
@@ -216,9 +216,9 @@ def _final_output(
     target = plan.final_outputs[0] if output == 0 and not is_placeholder else source
     if source == target and not tensor.requires_grad:
         return tensor
-    forward = Redistribution(spec.shape, source, target, call.mesh)
+    forward = Redistribution(dtensor_spec.shape, source, target, call.mesh)
     redistribution = DifferentiableRedistribution(
-        prepared.signature.name, slot.name, prepared.mesh, forward, like=[spec]
+        prepared.signature.name, slot.name, prepared.mesh, forward, like=[dtensor_spec]
     )
     result = redistribution(tensor, before_backward=links.propagate)
     links.link(result, tensor)

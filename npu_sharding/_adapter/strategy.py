@@ -33,7 +33,7 @@ def strategy(entry: RegistryEntry, schema: OpSchema) -> object:
         if isinstance(value, internals.TupleStrategy):
             strategies[name] = internals.children(value)
     specs = signature.map_tensors(_dtensor_spec_of, strategies)
-    input_specs = [spec for _, _, spec in signature.each_tensor(specs)]
+    input_specs = [dtensor_spec for _, _, dtensor_spec in signature.each_tensor(specs)]
     mesh = input_specs[0].mesh
     infos = signature.map_tensors(lambda s: TensorInfo(tuple(s.shape), s.tensor_meta.dtype), specs)
     placements = tuple(map(dtensors.placement_infos_of, input_specs))
@@ -89,10 +89,10 @@ def _op_spec(plan: Plan, mesh: DeviceMesh, strategies: Arguments) -> object:
     for position, value in enumerate(call.returns or ()):
         items = enumerate(value) if isinstance(value, list) else [(None, value)]
         for index, info in items:
-            spec = None
+            dtensor_spec = None
             if isinstance(info, TensorInfo):
                 placements = plan.outputs[slot_number(plan, position, index)]
-                spec = dtensors.make_dtensor_spec(mesh, placements, info.shape, info.dtype)
-            outputs.append(spec)
+                dtensor_spec = dtensors.make_dtensor_spec(mesh, placements, info.shape, info.dtype)
+            outputs.append(dtensor_spec)
     has_one_output = call.signature.returns == ("tensor",)
     return internals.OpSpec(outputs[0] if has_one_output else tuple(outputs), tuple(inputs), costs)

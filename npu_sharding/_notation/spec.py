@@ -182,17 +182,18 @@ class Spec:
                 return case.form
         return None
 
-    def _complete_returned_form(self, form: object) -> list[Form]:
+    def _complete_returned_form(self, returned: object) -> list[Form]:
         """Give what the pattern function returned the spec's options. None gives no form."""
-        if form is None:
+        if returned is None:
             return []
-        if isinstance(form, str):
-            return [replace(self.options, pattern=form)]
-        if not isinstance(form, Form):
+        if isinstance(returned, str):
+            return [replace(self.options, pattern=returned)]
+        if not isinstance(returned, Form):
             raise SpecError(
-                f"{self.signature.name}: the pattern function returned {type(form).__name__}. "
+                f"{self.signature.name}: the pattern function returned {type(returned).__name__}. "
                 "Return a string, a Form, or None for a call that the spec does not cover."
             )
+        form = returned
         # It never inherits `split` or `body`, since it may stand for calls that must not be split.
         if (self.options.split or self.options.body) and not (is_set(form.split) or form.body):
             message = "the Form that its function returns has no split=, so nothing is split."

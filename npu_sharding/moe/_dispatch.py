@@ -253,7 +253,7 @@ def _dispatch(
         _by_expert=Permutation(slot_to_row, row_to_slot, num_real_rows),
         _sent=sent,
         _sharding=sharding,
-        _dispatch=DispatchInfo(mesh, tp_mesh, summary.signature, graph_id()),
+        _dispatch=DispatchInfo(mesh, tp_mesh, summary.fingerprint, graph_id()),
     )
     return rows, route
 

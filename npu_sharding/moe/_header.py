@@ -73,12 +73,12 @@ class Summary(NamedTuple):
     send_counts: list[int]
     num_real_rows: int
     num_rows: int  # with the filler rows that `min_rows` asks for
-    signature: int  # see `_signature_of`
+    fingerprint: int  # see `_fingerprint_of`
     tokens_need_grad: bool  # on any rank
     probs_need_grad: bool
 
 
-_signatures: dict[tuple[object, ...], int] = {}
+_fingerprints: dict[tuple[object, ...], int] = {}
 
 
 def exchange_headers(
@@ -138,13 +138,13 @@ def exchange_headers(
     numbers = _summarize_in_graph(sent, received, local_error).tolist()
     for number in numbers:
         assume_size(number)
-    num_real_rows, num_rows, signature = numbers[2 * num_ranks :]
+    num_real_rows, num_rows, fingerprint = numbers[2 * num_ranks :]
     return Summary(
         receive_counts=numbers[:num_ranks],
         send_counts=numbers[num_ranks : 2 * num_ranks],
         num_real_rows=num_real_rows,
         num_rows=num_rows,
-        signature=signature,
+        fingerprint=fingerprint,
         tokens_need_grad=tokens_need_grad,
         probs_need_grad=probs_need_grad,
     )
@@ -169,7 +169,7 @@ def _summarize_in_graph(sent: Tensor, received: Tensor, local_error: str) -> Ten
     """Return the summary's integers in a CPU tensor, from which a graph reads them with no sync."""
     summary = _summarize(sent, received, local_error, is_in_graph=True)
     numbers = [*summary.receive_counts, *summary.send_counts]
-    numbers += [summary.num_real_rows, summary.num_rows, summary.signature]
+    numbers += [summary.num_real_rows, summary.num_rows, summary.fingerprint]
     return torch.tensor(numbers, device="cpu")
 
 
@@ -195,22 +195,22 @@ def _summarize(sent: Tensor, received: Tensor, local_error: str, is_in_graph: bo
         send_counts=[header.num_tokens for header in outgoing],
         num_real_rows=num_real_rows,
         num_rows=max(num_real_rows, outgoing[0].min_rows),
-        signature=_signature_of(list(headers.values()), tokens_need_grad, probs_need_grad),
+        fingerprint=_fingerprint_of(list(headers.values()), tokens_need_grad, probs_need_grad),
         tokens_need_grad=tokens_need_grad,
         probs_need_grad=probs_need_grad,
     )
 
 
-def _signature_of(headers: list[Header], tokens_need_grad: bool, probs_need_grad: bool) -> int:
+def _fingerprint_of(headers: list[Header], tokens_need_grad: bool, probs_need_grad: bool) -> int:
     """Return a number that is equal for dispatches with the same ranks, graphs and arguments.
 
     The routing and the number of tokens do not count. `combine` expects rows of the same dtype and
-    width as after the last dispatch with this signature.
+    width as after the last dispatch with this fingerprint.
     """
     senders = tuple((header.global_rank, header.graph_id) for header in headers)
     arguments = tuple(headers[0].same_on_all_ranks().values())
     key = senders, arguments, tokens_need_grad, probs_need_grad
-    return _signatures.setdefault(key, len(_signatures))
+    return _fingerprints.setdefault(key, len(_fingerprints))
 
 
 def _check_headers(headers: dict[str, Header], num_ranks: int, local_error: str) -> None:

@@ -2,7 +2,7 @@
 
 The ranks all-gather their metadata on the device. To read the result, the host must sync with the
 device, which is too slow for every call. So the ranks remember the metadata that they last agreed
-on, for each signature of `dispatch`. A rank whose rows match it skips the read, and leaves the
+on, for each fingerprint of `dispatch`. A rank whose rows match it skips the read, and leaves the
 check *pending*. Any other rank reads at once:
 
 - If every rank reads, either all raise, or all remember the new metadata.
@@ -42,7 +42,7 @@ class DispatchInfo(NamedTuple):
 
     mesh: DeviceMesh | None
     tp_mesh: DeviceMesh | None
-    signature: int  # as in the `Summary` of its headers
+    fingerprint: int  # as in the `Summary` of its headers
     graph_id: int
 
 
@@ -72,7 +72,7 @@ class _PendingCheck(NamedTuple):
     local_error: str
 
 
-_agreed_metadata: dict[int, _Metadata] = {}  # by the signature of the dispatch
+_agreed_metadata: dict[int, _Metadata] = {}  # by the fingerprint of the dispatch
 _pending_checks: list[_PendingCheck] = []
 
 
@@ -97,11 +97,11 @@ def check_rows_across_ranks(
     for mesh in (dispatch.mesh, dispatch.tp_mesh):
         received = received.unsqueeze(0) if mesh is None else all_gather(received, mesh, 0)
 
-    signature = dispatch.signature
+    fingerprint = dispatch.fingerprint
     if torch.compiler.is_compiling():
         # A graph cannot swap its rows for NaNs of another dtype or width. It never has to if it
-        # also holds the dispatch: other metadata needs another graph, which changes the signature,
-        # so that every rank reads. A graph without the dispatch must always read.
+        # also holds the dispatch: other metadata needs another graph, which changes the
+        # fingerprint, so that every rank reads. A graph without the dispatch must always read.
         may_skip_read = dispatch.graph_id == graph_id()
         slot_to_row = _check_in_graph(
             slot_to_row,
@@ -109,14 +109,14 @@ def check_rows_across_ranks(
             metadata_fields,
             extra_rows,
             local_error,
-            signature,
+            fingerprint,
             may_skip_read,
         )
         return rows, slot_to_row
 
     local_error = local_error or row_count_error(extra_rows)
     message = _Message(bool(local_error), has_rows, _Metadata(*metadata_fields))
-    if _skips_read(message, received, signature):
+    if _skips_read(message, received, fingerprint):
         _pending_checks.append(_PendingCheck(received, ""))
         return rows, slot_to_row
 
@@ -125,12 +125,12 @@ def check_rows_across_ranks(
     try:
         agreed = _common_metadata(messages, local_error)
     except ShardingError as error:
-        if not any(_skips_read(other, received, signature) for other in messages.values()):
+        if not any(_skips_read(other, received, fingerprint) for other in messages.values()):
             raise
         warnings.warn(f"{error} The next moe.dispatch raises this on every rank.", stacklevel=2)
         _pending_checks.append(_PendingCheck(received, local_error))
-        return _nan_rows(rows, num_rows, _agreed_metadata[signature]), slot_to_row
-    _agreed_metadata[signature] = agreed
+        return _nan_rows(rows, num_rows, _agreed_metadata[fingerprint]), slot_to_row
+    _agreed_metadata[fingerprint] = agreed
     if not has_rows:
         rows = _nan_rows(rows, 0, agreed)
     return rows, slot_to_row
@@ -147,17 +147,17 @@ def _check_in_graph(
     metadata_fields: list[int],
     extra_rows: int,
     local_error: str,
-    signature: int,
+    fingerprint: int,
     may_skip_read: bool,
 ) -> Tensor:
     """Return a copy of `slot_to_row`, so that the graph must run this before it sums the rows."""
     local_error = local_error or row_count_error(extra_rows)
     message = _Message(bool(local_error), has_rows=True, metadata=_Metadata(*metadata_fields))
-    if may_skip_read and _skips_read(message, received, signature):
+    if may_skip_read and _skips_read(message, received, fingerprint):
         # The graph may reuse the memory of `received` before the next dispatch reads it.
         _pending_checks.append(_PendingCheck(received.clone(), ""))
     else:
-        _agreed_metadata[signature] = _common_metadata(_decode(received.tolist()), local_error)
+        _agreed_metadata[fingerprint] = _common_metadata(_decode(received.tolist()), local_error)
     return slot_to_row.clone()
 
 
@@ -213,11 +213,11 @@ def _read_would_sync(tensor: Tensor) -> bool:
     return not tensor.is_cpu
 
 
-def _skips_read(message: _Message, received: Tensor, signature: int) -> bool:
+def _skips_read(message: _Message, received: Tensor, fingerprint: int) -> bool:
     """Whether the sender of `message` leaves its check pending. Every rank can tell for all."""
     if message.is_bad_call or not message.has_rows:
         return False
-    return _read_would_sync(received) and message.metadata == _agreed_metadata.get(signature)
+    return _read_would_sync(received) and message.metadata == _agreed_metadata.get(fingerprint)
 
 
 def _common_metadata(messages: dict[str, _Message], local_error: str) -> _Metadata:
