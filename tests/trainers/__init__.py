@@ -1,0 +1,1 @@
+"""Real trainers on the stand-in device, each compared with a run on the CPU."""

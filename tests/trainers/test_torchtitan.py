@@ -1,0 +1,165 @@
+"""torchtitan-npu through its own entry point, on 4 ranks, with its converters."""
+
+import json
+import re
+import shutil
+from dataclasses import dataclass
+
+import pytest
+
+from . import commands, titan_reference, words
+
+RANKS, BATCH_SIZE = 4, 4
+STEPS = titan_reference.CONFIG["training"]["steps"]
+SEQ_LEN = titan_reference.CONFIG["training"]["seq_len"]
+LLAMA_CONVERTERS = "npu_rms_norm,npu_rope,npu_fusion_attention"
+DEEPSEEK_CONVERTERS = "npu_rms_norm,npu_rope,npu_permute,npu_gmm"
+ULYSSES = "--parallelism.enable_custom_context_parallel"
+LLAMA_LAYERS = 6
+LLAMA_OPS = {
+    "npu_rms_norm",
+    "npu_rms_norm_backward",
+    "npu_rotary_mul",
+    "npu_rotary_mul_backward",
+    "npu_fusion_attention",
+    "npu_fusion_attention_grad",
+}
+DEEPSEEK_OPS = LLAMA_OPS | {
+    "npu_grouped_matmul",
+    "npu_swiglu",
+    "npu_swiglu_backward",
+}
+
+
+@dataclass
+class Job:
+    """The options that name a model, its weights and its data, and what the CPU makes of them."""
+
+    options: dict
+    losses: list
+    norms: list
+
+
+def prepare(name, converters, folder, data_parallel_degree):
+    tokens = words.random_tokens(STEPS * BATCH_SIZE, SEQ_LEN + 1)
+    (folder / "data").mkdir()
+    lines = [json.dumps({"text": words.text(row)}) for row in tokens]
+    (folder / "data" / "train.jsonl").write_text("\n".join(lines))
+    words.tokenizer().save(str(folder / "tokenizer.json"))
+    model = titan_reference.build(name)
+    titan_reference.save(model, folder / "weights")
+
+    # Each data-parallel rank reads its own range of the rows.
+    by_rank = tokens.view(data_parallel_degree, STEPS, -1, SEQ_LEN + 1)
+    losses, norms = titan_reference.train(model, by_rank.transpose(0, 1).flatten(1, 2))
+    options = {
+        "job.config_file": titan_reference.CONFIG_FILE,
+        "model.name": name,
+        "model.converters": converters,
+        "model.hf_assets_path": folder,
+        "training.dataset_path": folder / "data",
+        "training.local_batch_size": BATCH_SIZE // data_parallel_degree,
+        "checkpoint.initial_load_path": folder / "weights",
+    }
+    return Job(options, losses, norms)
+
+
+def train(options, folder, *flags):
+    """Return the losses and the gradients' norms that the run logged, and each op's calls."""
+    command = ["torchrun", "--master-addr", "127.0.0.1", "--master-port", commands.free_port()]
+    command += ["--nproc-per-node", str(RANKS), "-m", "torchtitan_npu.entry", *flags]
+    command += [f"--{name}={value}" for name, value in options.items()]
+    output, calls = commands.run_on_device(command, folder)
+    # All ranks print the same figures, but a pipeline's earlier stages print a negative loss.
+    steps = sorted(set(re.findall(r"step: +(\d+) +loss: +([\d.]+) +grad_norm: +([\d.]+)", output)))
+    losses = [float(loss) for _, loss, _ in steps]
+    norms = [float(norm) for _, _, norm in steps]
+    return losses, norms, calls
+
+
+def per_token(norms):
+    """In a pipeline, torchtitan 0.2.2 takes the gradients of the tokens' summed loss."""
+    return [norm / (BATCH_SIZE * SEQ_LEN) for norm in norms]
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    job = prepare("llama3", LLAMA_CONVERTERS, folder, data_parallel_degree=1)
+    job.options["experimental.custom_import"] = "accept_enable_gqa"
+    return job
+
+
+@pytest.fixture(scope="module")
+def first_run(llama, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("first_run")
+    options = {
+        **llama.options,
+        "parallelism.tensor_parallel_degree": 2,
+        "parallelism.context_parallel_degree": 2,
+        "checkpoint.interval": 2,
+    }
+    return folder, *train(options, folder)
+
+
+def test_llama_under_tensor_and_context_parallelism(llama, first_run):
+    _, losses, norms, calls = first_run
+
+    assert losses == pytest.approx(llama.losses, rel=1e-5)
+    assert norms == pytest.approx(llama.norms, rel=1e-3)
+    assert set(calls) == LLAMA_OPS
+    # Activation checkpointing repeats some forward calls, but no backward one.
+    passes = RANKS * STEPS
+    assert calls["npu_rms_norm_backward"] == passes * (2 * LLAMA_LAYERS + 1)
+    assert calls["npu_rotary_mul_backward"] == passes * 2 * LLAMA_LAYERS
+    assert calls["npu_fusion_attention_grad"] == passes * LLAMA_LAYERS
+
+
+def test_llama_resumes_from_that_checkpoint_under_tensor_and_pipeline_parallelism(
+    llama, first_run, tmp_path
+):
+    first_folder, *_ = first_run
+    shutil.copytree(first_folder / "checkpoint/step-2", tmp_path / "checkpoint/step-2")
+    options = {
+        **llama.options,
+        "parallelism.tensor_parallel_degree": 2,
+        "parallelism.pipeline_parallel_degree": 2,
+    }
+    losses, norms, calls = train(options, tmp_path)
+
+    assert losses == pytest.approx(llama.losses[2:], rel=1e-5)
+    assert per_token(norms) == pytest.approx(llama.norms[2:], rel=1e-3)
+    assert set(calls) == LLAMA_OPS
+
+
+def test_deepseek_under_expert_and_pipeline_parallelism(tmp_path):
+    deepseek = prepare("deepseek_v3", DEEPSEEK_CONVERTERS, tmp_path, data_parallel_degree=2)
+    options = {
+        **deepseek.options,
+        "parallelism.expert_parallel_degree": 2,
+        "parallelism.pipeline_parallel_degree": 2,
+    }
+    losses, norms, calls = train(options, tmp_path / "run")
+
+    # `npu_gmm` computes in bfloat16, whatever the model's dtype.
+    assert losses == pytest.approx(deepseek.losses, rel=1e-4)
+    assert per_token(norms) == pytest.approx(deepseek.norms, rel=1e-3)
+    assert set(calls) == DEEPSEEK_OPS
+
+
+def test_deepseek_in_bfloat16_under_expert_tensor_and_ulysses_context_parallelism(tmp_path):
+    deepseek = prepare("deepseek_v3", DEEPSEEK_CONVERTERS, tmp_path, data_parallel_degree=1)
+    options = {
+        **deepseek.options,
+        "job.custom_config_module": "torchtitan_npu.config.custom_config",
+        "training.mixed_precision_param": "bfloat16",
+        "parallelism.expert_parallel_degree": 4,
+        "parallelism.tensor_parallel_degree": 2,
+        "parallelism.context_parallel_degree": 2,
+        "parallelism.context_parallel_load_balancer": None,
+    }
+    losses, norms, calls = train(options, tmp_path / "run", ULYSSES)
+
+    assert losses == pytest.approx(deepseek.losses, rel=1e-3)
+    assert norms == pytest.approx(deepseek.norms, rel=1e-2)
+    assert set(calls) == DEEPSEEK_OPS
