@@ -11,6 +11,22 @@ from transformers import Qwen3MoeConfig
 from . import commands, pretrained, words
 
 RANKS, STEPS, BATCH_SIZE = 2, 4, 4  # as in llama_factory.yaml
+# On one rank. Activation checkpointing runs both layers' forward passes twice.
+CALLS_PER_STEP = {
+    "npu_rms_norm": 17,  # 4 in each layer, and the last norm
+    "npu_rms_norm_backward": 9,
+    "npu_rotary_mul": 8,
+    "npu_rotary_mul_backward": 4,
+    "npu_fusion_attention": 4,
+    "npu_fusion_attention_grad": 2,
+    "npu_swiglu": 4,
+    "npu_swiglu_backward": 2,
+    "npu_grouped_matmul": 8,  # 2 in each forward pass, and 4 in the backward pass
+    "npu_moe_token_permute": 2,
+    "npu_moe_token_permute_grad_v2": 1,
+    "npu_moe_token_unpermute": 2,
+    "npu_moe_token_unpermute_grad_v2": 1,
+}
 
 
 def message(role, tokens):
@@ -56,4 +72,4 @@ def test_npu_kernels_on_two_ranks_train_as_one_cpu_process_does(tmp_path):
     for key in ("loss", "grad_norm"):
         assert len(logged(on_device, key)) == STEPS
         assert logged(on_device, key) == pytest.approx(logged(on_cpu, key), rel=1e-5)
-    assert calls == {}
+    assert calls == {op: count * RANKS * STEPS for op, count in CALLS_PER_STEP.items()}

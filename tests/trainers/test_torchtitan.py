@@ -15,16 +15,22 @@ SEQ_LEN = titan_reference.CONFIG["training"]["seq_len"]
 LLAMA_CONVERTERS = "npu_rms_norm,npu_rope,npu_fusion_attention"
 DEEPSEEK_CONVERTERS = "npu_rms_norm,npu_rope,npu_permute,npu_gmm"
 ULYSSES = "--parallelism.enable_custom_context_parallel"
+# `npu_gmm` computes in bfloat16, whatever the model's dtype. A wrong expert, such as one with
+# SwiGLU's halves swapped, changes the loss by about 1e-2.
+DEEPSEEK_LOSS_TOLERANCE, DEEPSEEK_NORM_TOLERANCE = 2e-3, 2e-2
 LLAMA_LAYERS = 6
-LLAMA_OPS = {
-    "npu_rms_norm",
-    "npu_rms_norm_backward",
-    "npu_rotary_mul",
-    "npu_rotary_mul_backward",
-    "npu_fusion_attention",
-    "npu_fusion_attention_grad",
-}
-DEEPSEEK_OPS = LLAMA_OPS | {
+SHARED_OPS = {"npu_rms_norm", "npu_rms_norm_backward", "npu_rotary_mul", "npu_rotary_mul_backward"}
+LLAMA_OPS = SHARED_OPS | {"npu_fusion_attention", "npu_fusion_attention_grad"}
+DEEPSEEK_OPS = SHARED_OPS | {
+    # The attention converter is for Llama only. These two are the device's SDPA.
+    "npu_fusion_attention_v3",
+    "npu_fusion_attention_grad_v3",
+    "npu_moe_token_permute",
+    "npu_moe_token_permute_grad_v2",
+    "npu_moe_token_unpermute",
+    "npu_moe_token_unpermute_grad_v2",
+    "_npu_moe_token_unpermute_with_routing_map",
+    "npu_moe_token_unpermute_with_routing_map_grad",
     "npu_grouped_matmul",
     "npu_swiglu",
     "npu_swiglu_backward",
@@ -141,9 +147,8 @@ def test_deepseek_under_expert_and_pipeline_parallelism(tmp_path):
     }
     losses, norms, calls = train(options, tmp_path / "run")
 
-    # `npu_gmm` computes in bfloat16, whatever the model's dtype.
-    assert losses == pytest.approx(deepseek.losses, rel=1e-4)
-    assert per_token(norms) == pytest.approx(deepseek.norms, rel=1e-3)
+    assert losses == pytest.approx(deepseek.losses, rel=DEEPSEEK_LOSS_TOLERANCE)
+    assert per_token(norms) == pytest.approx(deepseek.norms, rel=DEEPSEEK_NORM_TOLERANCE)
     assert set(calls) == DEEPSEEK_OPS
 
 
@@ -160,6 +165,6 @@ def test_deepseek_in_bfloat16_under_expert_tensor_and_ulysses_context_parallelis
     }
     losses, norms, calls = train(options, tmp_path / "run", ULYSSES)
 
-    assert losses == pytest.approx(deepseek.losses, rel=1e-3)
-    assert norms == pytest.approx(deepseek.norms, rel=1e-2)
+    assert losses == pytest.approx(deepseek.losses, rel=DEEPSEEK_LOSS_TOLERANCE)
+    assert norms == pytest.approx(deepseek.norms, rel=DEEPSEEK_NORM_TOLERANCE)
     assert set(calls) == DEEPSEEK_OPS

@@ -26,6 +26,10 @@ def build(name):
     model = spec.model_cls(model_args)
     with torch.no_grad():
         model.init_weights(buffer_device=torch.device("cpu"))
+        # torchtitan's own are so small that a wrong rotation or activation hardly moves the loss.
+        for weight in model.layers.parameters():
+            if weight.ndim > 1:
+                weight.normal_(std=weight.shape[-1] ** -0.5)
     return model
 
 
