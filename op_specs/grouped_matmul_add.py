@@ -50,8 +50,10 @@ def _has_group_dim(input: TensorLike) -> bool:
 
 
 def _samples() -> Samples:
-    operands = randn_bf16(7, 4), randn_bf16(7, 6), torch.tensor([2, 2, 7])
-    return [(torch.randn(3, 4, 6), *operands), (torch.randn(12, 6), *operands)]
+    return [
+        (torch.randn(3, 5, 6), randn_bf16(7, 5), randn_bf16(7, 6), torch.tensor([2, 2, 7])),
+        (torch.randn(12, 6), randn_bf16(7, 4), randn_bf16(7, 6), torch.tensor([2, 2, 7])),
+    ]
 
 
 grouped_matmul_add.spec(
@@ -87,6 +89,12 @@ grouped_matmul_add.no_derivative()
 
 # The chips
 
+
+def _has_ends(group_list: TensorLike, group_list_type: int | None = 0) -> bool:
+    """A single group's size is its end too."""
+    return not group_list_type or group_list.numel() == 1
+
+
 limits(
     grouped_matmul_add,
     Limit(
@@ -96,7 +104,7 @@ limits(
     Limit("an fp32 input", lambda input: input.dtype == torch.float32),
     Limit(
         "cumulative ends only: it would ignore group_list_type",
-        lambda group_list_type=0: not group_list_type,
+        _has_ends,
         A2_AND_A3,
     ),
 )

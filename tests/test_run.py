@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import torch
+from support.marks import needs_stand_in_device
 
 import npu_sharding
 from devtools.processes import ROOT, launcher, python
@@ -16,7 +17,6 @@ from npu_sharding._tools.cli import main
 
 IS_TOO_OLD = torch.__version__ < "2.12"
 HAS_WHEEL = "torch_npu._C" in sys.modules
-needs_device = pytest.mark.skipif(IS_TOO_OLD, reason="the stand-in device needs torch 2.12")
 without_wheel = pytest.mark.skipif(HAS_WHEEL, reason="the wheel has taken the name `npu`")
 RUN = "-m", "npu_sharding", "run"
 
@@ -49,7 +49,7 @@ dist.destroy_process_group()
 """
 
 
-@needs_device
+@needs_stand_in_device
 def test_report_of_two_ranks_beside_a_wheel_that_cannot_load(tmp_path, temporary):
     wheel = {
         "torch_npu/__init__.py": "raise ImportError('libhccl.so: cannot open shared object file')",
@@ -78,7 +78,7 @@ def test_report_of_two_ranks_beside_a_wheel_that_cannot_load(tmp_path, temporary
     assert "npu_swiglu x4" in done.stderr
 
 
-@needs_device
+@needs_stand_in_device
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("imports", "autoload"),
@@ -91,7 +91,7 @@ def test_any_order_of_imports_gives_the_device(imports, autoload):
     assert done.stdout == "tensor([0.], device='npu:0')\n"
 
 
-@needs_device
+@needs_stand_in_device
 @pytest.mark.parametrize(
     ("script", "exit_code", "blames_ops"),
     [("exit 7", 7, False), ("kill -KILL $$", 137, False), ("true", 1, True)],
@@ -101,7 +101,7 @@ def test_exit_code(script, exit_code, blames_ops, temporary):
     assert (done.returncode, "no NPU op ran" in done.stderr) == (exit_code, blames_ops)
 
 
-@needs_device
+@needs_stand_in_device
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGUSR1"])
 def test_signal_reaches_the_command(name, temporary):
     code = (
@@ -121,7 +121,7 @@ def test_signal_reaches_the_command(name, temporary):
         assert process.wait(30) == 42
 
 
-@needs_device
+@needs_stand_in_device
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -158,7 +158,7 @@ def test_refuses_on_a_torch_that_is_too_old(monkeypatch, capsys):
         npu_sharding.stand_in(device=True)
 
 
-@needs_device
+@needs_stand_in_device
 @pytest.mark.skipif(not HAS_WHEEL, reason="needs the torch_npu wheel")
 def test_device_beside_the_imported_wheel_points_to_run():
     with pytest.raises(RuntimeError, match="Start the program with `npu-sharding run"):
@@ -176,47 +176,50 @@ def snapshot():
     owners = [module for name, module in sys.modules.items() if name.split(".")[0] == "torch"]
     owners += [x for module in owners for x in vars(module).values() if type(x) is not list
                and issubclass(type(x), type)]
+    # torch itself changes how these two print, when it is told a backend's name.
+    enums = torch.autograd.DeviceType, torch.profiler.ProfilerActivity
+    owners = [owner for owner in owners if not any(owner is enum for enum in enums)]
     return {(id(owner), name): (owner, x) for owner in owners for name, x in vars(owner).items()
             if callable(x) or isinstance(x, (property, staticmethod))}
 
-def replaced_since(before):
-    return {key for key, (owner, x) in before.items() if vars(owner).get(key[1]) is not x}
-
-def listed(table):
+def require_listed(before, table, at_least):
     owner_of = lambda text: find(text) if ":" in text else importlib.import_module(text)
-    return {(id(owner_of(patch.owner)), name) for patch in table
-            if isinstance(patch, patches.Patch) and patch.reason for name in patch.names.split()}
+    listed = {(id(owner_of(patch.owner)), name) for patch in table
+              if isinstance(patch, patches.Patch) and patch.reason for name in patch.names.split()}
+    replaced = {key for key, (owner, x) in before.items() if vars(owner).get(key[1]) is not x}
+    assert len(replaced) >= at_least
+    assert replaced <= listed, [(before[key][0], key[1]) for key in replaced - listed]
 
 npu_sharding.stand_in()
 before = snapshot()
 npu_sharding.stand_in(device=True)
-assert len(replaced_since(before)) > 10
-assert replaced_since(before) <= listed(patches.for_device())
+require_listed(before, patches.for_device(), 10)
 
 before = snapshot()
 from torch_npu.contrib import transfer_to_npu
-assert len(replaced_since(before)) > 50
-assert replaced_since(before) <= listed(patches.for_transfer_to_npu())
+require_listed(before, patches.for_transfer_to_npu(), 50)
 
 # A program that was written for CUDA.
 assert torch.cuda.is_available()
 torch.cuda.set_device(torch.device("cuda:2"))
-torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
-mesh = torch.distributed.init_device_mesh("cuda", (1,))
+dist = torch.distributed
+dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+mesh = dist.init_device_mesh("cuda", (1,))
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2).cuda(), [2])
 x = torch.randn(1, 2, device="cuda", generator=torch.Generator("cuda"))
-with torch.autocast(device_type="cuda", dtype=torch.bfloat16), torch.cuda.stream(torch.cuda.Stream()):
+with torch.autocast("cuda", torch.bfloat16), torch.cuda.stream(torch.cuda.Stream()):
     y = model(x + torch.ones(2).to("cuda") + torch.tensor([1]).to(torch.device("cuda", 2)))
 y.sum().backward()
 with torch.device("cuda"):
     z = torch.zeros(1)
-compiled = torch.compile(lambda x: x + torch.ones(2, device="cuda"), backend="aot_eager", fullgraph=True)
-print(y.dtype, y.is_cuda, z.device, compiled(x).device, mesh.device_type, torch.distributed.get_backend())
+add_ones = lambda x: x + torch.ones(2, device="cuda")
+compiled = torch.compile(add_ones, backend="aot_eager", fullgraph=True)
+print(y.dtype, y.is_cuda, z.device, compiled(x).device, mesh.device_type, dist.get_backend())
 print(model.module.bias.grad)
 """
 
 
-@needs_device
+@needs_stand_in_device
 @without_wheel
 @pytest.mark.slow
 def test_every_patch_is_listed_and_transfer_to_npu_runs_cuda_code():

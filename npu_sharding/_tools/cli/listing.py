@@ -35,7 +35,7 @@ def record_of(entry: RegistryEntry) -> Record:
         "op": signature.name,
         "kernel": _whose_kernel(entry),
         "rule": _whose_rule(entry),
-        "replaces_a_rule": entry.had_rule,
+        "replaces_a_rule": entry.had_registration,
         "depends_on_call": spec.function is not None or has_conditions,
         "pattern": None,
         "split": [],
@@ -46,7 +46,10 @@ def record_of(entry: RegistryEntry) -> Record:
         "requires": _describe_functions(spec.requires),
         "unless": _describe_functions(spec.unless),
         "reads": (spec.reads or "").split(),
-        "limits": [{"takes": text, "chips": list(chips)} for text, chips in limits],
+        "limits": [
+            {"takes": text, "chips": list(chips), "effect": "warns" if manual_only else "refuses"}
+            for text, chips, manual_only in limits
+        ],
     }
     if declared := spec.forms or forms:
         first = _case_record(signature, declared[0])
@@ -64,7 +67,7 @@ def _whose_kernel(entry: RegistryEntry) -> str:
 def _whose_rule(entry: RegistryEntry) -> str:
     if registry.is_active(entry):
         return "replicated (fallback)" if entry.is_replicated else "npu_sharding"
-    return "previous" if entry.had_rule else "none"
+    return "previous" if entry.had_registration else "none"
 
 
 def _forms(entry: RegistryEntry) -> list[Form]:
@@ -211,4 +214,4 @@ def _spec_lines(record: Record) -> Iterator[str]:
     if record["reads"]:
         yield f"reads: {' '.join(record['reads'])}"
     for limit in record["limits"]:
-        yield f"limit on {', '.join(limit['chips'])}: {limit['takes']}"
+        yield f"limit on {', '.join(limit['chips'])}: {limit['takes']} ({limit['effect']})"
