@@ -30,7 +30,7 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none
-      # .ci/run installs five builds of torch, two of them with CUDA's libraries.
+      # .ci/run installs six builds of torch, two of them with CUDA's libraries.
       - name: Free disk space
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: .ci/run
