@@ -75,6 +75,10 @@ CASES = {
     "x.sum()": (tiny(torch.sum), 2000, 8),
     "x.mul_(x)": (tiny(lambda x: x.mul_(x)), 2000, 8),
     "x.t()": (tiny(torch.t), 2000, 8),
+    "x.half()": (tiny(torch.Tensor.half), 2000, 8),
+    "x.max(0)": (tiny(lambda x: x.max(0)), 2000, 8),
+    "torch.cat([x, x])": (tiny(lambda x: torch.cat([x, x])), 2000, 8),
+    "torch.zeros(4)": (tiny(lambda x: torch.zeros(4, device=x.device)), 2000, 8),
     "torch.empty_like(x)": (tiny(torch.empty_like), 2000, 8),
 }
 

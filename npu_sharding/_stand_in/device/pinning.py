@@ -22,7 +22,14 @@ def kernel_of(name: str) -> Callable[..., object]:
         return _pinned_copy
     allocate = torch.library.get_kernel(f"aten::{name}", "CPU").call_boxed
 
-    def kernel(*args: object, pin_memory: bool | None = None, **kwargs: object) -> Tensor:
+    def kernel(
+        *args: object,
+        pin_memory: bool | None = None,
+        device: torch.device | None = None,
+        layout: torch.layout | None = None,
+        **kwargs: object,
+    ) -> Tensor:
+        """Every allocation on the CPU passes here. Its device and layout are the defaults."""
         tensor = allocate(_CPU_KEYS, *args, **kwargs)
         if pin_memory:
             _pinned.add(tensor.untyped_storage())
