@@ -7,6 +7,7 @@ import subprocess
 import zipfile
 
 import pytest
+from support.placing import torch_before
 
 from devtools.processes import ROOT, python
 
@@ -73,7 +74,7 @@ def test_pip_builds_the_whole_package_from(source, wheel_from, repository):
     """pip installs any source by way of its wheel, so one that runs stands for all three."""
     expected = {"npu_sharding/py.typed": b""}
     for top, prefix in (("npu_sharding", ""), ("op_specs", "npu_sharding/")):
-        for file in (repository / top).rglob("*.py"):
+        for file in (*(repository / top).rglob("*.py"), *(repository / top).rglob("*.txt")):
             expected[prefix + file.relative_to(repository).as_posix()] = file.read_bytes()
     with zipfile.ZipFile(wheel_from(source)) as wheel:
         found = {name: wheel.read(name) for name in wheel.namelist() if ".dist-info/" not in name}
@@ -106,6 +107,12 @@ def test_installed_beside_a_plugin_and_the_users_own_op_specs(wheel_from, tmp_pa
     done = python("-c", USE, cwd=home, env={"PYTHONPATH": str(site)})
     assert done.stdout.count(": ok (") == 2
     assert "skips the specs of no_such_module" in done.stderr
+
+    if not torch_before("2.12"):  # the installed command starts beside a wheel that cannot load
+        (site / "torch_npu.py").write_text("raise ImportError")
+        command = site / "bin" / "npu-sharding", "run", "--", "true"
+        done = python(*command, cwd=home, env={"PYTHONPATH": str(site)}, check=False)
+        assert "no NPU op ran" in done.stderr
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import mmap
 import os
+import sys
 import threading
 import uuid
 from collections.abc import Iterator
@@ -73,7 +74,8 @@ def _forget_parents_counts() -> None:
     _counts = None
 
 
-os.register_at_fork(after_in_child=_forget_parents_counts)
+if sys.platform != "win32":  # every `import npu_sharding` gets here
+    os.register_at_fork(after_in_child=_forget_parents_counts)
 
 
 def add(section: str, name: str, amount: int = 1) -> None:

@@ -96,6 +96,7 @@ def for_device() -> list[Patch | KernelPatch]:
 
     always_zero = "In C++, a Python backend has one device, whose index is 0."
     no_allocator = "In C++, a Python backend has no allocator."
+    from_wheel = "The wheel adds it."
     accelerator = {
         "getDeviceIndex": (memory.current_index, always_zero),
         "setDeviceIndex": (npu_module.set_device, always_zero),
@@ -123,15 +124,12 @@ def for_device() -> list[Patch | KernelPatch]:
             new.to_current_device,
             f'{always_zero} So `.to("npu")` would ignore the current device.',
         ),
-        *(
-            Patch(
-                module,
-                "_engine_run_backward",
-                new.on_calling_thread,
-                f"{always_zero} Autograd has a thread for that device alone. "
-                "And the error of a failed pass must be fetched from `device/guard.py`.",
-            )
-            for module in ("torch.autograd", "torch.autograd.graph")
+        Patch(
+            "torch.autograd:Variable",
+            "_execution_engine",
+            new.engine_on_calling_thread,
+            f"{always_zero} Autograd has a thread for that device alone. And the error of a "
+            "failed pass must be fetched from `device/guard.py`.",
         ),
         Patch("torch:UntypedStorage", "__new__", new.new_storage, no_allocator),
         Patch("torch:UntypedStorage", "resize_", new.resize_storage, no_allocator),
@@ -158,13 +156,8 @@ def for_device() -> list[Patch | KernelPatch]:
             )
             for collective in ("Allreduce", "AllreduceCoalesced", "Reduce", "ReduceScatter")
         ),
-        Patch(
-            "torch.distributed",
-            "is_hccl_available",
-            _by(lambda: True),
-            "The wheel adds it.",
-        ),
-        Patch("torch.distributed", "ProcessGroupHCCL", _by(hccl.ProcessGroupHCCL), "Likewise."),
+        Patch("torch.distributed", "is_hccl_available", _by(lambda: True), from_wheel),
+        Patch("torch.distributed", "ProcessGroupHCCL", _by(hccl.ProcessGroupHCCL), from_wheel),
         Patch(
             "torch.distributed.tensor:DTensor._op_dispatcher.sharding_propagator",
             "op_strategy_funcs",

@@ -62,6 +62,13 @@ def test_backward_pass_on_another_thread():
     assert x.grad.tolist() == [3, 3]
 
 
+def test_backward_pass_by_the_engine_itself():
+    x = torch.ones(2, device="npu", requires_grad=True)
+    engine = torch.autograd.Variable._execution_engine
+    engine.run_backward((x * 3,), (x.detach(),), False, False, (), True, accumulate_grad=True)
+    assert x.grad.tolist() == [3, 3]
+
+
 class Raises(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x.clone())
     backward = staticmethod(lambda ctx, grad: {}["lost"])

@@ -43,13 +43,13 @@ def to_current_device(name: str) -> Function:
     return kernel
 
 
-def on_calling_thread(run_backward: Function) -> Function:
-    @wraps(run_backward)
-    def wrapper(*args: object, **kwargs: object) -> object:
-        with torch.autograd.set_multithreading_enabled(False):
-            return guard.run_backward(partial(run_backward, *args, **kwargs))
+def engine_on_calling_thread(original: Any) -> object:
+    class Engine(type(original)):  # type: ignore[misc]
+        def run_backward(self, *args: object, **kwargs: object) -> object:
+            with torch.autograd.set_multithreading_enabled(False):
+                return guard.run_backward(partial(original.run_backward, *args, **kwargs))
 
-    return wrapper
+    return Engine()
 
 
 def new_storage(original: Function) -> object:
