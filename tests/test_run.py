@@ -41,9 +41,9 @@ kept = torch.empty(10_000 * (rank + 1), dtype=torch.uint8, device="npu")
 x = torch.ones(256, device="npu")
 dist.all_reduce(x)
 torch.ops.npu.npu_swiglu(x.lgamma_())[0].item()
-if os.fork() == 0:  # as a data loader's worker, which leaves without running `atexit`
+if os.fork() == 0:  # the counts of a worker that is killed must not be lost
     torch.ops.npu.npu_swiglu(x)
-    os._exit(0)
+    os.kill(os.getpid(), 9)
 os.wait()
 dist.destroy_process_group()
 """
