@@ -148,6 +148,8 @@ all_gather = find(f"{_FUNCOL}:all_gather_single", f"{_FUNCOL}:all_gather_tensor"
 reduce_scatter = find(f"{_FUNCOL}:reduce_scatter_single", f"{_FUNCOL}:reduce_scatter_tensor")
 #: Before 2.9, gloo's reduce-scatter sums, whichever reduction it is asked for.
 GLOO_SCATTERS_ONLY_SUMS = torch.__version__ < "2.9"
+#: Before 2.12, `select`, `unbind` and reductions misplace a strided shard, or lose its strides.
+MISPLACES_STRIDED_SHARDS = torch.__version__ < "2.12"
 
 default_store = find("torch.distributed.distributed_c10d:_get_default_store")
 set_group_timeout = find(

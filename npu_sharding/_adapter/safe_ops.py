@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from .._notation.form import Form
 from .._notation.spec import Spec
-from . import ops, registry
+from . import internals, ops, registry
 
 
 def _add(terms: list[Tensor], constant: float, gather: bool = False) -> Tensor:
@@ -50,25 +50,23 @@ def add(terms: list[Tensor], constant: float = 0.0) -> Tensor:
 
 
 def transposable(tensor: Tensor) -> Tensor:
-    """Return the tensor, replicated if DTensor's transpose or split would get it wrong.
+    """Return the tensor, replicated if DTensor's transpose, split or unbind would get it wrong.
 
-    Its transpose may mistake a strided shard for an ordinary one. Its split takes no
-    `Partial("avg")`, and may put nested strided shards in the wrong order.
+    They take no `Partial("avg")`, and may put nested strided shards in the wrong order. Before
+    torch 2.12 they may misplace any strided shard.
     """
     if not isinstance(tensor, DTensor):
         return tensor
-    transposed = tensor.mT
-    assert isinstance(transposed, DTensor)
-    keeps_its_kinds = [*map(type, tensor.placements)] == [*map(type, transposed.placements)]
     has_only_sums = all(getattr(p, "reduce_op", "sum") == "sum" for p in tensor.placements)
-    if keeps_its_kinds and has_only_sums and not _has_nested_strided_shards(tensor):
+    if has_only_sums and not _has_unsafe_strided_shard(tensor):
         return tensor
     return _add_op([tensor], 0.0, True)
 
 
-def _has_nested_strided_shards(tensor: DTensor) -> bool:
+def _has_unsafe_strided_shard(tensor: DTensor) -> bool:
     sharded_dims = [getattr(placement, "dim", None) for placement in tensor.placements]
     for placement, dim in zip(tensor.placements, sharded_dims, strict=True):
-        if getattr(placement, "split_factor", 1) > 1 and sharded_dims.count(dim) > 1:
+        is_strided = getattr(placement, "split_factor", 1) > 1
+        if is_strided and (internals.MISPLACES_STRIDED_SHARDS or sharded_dims.count(dim) > 1):
             return True
     return False

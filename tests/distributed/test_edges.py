@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from support import wheels
 from support.calls import leaf, npu
 from support.device_kernels import CHIP, device_kernels, replaced_kernels
 from support.marks import only_with_full, refused_on
@@ -238,6 +239,8 @@ def test_list_overload_takes_rows_in_nested_uneven_strided_shards(make_mesh):
 @pytest.mark.parametrize("has_two_x", [False, True])
 @refused_on("A2 950", "fp32 with a Python list of groups")
 def test_groups_known_on_the_host_take_rows_in_nested_strided_shards(make_mesh, rows, has_two_x):
+    if wheels.WHEEL and not has_two_x:
+        pytest.skip("no spec covers split_item=0, so the wheel's own handler gets the call")
     mesh = make_mesh(2, 2)
 
     def product(first, second, *weights):

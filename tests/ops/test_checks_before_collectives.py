@@ -147,7 +147,7 @@ def planning_problem(entry, call, mesh, error):
         return f"planning crashes with {other!r}"
     lacks_a_reference = isinstance(error, NotImplementedError) and "the reference" in str(error)
     # A call that the spec does not cover goes to torch_npu's rule, if there is one, unplanned.
-    if (lacks_a_reference or entry.had_rule) and "does not cover" in str(explanation):
+    if (lacks_a_reference or entry.had_registration) and "does not cover" in str(explanation):
         return None
     return f"only the kernel raises {str(error)[:160]!r}"
 
