@@ -108,7 +108,7 @@ def test_installed_beside_a_plugin_and_the_users_own_op_specs(wheel_from, tmp_pa
     assert done.stdout.count(": ok (") == 2
     assert "skips the specs of no_such_module" in done.stderr
 
-    if not torch_before("2.12"):  # the installed command starts beside a wheel that cannot load
+    if not torch_before("2.13"):  # the installed command starts beside a wheel that cannot load
         (site / "torch_npu.py").write_text("raise ImportError")
         command = site / "bin" / "npu-sharding", "run", "--", "true"
         done = python(*command, cwd=home, env={"PYTHONPATH": str(site)}, check=False)

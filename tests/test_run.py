@@ -15,7 +15,7 @@ from devtools.processes import ROOT, launcher, python
 from npu_sharding._stand_in import machine
 from npu_sharding._tools.cli import main
 
-IS_TOO_OLD = torch.__version__ < "2.12"
+IS_TOO_OLD = torch.__version__ < "2.13"
 HAS_WHEEL = "torch_npu._C" in sys.modules
 without_wheel = pytest.mark.skipif(HAS_WHEEL, reason="the wheel has taken the name `npu`")
 RUN = "-m", "npu_sharding", "run"
@@ -150,11 +150,11 @@ def test_refuses_beside_a_real_npu(tmp_path, monkeypatch, capsys):
 
 def test_refuses_on_a_torch_that_is_too_old(monkeypatch, capsys):
     if not IS_TOO_OLD:
-        monkeypatch.setattr("importlib.metadata.version", lambda name: "2.11.0+cpu")
-        monkeypatch.setattr(torch, "__version__", "2.11.0+cpu")
+        monkeypatch.setattr("importlib.metadata.version", lambda name: "2.12.1+cpu")
+        monkeypatch.setattr(torch, "__version__", "2.12.1+cpu")
     assert main(["run", "--", "true"]) == 2
-    assert "is too old, since it cannot resize" in capsys.readouterr().err
-    with pytest.raises(RuntimeError, match=r"Install torch 2\.12 or later"):
+    assert "is too old, since it cannot run FSDP2" in capsys.readouterr().err
+    with pytest.raises(RuntimeError, match=r"Install torch 2\.13 or later"):
         npu_sharding.stand_in(device=True)
 
 

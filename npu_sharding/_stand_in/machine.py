@@ -14,8 +14,7 @@ DEFAULT_CHIP = "A2"
 DEFAULT_DEVICES = 8
 #: torch keeps a device's index in a signed byte.
 MAX_DEVICES = 127
-#: The first torch that can give a storage new memory from Python, as `resize_` needs.
-OLDEST_TORCH = (2, 12)
+OLDEST_TORCH = (2, 13)
 #: Ascend's driver makes a file here for each NPU.
 DRIVER_FILES = Path("/dev")
 
@@ -60,7 +59,7 @@ def reason_to_refuse(torch_version: str) -> str | None:
     if (major, minor) < OLDEST_TORCH:
         oldest = ".".join(map(str, OLDEST_TORCH))
         return (
-            f"torch {torch_version} is too old, since it cannot resize the memory of a device "
-            f"that is written in Python. Install torch {oldest} or later."
+            f"torch {torch_version} is too old, since it cannot run FSDP2 and pipelines on a "
+            f"device that is written in Python. Install torch {oldest} or later."
         )
     return None

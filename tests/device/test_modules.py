@@ -12,13 +12,12 @@ from npu_sharding.library import declare
 
 def test_trainers_find_an_npu():
     import torch_npu
-    from transformers.utils import is_torch_npu_available
 
     assert torch_npu.npu is torch.npu
     assert importlib.metadata.version("torch-npu") == torch_npu.__version__
-    assert is_torch_npu_available()
     assert torch.accelerator.current_accelerator(check_available=True).type == "npu"
     assert (torch.accelerator.device_count(), torch.npu.get_device_name(0)) == (8, "Ascend910B3")
+    assert pytest.importorskip("transformers.utils").is_torch_npu_available()
 
 
 def test_visible_devices(monkeypatch):

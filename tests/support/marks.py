@@ -4,7 +4,7 @@ import torch
 from .device_kernels import CHIP
 
 needs_stand_in_device = pytest.mark.skipif(
-    torch.__version__ < "2.12", reason="the stand-in device needs torch 2.12"
+    torch.__version__ < "2.13", reason="the stand-in device needs torch 2.13"
 )
 
 
