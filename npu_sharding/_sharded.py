@@ -113,7 +113,7 @@ def _parameter(p: inspect.Parameter, inputs: list[Operand], sizes: dict[str, obj
         kind = "tensors" if any(map(_is_list, operands)) else "tensor"
     elif kind == "other" and isinstance(size_text, str):
         kind = "int" if [axis.kind for axis in parse_shape(size_text)] == ["dim"] else "ints"
-    elif kind == "other" and any(axis.at == p.name for x in inputs for axis in x.axes):
+    elif kind == "other" and any(p.name in (a.at, *a.block) for x in inputs for a in x.axes):
         kind = "int"
     required = p.default is p.empty
     default = None if required else p.default

@@ -16,6 +16,7 @@ import torch
 
 from . import _api
 from ._adapter import autograd, internals, ops, registry, vendor
+from ._adapter.communicators import communicator
 from ._adapter.safe_ops import add, transposable
 from ._api import PatternLike
 from ._errors import ShardingError, SpecError, suggest
@@ -27,7 +28,7 @@ from ._notation.outputs import OutputDtype, dtype_of, empty_outputs
 from ._notation.signature import Arguments, Signature, call_by_name, parameters_of
 from ._notation.spec import Samples, Spec
 
-__all__ = ["Operator", "add", "declare", "transposable"]
+__all__ = ["Operator", "add", "communicator", "declare", "transposable"]
 
 F = TypeVar("F", bound=Kernel)
 
@@ -72,6 +73,20 @@ class Operator:
         return self.op(*args, **kwargs)
 
     # The spec
+
+    def mutates(self, name: str) -> None:
+        """Say that the op writes to a tensor that its schema does not mark. Call it before `spec`.
+
+        Such a tensor is never redistributed, since the op would write to the copy.
+        """
+        if self._spec is not None:
+            raise SpecError(f"npu::{self.name}: mutates() comes too late. Call it before spec().")
+        if self.op is None:
+            return
+        tensors = ops.signature_of(self.op).tensors
+        if name not in tensors:
+            raise SpecError(f"npu::{self.name} has no tensor '{name}'. {suggest(name, tensors)}")
+        ops.mark_mutated(self.op, name)
 
     def amend(self, when: When | None = None, **options: object) -> None:
         """Replace options of the spec, in the calls for which `when` holds. Call it before `spec`.

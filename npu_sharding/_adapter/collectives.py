@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from .._notation.binding import guard_or_false
+from .._notation.signature import is_8_bit_float
+from .._notation.sizes import guard_or_false
 from .._planning.redistribution import Redistribution
 from .._runtime import redistribution as runtime
 from . import internals
@@ -41,12 +43,19 @@ def all_to_all(
     tensor: Tensor, receive: list[int], send: list[int], mesh: DeviceMesh, mesh_dim: int = 0
 ) -> Tensor:
     """Exchange rows. `receive` and `send` count them for each rank."""
-    return wait(internals.all_to_all(tensor.contiguous(), receive, send, (mesh, mesh_dim)))
+    return _send(lambda x: internals.all_to_all(x, receive, send, (mesh, mesh_dim)), tensor)
 
 
 def all_gather(tensor: Tensor, mesh: DeviceMesh, mesh_dim: int) -> Tensor:
     """Stack the tensors of one shape that the ranks along a mesh dim hold."""
-    return wait(internals.all_gather(tensor.unsqueeze(0).contiguous(), 0, (mesh, mesh_dim)))
+    return _send(lambda x: internals.all_gather(x, 0, (mesh, mesh_dim)), tensor.unsqueeze(0))
+
+
+def _send(collective: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    """Run a collective that adds nothing. 8-bit floats travel as bytes, which all backends take."""
+    if is_8_bit_float(tensor.dtype):
+        return _send(collective, tensor.view(torch.uint8)).view(tensor.dtype)
+    return wait(collective(tensor.contiguous()))
 
 
 def all_gather_object(value: T, mesh: DeviceMesh) -> list[T]:

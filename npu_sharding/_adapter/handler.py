@@ -81,7 +81,8 @@ def _key_of(value: object) -> Hashable:
     if isinstance(value, DTensor):  # two specs that are equal may differ in STRIDES_ARE_ORDER
         return value._spec, getattr(value._spec, STRIDES_ARE_ORDER, None), value.requires_grad
     if isinstance(value, torch.Tensor):
-        return value.shape, value.dtype, value.requires_grad, dtensors.may_be_plain(value)
+        layout = value.shape, value.stride(), value.dtype
+        return layout, value.requires_grad, dtensors.may_be_plain(value)
     if isinstance(value, (list, tuple)):
         return tuple(map(_key_of, value))
     return type(value), value  # 1 == 1.0 == True

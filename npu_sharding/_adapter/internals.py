@@ -287,6 +287,20 @@ def has_own_shard_order(dtensor_spec: DTensorSpec) -> bool:
     return True
 
 
+_world = find("torch.distributed.distributed_c10d:_world")
+
+
+def process_groups() -> list[torch.distributed.ProcessGroup]:
+    """Return the groups that this rank is in."""
+    return list(_world.pg_names)
+
+
+def npu_backend(group: torch.distributed.ProcessGroup) -> Any:
+    """Return the group's backend for NPU tensors; None if it has none."""
+    devices = [device for device in group._device_types if device.type == "npu"]
+    return group._get_backend(devices[0]) if devices else None
+
+
 def compiler_names() -> tuple[Any, Any]:
     """Return `maybe_mark_dynamic` and `TracingContext`. The compiler takes seconds to import, so
     these are looked up when the module that needs them is imported."""

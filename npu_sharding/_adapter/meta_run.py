@@ -48,7 +48,7 @@ class _RefuseDataPointers(torch.overrides.TorchFunctionMode):
 def _to_meta(info: TensorInfo) -> Tensor:
     if isinstance(info, ReadInfo):  # the spec's functions may read its values
         return torch.tensor(info.values, dtype=info.dtype, device="cpu")
-    tensor = torch.empty(info.shape, dtype=info.dtype, device="meta")
+    tensor = torch.empty_strided(info.shape, info.stride(), dtype=info.dtype, device="meta")
     return tensor.requires_grad_(info.requires_grad)
 
 

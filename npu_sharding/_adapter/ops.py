@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,7 @@ import torch
 
 from .._errors import ShardingError, SpecError
 from .._notation.form import Kernel
-from .._notation.signature import Arguments, Kind, Parameter, Signature, TensorInfo
+from .._notation.signature import Arguments, Kind, Parameter, Signature, TensorInfo, is_quantised
 from . import internals
 
 if TYPE_CHECKING:
@@ -99,6 +100,12 @@ def _signature_of_op(op: Op) -> Signature:
     return _signature(op.name(), op._schema)
 
 
+def mark_mutated(op: Op, name: str) -> None:
+    """Note that the op writes to an argument, although its schema does not say so."""
+    parameters = signature_of(op).parameters
+    parameters[name] = replace(parameters[name], mutated=True)
+
+
 def parse_signature(schema: str) -> Signature:
     return _signature(schema.partition("(")[0], internals.parse_schema(schema))
 
@@ -139,12 +146,16 @@ def is_composite_implicit(op: Op) -> bool:
 def infer(op: Op, arguments: Arguments) -> Sequence[object] | None:
     """Return the op's returns as `TensorInfo`, from its fake kernel; None if that cannot tell."""
     signature = signature_of(op)
+    keeps_strides = any(is_quantised(x.dtype) for _, _, x in signature.each_tensor(arguments))
+
+    def to_meta(info: TensorInfo) -> torch.Tensor:
+        if keeps_strides:  # with fp4, the result's shape depends on them
+            return torch.empty_strided(info.shape, info.stride(), dtype=info.dtype, device="meta")
+        return torch.empty(info.shape, dtype=info.dtype, device="meta")
+
     try:
         with without_modes(), torch.no_grad():
-            metas = signature.map_tensors(
-                lambda info: torch.empty(info.shape, dtype=info.dtype, device="meta"), arguments
-            )
-            result = signature.as_tuple(op(**metas))
+            result = signature.as_tuple(op(**signature.map_tensors(to_meta, arguments)))
     except ValueError as error:  # the fake kernel refuses the arguments, on every rank
         problem = str(error).removeprefix(f"{signature.name}: ")
         raise ShardingError(f"{signature.name}: {problem}") from error

@@ -22,7 +22,7 @@ from .._planning.chunks import local_shape
 from .._planning.plan import Plan
 from .._planning.redistribution import Redistribution, effective
 from .._runtime.local_call import LocalCall, slot_number
-from . import collectives, dtensors, hooks, internals, plain_tensors, sequence_order
+from . import collectives, communicators, dtensors, hooks, internals, plain_tensors, sequence_order
 from .collectives import MeshCollectives
 from .internals import DTensorSpec
 from .plain_tensors import FixedPlacements
@@ -102,6 +102,7 @@ class PreparedCall:
                 entry, infos, mesh_shape, placements, order, self.why_not_ours
             )
             return
+        call = self._with_communicator(call)
         if entry.is_replicated:
             self._require_mutated_inputs_replicated(call)
         self.plan = self._choose_plan(sequence_order.with_order(entry, call, order), fixed)
@@ -128,6 +129,15 @@ class PreparedCall:
             return dtensors.placement_infos_of(self.dtensor_specs[name])
         except ShardingError as error:
             raise ShardingError(f"{self.signature.name}: '{name}' {error}") from None
+
+    def _with_communicator(self, call: GlobalCall) -> GlobalCall:
+        if (collective := call.expanded.checked.collective) is None:
+            return call
+        try:
+            mesh_dims = communicators.mesh_dims_of(collective, call.arguments, self.mesh)
+        except ShardingError as error:
+            raise ShardingError(f"{self.signature.name}: {error}") from None
+        return replace(call, communicator_dims=mesh_dims)
 
     def _check_plain_tensors(
         self, tensors: dict[str, Tensor], infos: Arguments, placements: tuple[PlacementInfos, ...]

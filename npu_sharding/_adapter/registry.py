@@ -80,8 +80,8 @@ def declare(
 def register(specs: Sequence[tuple[ops.Op, Spec]]) -> None:
     """Register all of the specs or, if one is faulty, none."""
     for op, spec in specs:
-        _require_shardable(op, spec)
         spec.validate()
+        _require_shardable(op, spec)
     with _lock:
         replaced = [entries[op] for op, _ in specs if op in entries]
         for op, spec in specs:
@@ -108,6 +108,11 @@ def _require_shardable(op: ops.Op, spec: Spec) -> None:
                 f"{signature.name} returns a view of '{name}', which a redistribution would "
                 "break. Let it return a new tensor."
             )
+    if isinstance(op, ops.Function) and spec.has_summed_input_or_collective:
+        raise SpecError(
+            f"{signature.name}: sharded cannot tell the gradients of an input that says '| sum', "
+            "or of a kernel's own collective. Define it with torch.library.custom_op, and use spec."
+        )
     if ops.is_composite_implicit(op):
         raise SpecError(
             f"{signature.name} is CompositeImplicitAutograd: torch takes it apart before "

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from .._errors import ShardingError
 from .._notation.form import Kernel
 from .._notation.rules import PlacementInfos
 from .._notation.signature import Arguments
@@ -102,7 +103,8 @@ class RegistryEntry:
     @property
     def is_replicated(self) -> bool:
         """Whether the op is on the fallback list, and so runs fully replicated."""
-        return any(matches(self.spec.signature.name) for matches in hooks.fallbacks)
+        is_listed = any(matches(self.spec.signature.name) for matches in hooks.fallbacks)
+        return is_listed and not self.spec.communicates
 
     def call(
         self, arguments: Arguments, mesh: MeshShape, placements: tuple[PlacementInfos, ...]
@@ -113,6 +115,12 @@ class RegistryEntry:
         """
         spec = self.spec
         form = spec.form_for(arguments)
+        if form is None and spec.communicates:
+            # No other rule is told the communicator's mesh dim, and "replicated" has no meaning.
+            raise ShardingError(
+                f"{spec.signature.name}: the spec does not cover this call, and the kernel "
+                "communicates. Call it on local tensors."
+            )
         if form is None and self.had_registration and not self.is_replicated:
             return None
         if form is None or self.is_replicated:

@@ -35,7 +35,7 @@ def strategy(entry: RegistryEntry, schema: OpSchema) -> object:
     specs = signature.map_tensors(_dtensor_spec_of, strategies)
     input_specs = [dtensor_spec for _, _, dtensor_spec in signature.each_tensor(specs)]
     mesh = input_specs[0].mesh
-    infos = signature.map_tensors(lambda s: TensorInfo(tuple(s.shape), s.tensor_meta.dtype), specs)
+    infos = signature.map_tensors(_info_of, specs)
     placements = tuple(map(dtensors.placement_infos_of, input_specs))
     call = entry.call(signature.defaults | infos, tuple(mesh.shape), placements)
     if call is None:
@@ -61,10 +61,21 @@ def _dtensor_spec_of(value: object) -> object:
     return value.strategies[0].output_spec if isinstance(value, internals.OpStrategy) else value
 
 
+def _info_of(dtensor_spec: DTensorSpec) -> TensorInfo:
+    assert dtensor_spec.tensor_meta is not None
+    shape, strides, dtype = dtensor_spec.tensor_meta
+    return TensorInfo(tuple(shape), dtype, strides=strides)
+
+
 def _runs_under_dtensors_dispatch(plan: Plan) -> bool:
     """DTensor calls the op itself on each shard, empty or not, with the caller's scalars. It
-    redistributes no keyword-only tensor."""
+    redistributes no keyword-only tensor, and makes contiguous what it does redistribute."""
     call = plan.call
+    if call.group_mesh_dims or any(rule.first_rank_only for rule in plan.rules):
+        return False
+    for info, steps in zip(call.inputs, plan.input_steps, strict=True):
+        if call.is_quantised and steps and info.dim_order() != tuple(range(info.ndim)):
+            return False
     if plan.runs_body or (call.form.kernel and plan.splits):
         return False
     in_size_arguments = {f for slot in call.expanded.sizes for dim in slot.dims for f in dim}

@@ -8,6 +8,7 @@ the forward's stays whole.
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 from .._errors import SpecError
@@ -96,6 +97,11 @@ def _backward_form(signature: Signature, form: Form, backward: Signature) -> For
     tensor_outputs = {output.name for _, output in forward.outputs}
     inputs = {x.name: x for x in pattern.inputs if x.name in signature.tensors}
     outputs = {y.name: y for y in pattern.outputs if y.name in tensor_outputs}
+    if forward.collective or forward.summed_input_dims:
+        raise SpecError(
+            f"{backward.name}: backward= does not go with a kernel's own collective, or an input "
+            "that says '| sum'. Give this op a spec of its own."
+        )
     ordered_inputs = [inputs[name] for name in signature.tensors]
     names_list_items = any(x.index is not None for x in (*pattern.inputs, *pattern.outputs))
     if names_list_items or len(backward.returns) > len(ordered_inputs):
@@ -122,7 +128,8 @@ def _backward_form(signature: Signature, form: Form, backward: Signature) -> For
         split, where = [], None
     body, all_split = None, list(split)
     if form.body and form.body.backward:
-        body = replace(form.body, run=form.body.backward, all_reduces={})
+        body_split = _with_blocks(forward.body_split, forward)
+        body = replace(form.body, run=form.body.backward, split=body_split, all_reduces={})
         all_split += forward.body_split
     split_dims = [dim for name in all_split for dim in name.split("+")]
 
@@ -130,7 +137,7 @@ def _backward_form(signature: Signature, form: Form, backward: Signature) -> For
     dim_names = {name for x in backward_inputs for name in x.dim_names}
     return Form(
         str(Pattern(tuple(backward_inputs), tuple(backward_outputs))),
-        split=" ".join(split),
+        split=_with_blocks(split, forward),
         linear="" if forward.item_dims else " ".join(gradients),
         sizes={name: dims for name, dims in form.sizes.items() if name in backward.parameters},
         where=where,
@@ -140,6 +147,17 @@ def _backward_form(signature: Signature, form: Form, backward: Signature) -> For
         sequence=" ".join(dim for dim in form.sequence.split() if dim in dim_names),
         plain={name: axes for name, axes in plain_inputs(form).items() if name in backward.tensors},
     )
+
+
+def _with_blocks(split: Sequence[str], forward: CheckedForm) -> str:
+    """Write a `split=` that keeps the forward's blocks, even if no tensor here counts them."""
+    entries = list(split)
+    for entry in split:
+        names = entry.split("+")
+        for axis in forward.blocks:
+            if axis.names[0] in names:
+                entries.append("+".join(str(axis) if n == axis.names[0] else n for n in names))
+    return " ".join(entries)
 
 
 def _dims_that_stay_split(

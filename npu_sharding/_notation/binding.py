@@ -14,9 +14,10 @@ from typing import NamedTuple
 
 from .._errors import ShardingError
 from .checked import CheckedForm
-from .expansion import Ambiguous, ExpandedPattern, Factors, Slot, expand
+from .expansion import Ambiguous, ExpandedPattern, Factors, Slot, expand, size_of
 from .pattern import ANY, Axis
 from .signature import Arguments
+from .sizes import guard_or_false
 
 
 class ShapeBinding(NamedTuple):
@@ -50,28 +51,6 @@ def _first_name(dim: Factors) -> str | None:
     return dim[0] if dim and isinstance(dim[0], str) else None
 
 
-def guard_or_false(condition: object) -> bool:
-    """Decide a comparison of sizes, which may be symbolic.
-
-    torch raises for a size that depends on a tensor's values. Such a comparison counts as false.
-    """
-    try:
-        return bool(condition)
-    except RuntimeError:
-        return False
-
-
-def size_of(factors: Factors, sizes: Mapping[str, int]) -> int | None:
-    """Return the product of the factors; None if the size of one is not known."""
-    size = 1
-    for factor in factors:
-        value = sizes.get(factor) if isinstance(factor, str) else factor
-        if value is None:
-            return None
-        size = size * value
-    return size
-
-
 def bind(checked: CheckedForm, arguments: Arguments) -> ShapeBinding:
     """Raise `ShardingError` if the call's shapes do not fit the pattern."""
     keys, shapes = [], []
@@ -82,8 +61,9 @@ def bind(checked: CheckedForm, arguments: Arguments) -> ShapeBinding:
         if (value := arguments[name]) is not None:
             keys.append((name, None))
             shapes.append(tuple(value) if isinstance(value, (list, tuple)) else (value,))
-    dim_arguments = tuple([(name, arguments[name]) for name in checked.dim_arguments])
-    expanded = expand(checked, tuple(keys), tuple(map(len, shapes)), dim_arguments)
+    names = checked.dim_arguments + checked.block_arguments
+    values = tuple([(name, arguments[name]) for name in names])
+    expanded = expand(checked, tuple(keys), tuple(map(len, shapes)), values)
     sizes = _solve_sizes(expanded.inputs + expanded.sizes, shapes)
     return ShapeBinding(expanded, sizes, tuple(map(_factors_of, expanded.inputs, shapes)))
 
@@ -102,21 +82,23 @@ def _solve_sizes(slots: Sequence[Slot], shapes: Sequence[Sequence[int]]) -> dict
     broadcast_names = []
     to_check = []
     for slot, shape in zip(slots, shapes, strict=True):
-        for dim, may_broadcast, size in zip(slot.dims, slot.may_broadcast, shape, strict=True):
-            name = dim[0] if len(dim) == 1 and isinstance(dim[0], str) else None
+        axes = zip(slot.dims, slot.blocks, slot.may_broadcast, shape, strict=True)
+        for dim, block, may_broadcast, size in axes:
+            name = dim[0] if len(dim) == 1 and isinstance(dim[0], str) and block == 1 else None
             if may_broadcast and guard_or_false(size == 1):
                 if name:
                     broadcast_names.append(name)
             elif name is None or sizes.setdefault(name, size) is not size:
-                to_check.append((dim, size, slot, shape))
+                to_check.append((dim, block, size, slot, shape))
 
-    packed = [(dim, size) for dim, size, _, _ in to_check if len(dim) > 1]
+    packed = [(dim, size) for dim, _, size, _, _ in to_check if len(dim) > 1]
     while packed and _solve_one_factor(packed, sizes):
         pass
-    for dim, size, slot, shape in to_check:
-        expected = size_of(dim, sizes)
+    for dim, block, size, slot, shape in to_check:
+        expected = size_of(dim, sizes, block)
         if expected is None or guard_or_false(expected != size):
-            raise _mismatch(dim, size, expected, slot, shape, sizes)
+            axis = Axis("dim", dim, block=(block,) if block > 1 else ())
+            raise _mismatch(axis, size, expected, slot, shape, sizes)
     for name in broadcast_names:  # a dim that every input broadcasts has size 1
         sizes.setdefault(name, 1)
     return sizes
@@ -145,14 +127,18 @@ def _solve_one_factor(packed: Sequence[tuple[Factors, int]], sizes: dict[str, in
 
 
 def _mismatch(
-    dim: Factors,
+    axis: Axis,
     size: int,
     expected: int | None,
     slot: Slot,
     shape: Sequence[int],
     sizes: Mapping[str, int],
 ) -> ShardingError:
-    axis = Axis("dim", dim)
+    if expected is None and axis.block:
+        return Ambiguous(
+            f"in '{slot.operand}', '{axis}' counts blocks, and nothing tells the size of "
+            f"'{axis.names[0]}'. Let another input, or an entry of sizes=, hold that dim whole."
+        )
     if expected is None:
         return Ambiguous(
             f"in '{slot.operand}', nothing tells the factors of '{axis}' apart. Let another "

@@ -186,7 +186,8 @@ def arranged(form: Form, layout: str = "") -> Form:
         inside = [axis for axis in operand.axes if axis.arranged]
         if not inside:
             return operand
-        if len(inside) != len(letters) or any(a.kind != "dim" or a.broadcast for a in inside):
+        is_simple = all(a.kind == "dim" and not (a.broadcast or a.block) for a in inside)
+        if len(inside) != len(letters) or not is_simple:
             problem = f"'<...>' needs one plain or packed dim for each of {' '.join(letters)}."
             raise point_at(form.pattern, operand.span, problem, "Write them in that order.")
         factors_of = {letter: axis.factors for letter, axis in zip(letters, inside, strict=True)}

@@ -10,8 +10,9 @@ from typing import NamedTuple
 from .._errors import SpecError, point_at, suggest
 from .cases import arranged
 from .form import Form
+from .fused import check_collectives
 from .parser import parse, parse_names, parse_shape
-from .pattern import ANY, Axis, Operand, Pattern, Span
+from .pattern import ANY, Axis, Collective, Operand, Pattern, Span
 from .signature import Signature
 
 
@@ -34,6 +35,8 @@ class CheckedForm:
         all_reduces: each dim that the body declares an all-reduce over, with that tensor's shape.
         runs: the names that stand for a run of dims.
         item_dims: the dims whose size may differ between the items of lists marked `each`.
+        blocks: each `k/64` of the form, in a shape or in `split=`.
+        collective: the first of the collectives that the kernel runs itself, if there is one.
     """
 
     signature: Signature
@@ -46,6 +49,19 @@ class CheckedForm:
     all_reduces: tuple[tuple[str, tuple[Axis, ...]], ...]
     runs: frozenset[str]
     item_dims: frozenset[str]
+    blocks: tuple[Axis, ...]
+    collective: Collective | None
+
+    @cached_property
+    def block_arguments(self) -> tuple[str, ...]:
+        """The arguments that give a block's size, as `block_size` does in `k/block_size`."""
+        names = [factor for axis in self.blocks for factor in axis.block if isinstance(factor, str)]
+        return tuple(dict.fromkeys(names))
+
+    @cached_property
+    def summed_input_dims(self) -> frozenset[str]:
+        """The dims that some input names after `| sum`."""
+        return frozenset(dim for operand in self.inputs.values() for dim in operand.sums)
 
     @cached_property
     def dim_arguments(self) -> tuple[str, ...]:
@@ -115,8 +131,8 @@ def _check_form(
     runs = _find_runs(operands)
 
     input_dims = [name for x in (*pattern.inputs, *sizes.values()) for name in x.dim_names]
-    split = _parse_split(split_text, input_dims)
-    body_split = _parse_split(body_split_text, input_dims)
+    split, split_axes = _parse_split(split_text, input_dims, signature)
+    body_split, body_split_axes = _parse_split(body_split_text, input_dims, signature)
     if both := set(split) & set(body_split):
         raise SpecError(f"'{min(both)}' is in split= and in the body's split. Keep it in one.")
     split += body_split
@@ -124,7 +140,7 @@ def _check_form(
     all_dims = [name for _, operand in operands for name in operand.dim_names]
     for source, operand in operands:
         _check_dims(source, operand, split_dims, all_dims)
-        _check_axes(source, operand, signature)
+        _check_axes(source, operand.axes, signature)
     for position, output in outputs:
         if position not in signature.returned_inputs and output.role == "tensor":
             _require_reductions(text, output, "output", split)
@@ -133,8 +149,9 @@ def _check_form(
             _require_reductions(text, operand, "the mutated input", split)
 
     all_reduces = tuple((dim, parse_shape(shape)) for dim, shape in all_reduce_texts)
-    for dim, axes in all_reduces:
+    for (dim, axes), (_, source) in zip(all_reduces, all_reduce_texts, strict=True):
         _check_all_reduce(dim, axes, body_split, input_dims)
+        _check_axes(source, axes, signature)
     item_dims = _item_dims(text, pattern, [*sizes.values()], bool(linear_texts or body_split))
     if item_dims:
         outputs = tuple(
@@ -145,9 +162,43 @@ def _check_form(
             hint = suggest("", item_dims)
             raise SpecError(f"beside 'each', only the items' own dims split. {hint}")
     linear = tuple(_linear_group(group, pattern, outputs) for group in linear_texts)
+    _check_summed_inputs(text, inputs, linear, item_dims)
+    collective = check_collectives(signature, text, pattern, bool(body_split))
+
+    all_axes = [axis for _, operand in operands for axis in operand.axes]
+    all_axes += [axis for _, axes in all_reduces for axis in axes]
+    all_axes += split_axes + body_split_axes
+    blocks = [Axis("dim", axis.factors, block=axis.block) for axis in all_axes if axis.block]
+    for axis in blocks:
+        if axis.names[0] in runs:
+            raise SpecError(f"'*{axis.names[0]}' is a run, and has no blocks. Name one dim of it.")
     return CheckedForm(
-        signature, inputs, outputs, sizes, split, body_split, linear, all_reduces, runs, item_dims
+        signature,
+        inputs,
+        outputs,
+        sizes,
+        split,
+        body_split,
+        linear,
+        all_reduces,
+        runs,
+        item_dims,
+        tuple(dict.fromkeys(blocks)),
+        collective,
     )
+
+
+def _check_summed_inputs(
+    text: str, inputs: dict[str, Operand], linear: Sequence[LinearGroup], item_dims: frozenset[str]
+) -> None:
+    """An input that says `| sum k` is a term of the result."""
+    for operand in inputs.values():
+        if operand.sums and item_dims:
+            problem = "'each' does not go with an input that says '| sum'."
+            raise point_at(text, operand.span, problem, "Drop one of them.")
+        if operand.sums and any(operand.label not in group.inputs for group in linear):
+            problem = f"'{operand.label}' is added to the result, so each rank would add it."
+            raise point_at(text, operand.span, problem, "Name it in each group of linear=.")
 
 
 def _check_all_reduce(
@@ -177,7 +228,7 @@ def _check_inputs(signature: Signature, text: str, pattern: Pattern) -> dict[str
             problem, fix = f"the input '{operand.label}' is described twice.", "Keep one."
         elif (operand.index is not None or operand.each) and parameter.kind != "tensors":
             problem, fix = f"'{name}' is one tensor, not a list.", f"Write '{name}: ...'."
-        elif any(word != "same" or not parameter.mutated for _, word in operand.reductions):
+        elif operand.maxes or operand.mins or (operand.sames and not parameter.mutated):
             problem = f"'{name}' is an input, and cannot say that after '|'."
             fix = "Drop it: an input is replicated along the split dims that it lacks."
         else:
@@ -260,17 +311,29 @@ def _find_runs(operands: Sequence[tuple[str, Operand]]) -> frozenset[str]:
     return frozenset(name for name, kind in kinds.items() if kind == "run")
 
 
-def _parse_split(text: str, input_dims: list[str]) -> tuple[str, ...]:
-    """Return the entries of `split=`. Each is a dim, or dims that split together, as `s+t`."""
+def _parse_split(
+    text: str, input_dims: list[str], signature: Signature
+) -> tuple[tuple[str, ...], list[Axis]]:
+    """Return the entries of `split=` without their blocks, and each of its dims with them.
+
+    An entry is a dim, or dims that split together, as `s+t`.
+    """
     entries, after_arrow = parse_names(text)
     if after_arrow is not None:
         raise SpecError("split= takes the names of dims, as in 'b n', and no '->'.")
+    split, axes = [], []
     for entry, span in entries.items():
-        for name in entry.split("+"):
+        names = []
+        for word in entry.split("+"):
+            name = word.partition("/")[0]
             if name not in input_dims:
                 problem = f"'{name}' cannot be split: no input has such a dim."
                 raise point_at(text, span, problem, suggest(name, input_dims))
-    return tuple(entries)
+            names.append(name)
+            axes.append(replace(parse_shape(word)[0], span=span))
+        split.append("+".join(names))
+    _check_axes(text, axes, signature)
+    return tuple(dict.fromkeys(split)), axes
 
 
 def _check_dims(text: str, operand: Operand, split: Sequence[str], known: list[str]) -> None:
@@ -296,9 +359,13 @@ def _check_dims(text: str, operand: Operand, split: Sequence[str], known: list[s
             fail(operand.span, f"'{name}' stands after both '{word}' and '{other}'.", "Keep one.")
 
 
-def _check_axes(text: str, operand: Operand, signature: Signature) -> None:
+def _check_axes(text: str, axes: Sequence[Axis], signature: Signature) -> None:
     integers = [p.name for p in signature.parameters.values() if p.kind == "int"]
-    for axis in operand.axes:
+    for axis in axes:
+        for factor in axis.block:
+            if isinstance(factor, str) and factor not in integers:
+                problem = f"'{factor}' is no int argument, so it cannot give a block's size."
+                raise point_at(text, axis.span, problem, suggest(factor, integers))
         if axis.arranged:
             raise point_at(text, axis.span, "nothing arranges '<...>'.", "Pass layouts=.")
         if axis.at and axis.at not in integers:

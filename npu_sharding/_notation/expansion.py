@@ -6,6 +6,7 @@ For `x: *b d` and a 3-D `x`, the dims are `b[0]`, `b[1]` and `d`. No size is rea
 from __future__ import annotations
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from typing import Any
 from .._errors import ShardingError
 from .checked import CheckedForm
 from .pattern import ANY, Axis, Operand, item_name
+from .sizes import ceil_div
 
 #: The names and numbers whose product is the size of one dim of a tensor.
 Factors = tuple[str | int, ...]
@@ -22,6 +24,17 @@ Factors = tuple[str | int, ...]
 
 class Ambiguous(ShardingError):
     """The shapes leave the length of a run, or the size of a factor, open."""
+
+
+def size_of(factors: Factors, sizes: Mapping[str, int], block: int = 1) -> int | None:
+    """Return the product of the factors, counted in blocks; None if one's size is not known."""
+    size = 1
+    for factor in factors:
+        value = sizes.get(factor) if isinstance(factor, str) else factor
+        if value is None:
+            return None
+        size = size * value
+    return size if block == 1 else ceil_div(size, block)
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +46,7 @@ class Slot:
         key: an argument's name, or an output's position among the returns.
         index: its position in a list. An output without one stands for all the list's items.
         operand: what the pattern says of it.
+        blocks: for each dim, the 64 of `k/64`, or else 1.
         source: for `grad(x)` and `alias(x)`, the position of `x` among the inputs.
         has_more_dims: whether the kernel decides how many dims follow those in `dims`.
     """
@@ -42,10 +56,22 @@ class Slot:
     index: int | None
     operand: Operand
     dims: tuple[Factors, ...]
+    blocks: tuple[int, ...]
     may_broadcast: tuple[bool, ...] = ()
     source: int | None = None
     has_more_dims: bool = False
     optional: bool = False
+
+    def shape(self, sizes: Mapping[str, int]) -> list[Any]:
+        """Return its shape when the dims have these sizes. One that they leave open is None."""
+        pairs = zip(self.dims, self.blocks, strict=True)
+        return [size_of(dim, sizes, block) for dim, block in pairs]
+
+    @property
+    def fused_axis(self) -> int | None:
+        """The axis along which the kernel gathers or scatters this tensor, if it does."""
+        collective = self.operand.collective
+        return self.dims.index((collective.dim,)) if collective and collective.dim else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +81,7 @@ class ExpandedPattern:
     Attributes:
         runs: the number of dims in each run.
         items: the length of the lists that are marked `each`.
+        values: of the arguments that the pattern names after an `@` or a `/`.
     """
 
     checked: CheckedForm
@@ -63,6 +90,13 @@ class ExpandedPattern:
     outputs: tuple[Slot, ...]
     runs: dict[str, int]
     items: int
+    values: dict[str, int]
+
+    def block_of(self, dim: str) -> int:
+        """Return the number of which each shard of `dim` must start at a multiple."""
+        name = (dim.partition("#")[0],)
+        axes = [axis for axis in self.checked.blocks if axis.factors == name]
+        return math.lcm(*(_block_size(axis, self.values) for axis in axes))
 
     @cached_property
     def packed_with(self) -> dict[str | int, set[str | int]]:
@@ -105,15 +139,19 @@ def expand(
     checked: CheckedForm,
     keys: tuple[tuple[str, int | None], ...],
     ndims: tuple[int, ...],
-    dim_arguments: tuple[tuple[str, int], ...],
+    arguments: tuple[tuple[str, int], ...],
 ) -> ExpandedPattern:
     """Expand the pattern for one call.
 
     Args:
         keys: the name and list index of each tensor that is present, then of each size argument.
         ndims: the number of dims of each of those.
-        dim_arguments: the name and value of each argument that an `@` in the pattern names.
+        arguments: the name and value of each that the pattern names after an `@` or a `/`.
     """
+    values = dict(arguments)
+    for name in checked.block_arguments:
+        if not isinstance(values[name], int) or values[name] < 1:
+            raise ShardingError(f"'{name}' is {values[name]!r}. Pass a block size of 1 or more.")
     operands = [_operand_for(checked, name, index) for name, index in keys]
     _require_all_inputs(checked, operands)
     list_lengths = Counter(operand.name for operand in operands if operand.each)
@@ -125,7 +163,7 @@ def expand(
         _with_unique_names(checked, operand, *key)
         for operand, key in zip(operands, keys, strict=True)
     ]
-    runs = _solve_runs(checked, renamed, ndims, dict(dim_arguments))
+    runs = _solve_runs(checked, renamed, ndims, values)
     slots = []
     for (name, index), operand, unique, ndim in zip(keys, operands, renamed, ndims, strict=True):
         dims, may_broadcast = expand_axes(unique.axes, checked, runs)
@@ -136,7 +174,9 @@ def expand(
                 f"'{label}' has {ndim} dims, which does not fit '{operand}'. "
                 f"Pass one with {len(dims)}."
             )
-        slots.append(Slot(label, name, index, operand, dims[absent:], may_broadcast[absent:]))
+        blocks = expand_blocks(unique.axes, checked, runs, values)[absent:]
+        dims, may_broadcast = dims[absent:], may_broadcast[absent:]
+        slots.append(Slot(label, name, index, operand, dims, blocks, may_broadcast))
     inputs = tuple(slot for slot in slots if slot.key not in checked.sizes)
     sizes = tuple(slots[len(inputs) :])
 
@@ -144,8 +184,8 @@ def expand(
     for position, output in checked.outputs:
         indices = range(items) if output.each and not output.source else [output.index]
         for index in indices:
-            outputs += _output_slots(checked, position, index, output, inputs, runs)
-    return ExpandedPattern(checked, inputs, sizes, tuple(outputs), runs, items)
+            outputs += _output_slots(checked, position, index, output, inputs, runs, values)
+    return ExpandedPattern(checked, inputs, sizes, tuple(outputs), runs, items, values)
 
 
 def _require_all_inputs(checked: CheckedForm, present: Sequence[Operand]) -> None:
@@ -277,6 +317,20 @@ def expand_axes(
     return tuple(dims), tuple(may_broadcast)
 
 
+def _block_size(axis: Axis, values: Mapping[str, int]) -> int:
+    return math.prod(values[f] if isinstance(f, str) else f for f in axis.block)
+
+
+def expand_blocks(
+    axes: Sequence[Axis], checked: CheckedForm, runs: Mapping[str, int], values: Mapping[str, int]
+) -> tuple[int, ...]:
+    """Return the size of the blocks that each dim counts. `values` has the arguments they name."""
+    blocks: list[int] = []
+    for axis in axes:
+        blocks += [_block_size(axis, values)] * (_ndim_of(axis, checked, runs) or 0)
+    return tuple(blocks)
+
+
 def _output_slots(
     checked: CheckedForm,
     position: int,
@@ -284,6 +338,7 @@ def _output_slots(
     output: Operand,
     inputs: Sequence[Slot],
     runs: dict[str, int],
+    values: Mapping[str, int],
 ) -> list[Slot]:
     """Return one slot for an output, or one for each item if it is `grad` or `alias` of a list."""
     model = checked.inputs.get(output.source, output)
@@ -296,7 +351,8 @@ def _output_slots(
             name, item = item_name(output.name, source.index), source.index
         else:
             continue
-        slots.append(Slot(name, position, item, output, source.dims, source=i, optional=optional))
+        shape = source.dims, source.blocks
+        slots.append(Slot(name, position, item, output, *shape, source=i, optional=optional))
     if slots:
         return slots
 
@@ -309,5 +365,8 @@ def _output_slots(
             "can be left to the kernel."
         )
     dims, _ = expand_axes(axes[:known], checked, runs)
+    blocks = expand_blocks(axes[:known], checked, runs, values)
     name, has_more = item_name(output.name, index), known < len(axes)
-    return [Slot(name, position, index, output, dims, has_more_dims=has_more, optional=optional)]
+    return [
+        Slot(name, position, index, output, dims, blocks, has_more_dims=has_more, optional=optional)
+    ]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 import torch
 
 from .._errors import SpecError
-from .binding import ShapeBinding, size_of
+from .binding import ShapeBinding
 from .expansion import Slot
 from .signature import Arguments, call_by_name, get_item
 
@@ -40,7 +40,7 @@ def empty_outputs(
     expanded, outputs = binding.expanded, []
     inputs = [get_item(arguments, slot.key, slot.index) for slot in expanded.inputs]
     for slot in expanded.outputs:
-        shape: list[int | None] | None = [size_of(dim, binding.sizes) for dim in slot.dims]
+        shape: list[int | None] | None = slot.shape(binding.sizes)
         if slot.source is not None:
             shape = list(inputs[slot.source].shape)
         elif slot.operand.role == "unused":

@@ -8,10 +8,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from .._errors import SpecError, point_at
-from .pattern import ANY, Axis, Operand, Pattern, Span, item_name
+from .pattern import ANY, Axis, Collective, Operand, Pattern, Span, item_name
 
 MAX_LENGTH = 16_384
 _TOKEN = re.compile(r"->|\.\.\.|(?:grad|alias|ones)\s*\(|[A-Za-z0-9_]+|\S")
+_COLLECTIVES = ("all_gather", "reduce_scatter", "all_reduce")
 _EXAMPLE = "'x: b d, w: d -> y: b d'"
 
 
@@ -43,6 +44,10 @@ class _Parser:
     def span_from(self, first: int) -> Span:
         """Return the span from token `first` to the last token that was consumed."""
         return self.tokens[first].span[0], self.tokens[self.at - 1].span[1]
+
+    @property
+    def after_next(self) -> str:
+        return self.tokens[min(self.at + 1, len(self.tokens) - 1)].text
 
     def take(self, text: str) -> bool:
         """Consume the next token if it is `text`, and return whether it was."""
@@ -92,6 +97,24 @@ class _Parser:
             raise self.fail("a dim", "Name the run of dims: write '*b' for '...'.")
         return self.name("a dim", "Write a dim as d, 8, ?, *b, #b, *#b, (n d) or ones(n).")
 
+    def block(self) -> tuple[str | int, ...]:
+        """Parse `/64`, `/block_size` or `/(2 block_size)`, if that comes next."""
+        fix = "Write a block as 'k/64', 'k/block_size' or 'k/(2 block_size)'."
+
+        def factor() -> str | int:
+            if self.at_number() and int(self.next) > 0:
+                return self.number()
+            return self.name("a positive number or an argument's name", fix)
+
+        if not self.take("/"):
+            return ()
+        if not self.take("("):
+            return (factor(),)
+        factors = [factor()]
+        while not self.take(")"):
+            factors.append(factor())
+        return tuple(factors)
+
     def axis(self) -> Axis:
         first = self.at
         if self.take("ones("):
@@ -110,8 +133,10 @@ class _Parser:
             factors.append(self.factor())
         if packed:
             self.expect(")", "A packed dim holds names and numbers between spaces: '(n 2 d)'.")
+        is_one_name = len(factors) == 1 and isinstance(factors[0], str) and factors[0] != ANY
+        block = self.block() if is_one_name else ()
         at = self.name("an argument's name", "Write 'h@dim'.") if self.take("@") else ""
-        return Axis("dim", tuple(factors), broadcast, self.span_from(first), at)
+        return Axis("dim", tuple(factors), broadcast, self.span_from(first), at, block=block)
 
     def axes(self) -> tuple[Axis, ...]:
         axes: list[Axis] = []
@@ -122,6 +147,8 @@ class _Parser:
                 in_brackets = True
             elif self.next in (":", "grad("):
                 raise self.fail("a dim", "Put a comma between two tensors.")
+            elif self.next == "/":
+                raise self.fail("a dim", "Only a single named dim has blocks, as in 'k/64'.")
             axes.append(replace(self.axis(), arranged=in_brackets))
             if in_brackets and self.take(">"):
                 in_brackets = False
@@ -165,10 +192,11 @@ class _Parser:
     def operand(self) -> Operand:
         first = self.at
         # 'each' is also a legal name for a tensor. It is the keyword only if a name follows.
-        after = self.tokens[min(self.at + 1, len(self.tokens) - 1)].text
+        after = self.after_next
         each = (after.isidentifier() or after == "grad(") and self.take("each")
         operand = self.head()
         dims = self.reductions()
+        collective = self.collective()
         return replace(
             operand,
             sums=tuple(dims["sum"]),
@@ -177,13 +205,14 @@ class _Parser:
             mins=tuple(dims["min"]),
             span=self.span_from(first),
             each=each,
+            collective=collective,
         )
 
     def reductions(self) -> dict[str, list[str]]:
         """Parse `| sum b | same n`, and return the dims that follow each word."""
         dims: dict[str, list[str]] = {"sum": [], "same": [], "max": [], "min": []}
         fix = "Write '| sum b', '| max b', '| min b' or '| same b'."
-        has_more = self.take("|")
+        has_more = self.after_next not in _COLLECTIVES and self.take("|")
         while has_more:
             if self.next not in dims:
                 raise self.fail("'sum', 'max', 'min' or 'same'", fix)
@@ -193,8 +222,27 @@ class _Parser:
                 names.append(self.name("a split dim", fix))
                 if self.next in ("sum", "same") or not (self.at_name() or self.next == "*"):
                     break
-            has_more = self.take("|") or self.next in ("sum", "same")
+            has_more = self.next in ("sum", "same") or (
+                self.after_next not in _COLLECTIVES and self.take("|")
+            )
         return dims
+
+    def collective(self) -> Collective | None:
+        """Parse `| all_gather m @hcom(world_size)`, if that comes next."""
+        if not self.take("|"):
+            return None
+        fix = "Write '| all_gather m @hcom', '| reduce_scatter m @hcom' or '| all_reduce @hcom'."
+        kind = self.name("a collective", fix)
+        dim = "" if kind == "all_reduce" else self.name("a dim", fix)
+        self.expect("@", fix)
+        group, size = self.name("an argument's name", fix), ""
+        if self.take("("):
+            fix = "Name the argument that holds the number of ranks: '@hcom(world_size)'."
+            size = self.name("an argument's name", fix)
+            self.expect(")", fix)
+        if self.next == "|":
+            raise self.fail("the end of the tensor", "Write its one collective last.")
+        return Collective(kind, dim, group, size)
 
     def operands(self, end: str) -> tuple[Operand, ...]:
         found = []
@@ -239,8 +287,10 @@ def parse_names(text: str) -> tuple[dict[str, Span], dict[str, Span] | None]:
             parser.take("*")
             is_grad = parser.take("grad(")
             name = f"grad({parser.source()})" if is_grad else item_name(*parser.reference())
+            name = str(Axis("dim", (name,), block=parser.block()))
             while parser.take("+"):
-                name += "+" + parser.name("a dim", "Write 's+t' for two dims that split together.")
+                other = parser.name("a dim", "Write 's+t' for two dims that split together.")
+                name += "+" + str(Axis("dim", (other,), block=parser.block()))
             found[name] = parser.span_from(first)
             parser.take(",")
         return found

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Span = tuple[int, int]
 ANY = "?"  # a dim or a run that is like no other
@@ -12,7 +12,7 @@ ANY = "?"  # a dim or a run that is like no other
 
 @dataclass(frozen=True)
 class Axis:
-    """One word of a shape: `d`, `(n d)`, `*b` or `ones(n)`. A packed dim has several factors."""
+    """One word of a shape: `d`, `(n d)`, `d/64`, `*b` or `ones(n)`. A packed dim has factors."""
 
     kind: Literal["dim", "run", "ones"]
     factors: tuple[str | int, ...]
@@ -20,6 +20,7 @@ class Axis:
     span: Span = field(default=(0, 0), compare=False)
     at: str = ""  # the argument that says where this axis lies
     arranged: bool = False  # whether it stands between '<' and '>'
+    block: tuple[str | int, ...] = ()  # the numbers and arguments whose product follows '/'
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -31,11 +32,34 @@ class Axis:
             return f"ones({text})"
         if len(self.factors) > 1:
             text = f"({text})"
+        if len(self.block) == 1:
+            text = f"{text}/{self.block[0]}"
+        elif self.block:
+            text = f"{text}/({' '.join(map(str, self.block))})"
         if self.broadcast:
             text = f"#{text}"
         if self.kind == "run":
             text = f"*{text}"
         return f"{text}@{self.at}" if self.at else text
+
+
+class Collective(NamedTuple):
+    """What the kernel itself does to a tensor, as in `| all_gather m @hcom(world_size)`.
+
+    Attributes:
+        dim: the dim that it gathers or scatters; empty for an all-reduce.
+        group: the argument that holds the communicator's name.
+        size: the argument that holds the communicator's number of ranks; empty if there is none.
+    """
+
+    kind: str
+    dim: str
+    group: str
+    size: str
+
+    def __str__(self) -> str:
+        group = f"@{self.group}({self.size})" if self.size else f"@{self.group}"
+        return " ".join(filter(None, (self.kind, self.dim, group)))
 
 
 @dataclass(frozen=True)
@@ -62,6 +86,7 @@ class Operand:
     maxes: tuple[str, ...] = ()
     mins: tuple[str, ...] = ()
     each: bool = False  # whether each item of the list has dims of its own
+    collective: Collective | None = None
 
     @property
     def reductions(self) -> list[tuple[str, str]]:
@@ -91,6 +116,8 @@ class Operand:
             text = f"{text}: {self._shape_text()}".rstrip()
         for word, pairs in groupby(self.reductions, lambda pair: pair[1]):
             text += f" | {word} {' '.join(name for name, _ in pairs)}"
+        if self.collective:
+            text += f" | {self.collective}"
         return text
 
     def _shape_text(self) -> str:

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from .binding import ShapeBinding, size_of
+from .binding import ShapeBinding
 from .checked import LinearGroup
-from .expansion import ExpandedPattern, Factors, Slot
+from .expansion import ExpandedPattern, Factors, Slot, size_of
 
 
 class PlacementInfo(NamedTuple):
@@ -57,6 +57,9 @@ class Rule:
         splits: each named dim that it splits, with the split factor.
         body: whether the ranks run the spec's body in place of the op.
         head_tail: whether its shards are in head-tail order.
+        first_rank_only: dims that stay whole, although the result must be a sum over the ranks.
+            Each rank but the first gets zeros for the inputs that have one.
+        fused: whether it is for a mesh dim over which the kernel itself communicates.
     """
 
     name: str
@@ -65,6 +68,8 @@ class Rule:
     splits: tuple[tuple[str, int], ...] = ()
     body: bool = False
     head_tail: bool = False
+    first_rank_only: tuple[str, ...] = ()
+    fused: bool = False
 
     @property
     def dims(self) -> tuple[str, ...]:
@@ -81,7 +86,8 @@ class Rule:
 
     @property
     def is_linear(self) -> bool:
-        return any(placement.kind == "P" for placement in self.inputs)
+        has_partial_input = any(placement.kind == "P" for placement in self.inputs)
+        return has_partial_input and not (self.splits or self.first_rank_only)
 
     def strided(self, split_factor: int) -> Rule:
         """Return this rule for strided shards."""
@@ -130,11 +136,55 @@ def _rules(
         for dims in zip(*dims_by_name, strict=False):
             if all(dim in bound_dims and sizes.get(dim) != 1 for dim in dims):
                 rules.append(_split_rule(expanded, factors, sizes, split_item, dims))
+                if _must_sum(expanded, split_item) and {*rules[-1].outputs} <= {PARTIAL, REPLICATE}:
+                    rules.append(_first_rank_rule(rules[-1]))
     for group in expanded.checked.linear:
         rule = _linear_rule(expanded, group)
         if rule.is_linear:  # else all of the group's inputs are absent from this call
             rules.append(rule)
+    if expanded.checked.collective:
+        fused = [_fused_rule(expanded, rule) for rule in rules]
+        return (*(rule for rule in rules if not rule.first_rank_only), *filter(None, fused))
     return tuple(rules)
+
+
+def _must_sum(expanded: ExpandedPattern, split_item: str) -> bool:
+    """Whether the ranks may have to give terms of a sum over this dim, even if it cannot be split.
+
+    That is so if the kernel reduces the result, or adds it to a `Partial` input in place.
+    """
+    checked = expanded.checked
+    operands = [x for x in checked.inputs.values() if checked.signature.parameters[x.name].mutated]
+    operands += [output for _, output in checked.outputs if output.collective]
+    is_summed = any(split_item.split("+")[0] in operand.sums for operand in operands)
+    return is_summed and split_item not in checked.body_split
+
+
+def _first_rank_rule(split_rule: Rule) -> Rule:
+    """Return the rule in which the first rank's shard is the whole dim."""
+    inputs = tuple(REPLICATE if p.kind == "S" else p for p in split_rule.inputs)
+    name = f"{'+'.join(split_rule.dims)} on the first rank"
+    return Rule(name, inputs, split_rule.outputs, first_rank_only=split_rule.dims)
+
+
+def _fused_rule(expanded: ExpandedPattern, rule: Rule) -> Rule | None:
+    """Return what a rule becomes where the kernel communicates; None if the two do not fit."""
+    inputs, outputs = list(rule.inputs), list(rule.outputs)
+    kinds = []
+    for slots, placements, needed in (
+        (expanded.inputs, inputs, REPLICATE),  # what an all-gather gives
+        (expanded.outputs, outputs, PARTIAL),  # what a reduction takes
+    ):
+        for i, slot in enumerate(slots):
+            if (collective := slot.operand.collective) is None:
+                continue
+            if placements[i] != needed:
+                return None
+            axis = slot.fused_axis
+            placements[i] = REPLICATE if axis is None else PlacementInfo("S", axis)
+            kinds.append(collective.kind)
+    name = f"{rule.name}, with {' and '.join(dict.fromkeys(kinds)) or 'no collective'}"
+    return replace(rule, name=name, inputs=tuple(inputs), outputs=tuple(outputs), fused=True)
 
 
 def _split_rule(
@@ -166,7 +216,10 @@ def _split_rule(
         reduction = dict(operand.reductions).get(split_item.split("+")[0], default)
         return REPLICATE if reduction == "same" else PlacementInfo("P", reduce_op=reduction)
 
-    inputs = tuple(map(placement_of, factors))
+    def input_placement(slot: Slot, shape: Sequence[Factors]) -> PlacementInfo:
+        return PARTIAL if split_item.split("+")[0] in slot.operand.sums else placement_of(shape)
+
+    inputs = tuple(map(input_placement, expanded.inputs, factors))
     outputs = tuple(map(output_placement, expanded.outputs))
     runs_body = split_item in expanded.checked.body_split
     name = f"split {'+'.join(dims)}"

@@ -7,13 +7,14 @@ import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeVar, overload
 
 import torch
 
 from .._errors import ShardingError, suggest
+from .sizes import dense_strides, dim_order_of
 
 Kind = Literal["tensor", "tensors", "int", "ints", "other"]
 #: A call's arguments, by name.
@@ -32,16 +33,18 @@ class TensorInfo:
         shape: the tensor's sizes.
         dtype: the tensor's dtype.
         requires_grad: whether the tensor requires a gradient.
+        strides: the tensor's strides; None stands for those of a contiguous one.
     """
 
     shape: tuple[int, ...]
     dtype: torch.dtype
     requires_grad: bool = False
+    strides: tuple[int, ...] | None = field(default=None, repr=False, compare=False)
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> TensorInfo:
-        """Describe a tensor. For a DTensor, the shape is the global one."""
-        return cls(tuple(tensor.shape), tensor.dtype, tensor.requires_grad)
+        """Describe a tensor. For a DTensor, the shape and the strides are the global ones."""
+        return cls(tuple(tensor.shape), tensor.dtype, tensor.requires_grad, tensor.stride())
 
     @property
     def ndim(self) -> int:
@@ -65,6 +68,29 @@ class TensorInfo:
     def numel(self) -> int:
         """Return the number of elements."""
         return math.prod(self.shape)
+
+    def stride(self) -> tuple[int, ...]:
+        """Return the strides."""
+        return self.strides or dense_strides(self.shape, range(self.ndim))
+
+    def dim_order(self) -> tuple[int, ...]:
+        """Return the dims from the outermost in memory to the innermost: (1, 0) for `w.t()`."""
+        return dim_order_of(self.shape, self.stride())
+
+
+def dense_like(info: TensorInfo, shape: Sequence[int]) -> TensorInfo:
+    """Describe a tensor of this shape without gaps, with the dtype and dim order of `info`."""
+    return replace(info, shape=tuple(shape), strides=dense_strides(shape, info.dim_order()))
+
+
+def is_quantised(dtype: torch.dtype) -> bool:
+    """Whether it may hold quantised values. fp4, hifloat8 and MX scales all come as uint8."""
+    return dtype.itemsize == 1 and dtype != torch.bool
+
+
+def is_8_bit_float(dtype: torch.dtype) -> bool:
+    """These have no arithmetic, and gloo does not take them."""
+    return dtype.itemsize == 1 and dtype.is_floating_point
 
 
 @dataclass(slots=True)

@@ -15,7 +15,7 @@ from .._errors import ShardingError, SpecError, suggest
 from .binding import ShapeBinding, bind
 from .cases import Amendment, Case, amended, check_case, completed, resolve
 from .checked import CheckedForm, check_form
-from .expansion import Ambiguous, expand_axes
+from .expansion import Ambiguous, expand_axes, expand_blocks
 from .form import Body, Condition, Form, Kernel, is_set
 from .pattern import ANY, Operand, item_name
 from .signature import (
@@ -28,6 +28,7 @@ from .signature import (
     names_of,
     parameters_of,
 )
+from .sizes import ceil_div
 
 T = TypeVar("T")
 #: Each sample is a tuple of positional arguments, or a dict of arguments by name.
@@ -79,6 +80,16 @@ class Spec:
     @cached_property
     def has_sequence(self) -> bool:
         return any(form.sequence for form in self._declared())
+
+    @cached_property
+    def communicates(self) -> bool:
+        """Whether some case says that the kernel runs a collective itself."""
+        return any(check_form(self.signature, case.form).collective for case in self.resolved)
+
+    @property
+    def has_summed_input_or_collective(self) -> bool:
+        checked = [check_form(self.signature, case.form) for case in self.resolved]
+        return any(form.summed_input_dims or form.collective for form in checked)
 
     @cached_property
     def may_have_sequence(self) -> bool:
@@ -209,6 +220,11 @@ class Spec:
     def bind(self, form: Form, arguments: Arguments) -> ShapeBinding:
         try:
             checked = self._checked.get(id(form)) or check_form(self.signature, form)
+            if self.function and (checked.collective or checked.summed_input_dims):
+                raise SpecError(
+                    "a pattern function cannot return a kernel's own collective, or an input that "
+                    "says '| sum'. Write a list of cases."
+                )
             if id(form) in self._checked:
                 self._checked[id(form)] = checked
             return bind(checked, arguments)
@@ -279,6 +295,11 @@ def _check_sequence(checked: CheckedForm, form: Form) -> None:
         return
     if checked.item_dims:
         raise SpecError("sequence= does not go with 'each'. Drop one of them.")
+    if checked.blocks or checked.collective or checked.summed_input_dims:
+        raise SpecError(
+            "sequence= does not go with blocks, a kernel's own collective, or an input that says "
+            "'| sum'. Drop one of them."
+        )
     dims = [name for operand in checked.inputs.values() for name in operand.dim_names]
     if names[0] not in dims:
         hint = suggest(names[0], dims)
@@ -311,13 +332,16 @@ def example_arguments(
     `size` gives the size of a named dim, and `tensor` makes a tensor of a shape.
     """
     runs = dict.fromkeys([*checked.runs, ANY], 2)
+    parameters = checked.signature.parameters
+    arguments = dict(checked.signature.defaults)
+    for name in checked.block_arguments:
+        arguments[name] = max(arguments.get(name) or 1, 1)
 
     def shape(operand: Operand) -> tuple[int, ...]:
         dims, _ = expand_axes(operand.axes, checked, runs)
-        return tuple(math.prod(f if isinstance(f, int) else size(f) for f in dim) for dim in dims)
+        sizes = [math.prod(f if isinstance(f, int) else size(f) for f in dim) for dim in dims]
+        return tuple(map(ceil_div, sizes, expand_blocks(operand.axes, checked, runs, arguments)))
 
-    parameters = checked.signature.parameters
-    arguments = dict(checked.signature.defaults)
     lists: dict[str, dict[int, object]] = {}
     for operand in checked.inputs.values():
         for position, axis in enumerate(operand.axes):

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from .._notation.binding import ShapeBinding, size_of
+from .._notation.binding import ShapeBinding
 from .._notation.expansion import ExpandedPattern, Slot
 from .._notation.form import Form
 from .._notation.rules import PlacementInfos
@@ -16,7 +17,9 @@ from .._notation.signature import (
     Arguments,
     Signature,
     TensorInfo,
+    dense_like,
     get_item,
+    is_quantised,
     parameters_of,
     set_item,
 )
@@ -56,6 +59,7 @@ class GlobalCall:
         mesh: the number of ranks along each mesh dim.
         placements: for each input, its placement on each mesh dim.
         fixed: the placements that a plan must not change, each as (input, mesh dim).
+        communicator_dims: for a kernel that communicates, the mesh dims whose ranks it reaches.
     """
 
     form: Form
@@ -65,6 +69,7 @@ class GlobalCall:
     placements: tuple[PlacementInfos, ...]
     meta_runner: MetaRunner
     fixed: tuple[tuple[int, int], ...] = ()
+    communicator_dims: tuple[int, ...] = ()
 
     @property
     def expanded(self) -> ExpandedPattern:
@@ -79,8 +84,30 @@ class GlobalCall:
         return [get_item(self.arguments, slot.key, slot.index) for slot in self.expanded.inputs]
 
     @cached_property
+    def is_quantised(self) -> bool:
+        """Whether strides carry meaning, so that each shard must keep its tensor's dim order.
+
+        A transposed view asks a quantised matmul to transpose, and tells along which dim fp4 is
+        packed. The kernels want an operand and its scale transposed alike.
+        """
+        return any(is_quantised(info.dtype) for info in self.inputs)
+
+    @cached_property
+    def group_mesh_dims(self) -> tuple[int, ...]:
+        """The mesh dims over which the kernel communicates. A tool without ranks gets the last."""
+        if not self.expanded.checked.collective:
+            return ()
+        return self.communicator_dims or (len(self.mesh) - 1,)
+
+    @cached_property
+    def group_size(self) -> int:
+        return math.prod(self.mesh[mesh_dim] for mesh_dim in self.group_mesh_dims)
+
+    @cached_property
     def returns(self) -> Sequence[Any] | None:
         """What the fake kernel returns. It is lazy, since most plans do not need it."""
+        if self.group_mesh_dims:  # it would take the global shapes for those of one rank
+            return None
         return self.meta_runner.returns(self.arguments)
 
     @cached_property
@@ -106,12 +133,20 @@ class GlobalCall:
         """
         if slot.source is not None:
             return self.input_shape(slot.source, sizes)
-        return [size_of(dim, sizes) for dim in slot.dims]
+        return slot.shape(sizes)
 
     def input_shape(self, i: int, sizes: dict[str, int]) -> list[Any]:
         """Return the shape of input `i` when the dims have these sizes."""
-        dims = zip(self.binding.factors[i], self.inputs[i].shape, strict=True)
-        return [size_of(dim, sizes) if dim else broadcast_size for dim, broadcast_size in dims]
+        shape = self.expanded.inputs[i].shape(sizes)
+        return [
+            size if dim else 1 for dim, size in zip(self.binding.factors[i], shape, strict=True)
+        ]
+
+    def kernel_shape(self, slot: Slot, shape: list[Any]) -> list[Any]:
+        """Return a rank's part of a tensor that the kernel gathers or scatters; else `shape`."""
+        if (axis := slot.fused_axis) is None:
+            return shape
+        return [*shape[:axis], shape[axis] // self.group_size, *shape[axis + 1 :]]
 
     def size_arguments(self, sizes: dict[str, int]) -> Arguments:
         """Return the value of each argument in `sizes=` that these local sizes change."""
@@ -133,6 +168,10 @@ class GlobalCall:
         """Describe the call that a kernel sees when the dims have these sizes."""
         arguments = {**self.arguments, **self.size_arguments(sizes)}
         for i, (slot, info) in enumerate(zip(self.expanded.inputs, self.inputs, strict=True)):
-            shard = replace(info, shape=tuple(self.input_shape(i, sizes)))
+            shape = self.kernel_shape(slot, self.input_shape(i, sizes))
+            if self.is_quantised:
+                shard = dense_like(info, shape)
+            else:
+                shard = replace(info, shape=tuple(shape), strides=None)
             set_item(arguments, slot.key, slot.index, shard)
         return arguments

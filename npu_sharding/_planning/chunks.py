@@ -14,15 +14,12 @@ from itertools import pairwise
 import torch
 
 from .._notation.rules import PlacementInfo
+from .._notation.sizes import ceil_div, guard_or_false
 
 #: The number of ranks along each mesh dim.
 MeshShape = tuple[int, ...]
 #: Indices in a row: the first one, and how many.
 Range = tuple[int, int]
-
-
-def ceil_div(size: int, divisor: int) -> int:
-    return (size + divisor - 1) // divisor
 
 
 def chunk(size: int, ranks: int, rank: int) -> Range:
@@ -76,6 +73,23 @@ def distinct_sizes(size: int, splits: Sequence[tuple[int, int]]) -> list[int]:
         if isinstance(size, int):  # a symbolic size does not hash
             sizes = list(dict.fromkeys(sizes))
     return sizes
+
+
+def starts_at_blocks(size: int, splits: Sequence[tuple[int, int]], block: int) -> bool:
+    """Whether each shard starts at a multiple of `block`. Each split is (split factor, ranks).
+
+    A dim that counts the blocks then splits into just the counts of those shards, since
+    ceil(ceil(size / block) / ranks) is ceil(size / ranks) / block.
+    """
+    for position, (split_factor, ranks) in enumerate(splits):
+        for outer in distinct_sizes(size, splits[:position]):
+            if split_factor == 1:
+                rest = ceil_div(outer, ranks) % block
+            else:
+                rest = outer % (split_factor * ranks * block)
+            if not guard_or_false(rest == 0):
+                return False
+    return True
 
 
 def nonempty_shards(size: int, splits: Sequence[tuple[int, int]]) -> int:

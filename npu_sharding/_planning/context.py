@@ -20,10 +20,11 @@ from dataclasses import replace
 from functools import cached_property, partial
 
 from .._errors import ShardingError
-from .._notation.binding import bind, guard_or_false, size_of
-from .._notation.expansion import Factors
+from .._notation.binding import bind
+from .._notation.expansion import Factors, size_of
 from .._notation.rules import REPLICATE, PlacementInfos, Rule
 from .._notation.signature import set_item
+from .._notation.sizes import guard_or_false
 from .call import GlobalCall
 from .chunks import MeshShape
 from .plan import Plan, PlanMaker
@@ -341,7 +342,7 @@ def with_repeats(call: GlobalCall, times: int) -> tuple[PlanMaker, GlobalCall]:
                 placements[i] = _in_whole_slices(placements[i], axis, int(sizes[n]), call.mesh)
                 repeats[i] = Repeat(axis, size_of(dim[1:], sizes) or 1, times, placements[i])
                 shape = repeats[i].shape_after(info.shape)
-                set_item(arguments, slot.key, slot.index, replace(info, shape=shape))
+                set_item(arguments, slot.key, slot.index, replace(info, shape=shape, strides=None))
     binding = bind(expanded.checked, arguments)
     repeated = replace(call, binding=binding, arguments=arguments, placements=tuple(placements))
     return partial(ContextPlan, call, repeated, repeats), repeated

@@ -10,12 +10,21 @@ from typing import Literal
 
 import torch
 
-from .._notation.binding import guard_or_false, size_of
-from .._notation.expansion import expand_axes
+from .._notation.expansion import expand_axes, expand_blocks, size_of
 from .._notation.rules import REPLICATE, PlacementInfo, PlacementInfos, Rule
-from .._notation.signature import Arguments, TensorInfo, call_by_name
+from .._notation.signature import Arguments, TensorInfo, call_by_name, is_8_bit_float
+from .._notation.sizes import guard_or_false
+from . import fused
 from .call import GlobalCall, MetaResult
-from .chunks import Range, distinct_sizes, local_shape, nonempty_shards, ranges_of, shard_size
+from .chunks import (
+    Range,
+    distinct_sizes,
+    local_shape,
+    nonempty_shards,
+    ranges_of,
+    shard_size,
+    starts_at_blocks,
+)
 from .redistribution import (
     Redistribution,
     Repeat,
@@ -129,8 +138,14 @@ class Plan:
         return math.prod(local_shape(info.shape, placements, self.call.mesh)) * info.dtype.itemsize
 
     def _distinct_shards(self) -> Iterator[dict[str, int]]:
-        """Yield the sizes of the split dims. A kernel sees an empty shard as one of length 1."""
-        lengths = [[torch.sym_max(n, 1) for n in self.shard_sizes(dim)] for dim in self.splits]
+        """Yield the sizes of the split dims. A kernel sees an empty shard as a borrowed slice."""
+        lengths = []
+        for dim in self.splits:
+            block = self.call.expanded.block_of(dim)
+            sizes = self.shard_sizes(dim)
+            lengths.append(
+                [block if guard_or_false(n == 0) else torch.sym_max(n, 1) for n in sizes]
+            )
         for shard in itertools.product(*lengths):
             yield dict(zip(self.splits, shard, strict=True))
 
@@ -151,7 +166,9 @@ class Plan:
         """Whether every rank calls the op itself on its shards, with the caller's scalars."""
         call = self.call
         changes_sizes = call.expanded.sizes and call.size_arguments(self.local_sizes())
-        return not (self.runs_body or call.form.kernel or changes_sizes or self.empty_shard_actions)
+        changes_inputs = call.is_quantised or any(rule.first_rank_only for rule in self.rules)
+        has_substitute = self.runs_body or call.form.kernel or self.empty_shard_actions
+        return not (changes_sizes or changes_inputs or has_substitute)
 
     def input_redistribution(self, i: int, target: PlacementInfos | None = None) -> Redistribution:
         """Return how input `i` gets to `target`; by default, to where the rules need it."""
@@ -240,10 +257,12 @@ class Plan:
         return transfers
 
     def body_transfers(self) -> list[Transfer]:
-        """What the ranks send after the redistributions: borrowed slices, then a body's sums."""
-        call, transfers = self.call, []
+        """What the ranks send after the redistributions: borrowed slices, then a body's sums, or
+        the kernel's own collectives."""
+        call = self.call
+        transfers = fused.transfers(self) if call.group_mesh_dims else []
         for dim in self.borrowed_dims:
-            sizes = self.local_sizes() | {dim: 1}
+            sizes = self.local_sizes() | {dim: call.expanded.block_of(dim)}
             for i, slot in enumerate(call.expanded.inputs):
                 if not any(dim in factors for factors in call.binding.factors[i]):
                     continue
@@ -264,7 +283,11 @@ class Plan:
             yield from self.meta_result.all_reduces
         for name, axes in expanded.checked.all_reduces:
             dims, _ = expand_axes(axes, expanded.checked, expanded.runs)
-            size = torch.float32.itemsize * math.prod(size_of(dim, sizes) or 0 for dim in dims)
+            blocks = expand_blocks(axes, expanded.checked, expanded.runs, expanded.values)
+            shape = [
+                size_of(dim, sizes, block) or 0 for dim, block in zip(dims, blocks, strict=True)
+            ]
+            size = torch.float32.itemsize * math.prod(shape)
             yield from ((mesh_dim, size) for mesh_dim in self.mesh_dims(name))
 
     @property
@@ -370,7 +393,30 @@ class Plan:
                 return f"'{dim}' is packed with another dim that is split"
             if not self._has_valid_split_factors(dim):
                 return f"no input has its strided shards of '{dim}' in that order"
-        return self._why_spec_refuses() or self._why_body_refuses()
+            block = call.expanded.block_of(dim)
+            if block > 1 and not starts_at_blocks(
+                call.binding.sizes[dim], self._splits_of(dim), block
+            ):
+                return f"a shard of '{dim}' would start inside a block of {block}"
+            is_summed = dim.partition("[")[0] in call.expanded.checked.summed_input_dims
+            if is_summed and self.has_empty_shard(dim):
+                return f"a rank with an empty shard of '{dim}' would not add its term of an input"
+        if call.group_mesh_dims and (reason := fused.why_invalid(self)):
+            return reason
+        return self._why_fp8_is_partial() or self._why_spec_refuses() or self._why_body_refuses()
+
+    def _why_fp8_is_partial(self) -> str | None:
+        """No backend adds 8-bit floats, and each term would have been rounded by itself."""
+        call = self.call
+        if not (call.is_quantised or any(rule.is_linear for rule in self.rules)):
+            return None  # `call.outputs` takes a run of the fake kernel
+        slots = call.expanded.inputs + call.expanded.outputs
+        tensors = [[info] for info in call.inputs] + call.outputs
+        for slot, infos, placements in zip(slots, tensors, self.inputs + self.outputs, strict=True):
+            is_partial = any(p.kind == "P" for p in effective(placements, call.mesh))
+            if is_partial and any(is_8_bit_float(info.dtype) for info in infos):
+                return f"'{slot.name}' is an 8-bit float, which is never Partial"
+        return None
 
     def _splits_evenly(self, dim: str) -> bool:
         size = self.call.binding.sizes[dim]

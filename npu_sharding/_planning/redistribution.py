@@ -9,8 +9,8 @@ from functools import lru_cache
 from operator import mul
 from typing import NamedTuple
 
-from .._notation.binding import guard_or_false
 from .._notation.rules import PARTIAL, REPLICATE, PlacementInfo, PlacementInfos
+from .._notation.sizes import guard_or_false
 from .chunks import MeshShape, local_shape
 
 #: The reductions that commute with a linear op, and with each other.

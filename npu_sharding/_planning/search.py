@@ -9,14 +9,15 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import NamedTuple
 
-from .._errors import ShardingError
+from .._errors import ShardingError, SpecError
 from .._notation.binding import bind
 from .._notation.expansion import Slot
 from .._notation.rules import REPLICATE, PlacementInfos, Rule, rules_of
-from . import context
+from .._notation.signature import is_8_bit_float
+from . import context, fused
 from .call import GlobalCall
 from .plan import BORROWED, Plan, PlanMaker
-from .redistribution import LINEAR_OPS, conflicting_reduce_ops
+from .redistribution import LINEAR_OPS, conflicting_reduce_ops, effective
 
 #: For each mesh dim, the rules to try.
 Options = Sequence[Sequence[Rule]]
@@ -44,6 +45,7 @@ def choose(call: GlobalCall, allowed: Callable[[Plan], bool] | None = None) -> P
     With `allowed`, the plan is one that this function accepts, and redistributes only inputs.
     """
     _check_partials(call)
+    fused.require_equal_shards(call)
     if call.expanded.items > 1:
         return _plan_item_by_item(call)
     if allowed or not call.form.sequence:
@@ -166,9 +168,15 @@ def options_for(call: GlobalCall) -> Options:
     rules, body = rules_of(call.binding), call.form.body
     mutated = tuple(call.signature.parameters[slot.key].mutated for slot in call.expanded.inputs)
     options = []
-    for ranks, placements in zip(call.mesh, zip(*call.placements, strict=True), strict=True):
-        candidates = _options(rules, placements, mutated, bool(body and body.strided))
-        options.append(candidates[:1] if ranks == 1 else candidates)
+    for mesh_dim, placements in enumerate(zip(*call.placements, strict=True)):
+        is_fused = mesh_dim in call.group_mesh_dims
+        candidates = _options(rules, placements, mutated, bool(body and body.strided), is_fused)
+        if not candidates:
+            raise SpecError(
+                f"{call.signature.name}: no rule gives the sum that the kernel reduces. Name the "
+                "dim that stands after '| sum' in split=."
+            )
+        options.append(candidates[:1] if call.mesh[mesh_dim] == 1 else candidates)
     return options
 
 
@@ -178,14 +186,18 @@ def _options(
     placements: PlacementInfos,
     mutated: tuple[bool, ...],
     body_takes_strided: bool,
+    is_fused: bool,
 ) -> Sequence[Rule]:
     """Return the rules for one mesh dim, on which the inputs have these placements."""
     # To shard what arrives replicated would leave the caller an all-gather that they never needed.
-    if all(placement == REPLICATE for placement in placements):
+    if not is_fused and all(placement == REPLICATE for placement in placements):
         return rules[:1]
+    rules = tuple(rule for rule in rules if rule.fused == is_fused)
     candidates = list(rules)
     for rule in rules:
         pairs = list(zip(placements, rule.inputs, strict=True))
+        if is_fused:  # its collective needs plain shards and sums
+            continue
         if body_takes_strided or not rule.body:
             factors = {
                 current.split_factor // needed.split_factor
@@ -193,10 +205,11 @@ def _options(
                 if current.dim == needed.dim and current.split_factor % needed.split_factor == 0
             }
             candidates += [rule.strided(factor) for factor in sorted(factors - {1})]
-        if any(current.reduce_op == "avg" and needed.kind == "P" for current, needed in pairs):
+        has_average = any(now.reduce_op == "avg" and needed.kind == "P" for now, needed in pairs)
+        if rule.is_linear and has_average:
             candidates.append(rule.averaged())
 
-    def distance(rule: Rule) -> tuple[int, int, bool, int]:
+    def distance(rule: Rule) -> tuple[int, int, bool, bool, int]:
         changed = changed_and_mutated = collectives = 0
         for current, needed, is_mutated in zip(placements, rule.inputs, mutated, strict=True):
             if current != needed:
@@ -206,7 +219,9 @@ def _options(
                 changed += 1
                 changed_and_mutated += is_mutated
                 collectives += not is_local
-        return changed_and_mutated, collectives, rule.body, changed
+        # Where ranks must give terms of a sum, to split the work beats to compute zeros.
+        is_idle = bool(rule.first_rank_only) or (is_fused and rule.is_linear)
+        return changed_and_mutated, collectives, rule.body, is_idle, changed
 
     return tuple(sorted(candidates, key=distance))
 
@@ -238,6 +253,8 @@ def _starting_points(call: GlobalCall, options: Options) -> Iterator[Sequence[Ru
         ]
     for rule in rules_of(call.binding):
         yield [rule if rule in rules else rules[0] for rules in options]
+        if rule.fused:  # with the other mesh dims replicated, some such plan is valid
+            yield [rule if rule in rules else rules_of(call.binding)[0] for rules in options]
 
 
 def _score(plan: Plan, bytes_now: int | None = None) -> Score:
@@ -283,7 +300,15 @@ def _is_free(plan: Plan) -> bool:
 
 
 def _check_partials(call: GlobalCall) -> None:
-    for slot, placements in zip(call.expanded.inputs, call.placements, strict=True):
+    inputs = zip(call.expanded.inputs, call.inputs, call.placements, strict=True)
+    for slot, info, placements in inputs:
+        if is_8_bit_float(info.dtype) and any(
+            p.reduce_op for p in effective(placements, call.mesh)
+        ):
+            raise ShardingError(
+                f"{call.signature.name}: '{slot.name}' is {info.dtype} and Partial, and no backend "
+                "reduces that. Redistribute the tensor before you quantise it."
+            )
         if reduce_ops := conflicting_reduce_ops(placements, call.mesh):
             raise ShardingError(
                 f"{call.signature.name}: '{slot.name}' is partial by {' and '.join(reduce_ops)} "

@@ -13,13 +13,14 @@ import torch
 from torch import Tensor
 
 from .._errors import SpecError
-from .._notation.binding import guard_or_false
 from .._notation.form import Kernel
 from .._notation.rules import REPLICATE, PlacementInfos
 from .._notation.signature import Arguments, TensorInfo, call_by_name, get_item, set_item
+from .._notation.sizes import guard_or_false
 from .._planning.plan import EmptyShardAction, Plan
 from .collectives import Collectives, depending_on, identity_like
 from .part import Part
+from .redistribution import in_dim_order, zeros_unless_first
 
 #: Kernels return a tensor of one of these shapes for an output that they leave out.
 _PLACEHOLDER_SHAPES = ((), (0,))
@@ -40,8 +41,8 @@ class LocalCall:
         sizes: the size of each named dim in the tensors that the kernel gets.
         size_arguments: the local values of the arguments in `sizes=`.
         empty_dims: the dims of which this rank's shard is empty.
-        borrowed_dims: those of them for which the kernel gets the first rank's first slice. What
-            it computes from that slice is dropped, except for a replicated output.
+        borrowed_dims: those of them for which the kernel gets the first rank's first slice, or
+            block. What it computes from that is dropped, except for a replicated output.
         received: tensors from collectives that the results may not depend on; see `depending_on`.
     """
 
@@ -61,7 +62,8 @@ class LocalCall:
         self.borrowed_dims: list[str] = []
         if not self._skips_kernel:
             self.borrowed_dims = [dim for dim in self.empty_dims if actions[dim] == "borrow"]
-        self.sizes.update(dict.fromkeys(self.borrowed_dims, 1))
+        for dim in self.borrowed_dims:
+            self.sizes[dim] = plan.call.expanded.block_of(dim)
         self.size_arguments = plan.call.size_arguments(self.sizes)
         self.received: list[Tensor] = []
 
@@ -79,7 +81,7 @@ class LocalCall:
         return signature.as_result(results)
 
     def localize(self, arguments: Arguments) -> None:
-        """Put this rank's sizes among the arguments, and a borrowed slice for an empty shard."""
+        """Put this rank's sizes among the arguments, and make its tensors fit for the kernel."""
         arguments.update(self.size_arguments)
         if self.empty_dims:
             slots = self.plan.call.expanded.inputs
@@ -87,6 +89,27 @@ class LocalCall:
         for dim, action in self._actions.items():
             if action == "borrow":
                 self._borrow_slices(dim, arguments)
+        for rule, rank in zip(self.plan.rules, self.coordinate, strict=True):
+            if rule.first_rank_only:
+                self._leave_to_first_rank(rule.first_rank_only, rank, arguments)
+        if self.plan.call.is_quantised:
+            self._restore_dim_orders(arguments)
+
+    def _leave_to_first_rank(self, dims: Sequence[str], rank: int, arguments: Arguments) -> None:
+        call = self.plan.call
+        for slot, shape in zip(call.expanded.inputs, call.binding.factors, strict=True):
+            if any(dim in factors for dim in dims for factors in shape):
+                tensor = get_item(arguments, slot.key, slot.index)
+                set_item(arguments, slot.key, slot.index, zeros_unless_first(tensor, rank))
+
+    def _restore_dim_orders(self, arguments: Arguments) -> None:
+        """Lay each shard out as its whole tensor is. Any redistribution makes it contiguous, and
+        torch's own does so without a change to the DTensor's strides."""
+        call = self.plan.call
+        for slot, info in zip(call.expanded.inputs, call.inputs, strict=True):
+            if not call.signature.parameters[slot.key].mutated:
+                shard = get_item(arguments, slot.key, slot.index)
+                set_item(arguments, slot.key, slot.index, in_dim_order(shard, info.dim_order()))
 
     @property
     def substitute(self) -> Kernel | None:
@@ -116,17 +139,18 @@ class LocalCall:
                 if dim not in factors:
                     continue
                 shard = get_item(arguments, slot.key, slot.index)
-                first = self._first_slice(shard.detach(), axis, dim)
+                length = call.expanded.block_of(dim) // slot.blocks[axis]
+                first = self._first_slice(shard.detach(), axis, length, dim)
                 self.received.append(first)
                 if dim in self.borrowed_dims:
                     # Concatenated with the empty shard, so that the shard still gets a gradient.
                     set_item(arguments, slot.key, slot.index, torch.cat((shard, first), axis))
 
-    def _first_slice(self, shard: Tensor, axis: int, dim: str) -> Tensor:
+    def _first_slice(self, shard: Tensor, axis: int, length: int, dim: str) -> Tensor:
         if dim in self.empty_dims:
-            first = shard.new_zeros((*shard.shape[:axis], 1, *shard.shape[axis + 1 :]))
+            first = shard.new_zeros((*shard.shape[:axis], length, *shard.shape[axis + 1 :]))
         else:
-            first = shard.narrow(axis, 0, 1)
+            first = shard.narrow(axis, 0, length)
         if not guard_or_false(first.numel() == 0):
             for mesh_dim in self.plan.splits[dim]:
                 first = self.collectives.all_gather(first, mesh_dim)[0]
@@ -184,7 +208,7 @@ class LocalCall:
         call = self.plan.call
         output = slot_number(self.plan, position, index)
         slot, placements = call.expanded.outputs[output], self.plan.outputs[output]
-        actual, expected = tensor.shape, call.shape(slot, self.sizes)
+        actual, expected = tensor.shape, call.kernel_shape(slot, call.shape(slot, self.sizes))
         extra_dims = len(actual) - len(expected)
         ndim_fits = extra_dims == 0 or (slot.has_more_dims and extra_dims > 0)
         if slot.optional and _is_placeholder(tensor, expected, ndim_fits):

@@ -57,7 +57,7 @@ class Part:
                 f"no one offset. Ask for one of them, as in '{dim}[0]'."
             )
         if names[0] in self._local_call.borrowed_dims:
-            return [(0, 1)]
+            return [(0, self._local_call.sizes[names[0]])]
         return self._plan.ranges(names[0], self._local_call.coordinate)
 
     def runs(self, dim: str) -> list[tuple[int, int]]:

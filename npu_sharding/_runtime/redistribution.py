@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from .._notation.binding import guard_or_false
 from .._notation.rules import PlacementInfo
-from .._planning.chunks import MeshShape, block_sizes, ceil_div, chunk, local_shape, shard_size
+from .._notation.signature import is_8_bit_float
+from .._notation.sizes import ceil_div, dense_strides, guard_or_false
+from .._planning.chunks import MeshShape, block_sizes, chunk, local_shape, shard_size
 from .._planning.redistribution import Redistribution, Repeat, Step
 from .collectives import RedistributionCollectives
 
@@ -30,6 +31,17 @@ def redistribute_local(
         tensor = repeat_slices(tensor, redistribution.repeat)
     steps, shape = redistribution.steps, redistribution.final_shape
     return run_steps(tensor, steps, shape, mesh, coordinate, collectives)
+
+
+def in_dim_order(tensor: Tensor, dim_order: Sequence[int]) -> Tensor:
+    """Return the tensor without gaps, with its dims in this order in memory. It may be a view."""
+    strides = zip(tensor.stride(), dense_strides(tensor.shape, dim_order), strict=True)
+    if all(guard_or_false(actual == wanted) for actual, wanted in strides):
+        return tensor
+    permuted = tensor.permute(tuple(dim_order))
+    # `contiguous` alone would leave any stride to a dim of size 1, and the kernels read those too.
+    dense = permuted.contiguous().flatten().view(permuted.shape)
+    return dense.permute([dim_order.index(dim) for dim in range(tensor.ndim)])
 
 
 def repeat_slices(tensor: Tensor, repeat: Repeat) -> Tensor:
@@ -54,6 +66,9 @@ def run_steps(
     collectives: RedistributionCollectives,
 ) -> Tensor:
     """Return this rank's part of a tensor of global `shape` after the steps."""
+    if is_8_bit_float(tensor.dtype):  # torch cannot pad or index it, so it moves as bytes
+        moved = run_steps(tensor.view(torch.uint8), steps, shape, mesh, coordinate, collectives)
+        return moved.view(tensor.dtype)
     for step in steps:
         ranks, rank = mesh[step.mesh_dim], coordinate[step.mesh_dim]
         if step.kind == "slice":
@@ -110,6 +125,12 @@ def _make_partial(
         return tensor * ranks if new.reduce_op == "avg" else tensor / ranks
     if new.reduce_op in ("avg", "max", "min"):
         return tensor
+    return zeros_unless_first(tensor, rank)
+
+
+def zeros_unless_first(tensor: Tensor, rank: int) -> Tensor:
+    if is_8_bit_float(tensor.dtype):
+        return zeros_unless_first(tensor.view(torch.uint8), rank).view(tensor.dtype)
     if get_proxy_mode() is None:
         return tensor if rank == 0 else torch.zeros_like(tensor)
     # In a graph, the result must depend on `tensor` on every rank. Otherwise the compiler could
