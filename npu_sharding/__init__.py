@@ -13,6 +13,7 @@ from ._stand_in.launcher import exit_if_this_is_the_launcher as _exit_if_this_is
 _exit_if_this_is_the_launcher()
 
 # ruff: noqa: E402
+from ._adapter.missing_rule import explain_missing_rules as _explain_missing_rules
 from ._adapter.registry import disable, enable
 from ._api import spec
 from ._entry_points import load_entry_points as _load_entry_points
@@ -79,6 +80,7 @@ def __getattr__(name: str) -> object:
 
 
 importlib.import_module(".op_specs", __name__)
+_explain_missing_rules()
 if _settings := getattr(sys.modules.get("torch_npu"), "_stand_in_settings", None):
     importlib.import_module("._stand_in.api", __name__).start_in_run(**_settings)
 _load_entry_points()

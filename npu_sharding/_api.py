@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
-from ._adapter import ops, registry
+from ._adapter import deferred, ops, registry
 from ._errors import SpecError, suggest
 from ._notation.form import Body, Condition, Form, Kernel, When
+from ._notation.parser import parse
 from ._notation.signature import Signature
 from ._notation.spec import Samples, Spec
 
@@ -43,7 +44,9 @@ def spec(
     Each function among the options gets, by name, the op's arguments that it asks for.
 
     Args:
-        op: an overload, a packet, or what `custom_op` or `triton_op` returns.
+        op: an overload, a packet, or what `custom_op` or `triton_op` returns. Or a name such as
+            `"my::op"` or `"my::op.out"`. If that op is not defined yet, the spec attaches once it
+            is, and a mistake that shows only then gives a warning.
         pattern: the tensors' dims, as in `"x: *b d, w: d -> y: *b d"`. Or a list of cases, each
             a `Form`, of which the first that fits a call counts. Or a function of the call's
             arguments that returns a string, a `Form`, or None.
@@ -55,7 +58,7 @@ def spec(
         kernel: what each rank calls in place of the op.
         empty: what a rank calls in place of the op when its shard is empty.
         samples: a function that returns calls for `npu-sharding check`.
-        backward: the op's backward op, whose spec is then derived from this one.
+        backward: the op's backward op or its name, whose spec is then derived from this one.
         reference: the op's formula in plain PyTorch, for `check` and the accuracy watch.
         when: the calls that the pattern covers, by the values of arguments or by a function.
         requires: a function that raises `ValueError` for a call that the op refuses.
@@ -68,28 +71,45 @@ def spec(
     Raises:
         SpecError: for a mistake in the spec. Nothing is registered then.
     """
-    overload = ops.overload_of(op)
-    declared = make_spec(
-        ops.signature_of(overload),
-        pattern,
-        split=split,
-        linear=linear,
-        sizes=sizes,
-        where=where,
-        body=body,
-        kernel=kernel,
-        samples=samples,
-        when=when,
-        requires=requires,
-        unless=unless,
-        layouts=layouts,
-        plain=plain,
-        sequence=sequence,
-        reads=reads,
-        empty=empty,
-    )
-    backward_overload = None if backward is None else ops.overload_of(backward)
-    registry.declare(overload, declared, backward_overload, reference)
+    options = {
+        "split": split,
+        "linear": linear,
+        "sizes": sizes,
+        "where": where,
+        "body": body,
+        "kernel": kernel,
+        "samples": samples,
+        "when": when,
+        "requires": requires,
+        "unless": unless,
+        "layouts": layouts,
+        "plain": plain,
+        "sequence": sequence,
+        "reads": reads,
+        "empty": empty,
+    }
+
+    def attach() -> None:
+        overload = _overload_of(op)
+        declared = make_spec(ops.signature_of(overload), pattern, **options)
+        backward_overload = None if backward is None else _overload_of(backward)
+        registry.declare(overload, declared, backward_overload, reference)
+
+    names = [name for name in (op, backward) if isinstance(name, str)]
+    undefined = [name for name in names if deferred.find(name) is None]
+    if not undefined:
+        attach()
+        return
+    for case in pattern if isinstance(pattern, (list, tuple)) else [pattern]:
+        text = case.pattern if isinstance(case, Form) else case
+        if isinstance(text, str):  # a mistake in it need not wait
+            parse(text)
+    name = op if isinstance(op, str) else ops.overload_of(op).name()
+    deferred.when_defined([name, *names], attach)
+
+
+def _overload_of(op: object) -> ops.Op:
+    return ops.overload_of(deferred.find(op) if isinstance(op, str) else op)
 
 
 def make_spec(signature: Signature, pattern: PatternLike, **options: Any) -> Spec:

@@ -271,6 +271,43 @@ def clear_propagator_caches() -> None:
     _clear_cpp_cache()
 
 
+def around_propagation(wrapper: Callable[[Callable[[], object], OpOverload], object]) -> None:
+    """Run DTensor's search for an op's placements as `wrapper(search, op)`.
+
+    The search has two entries. The cached one was bound to the method before this replaces it.
+    """
+    method, cached = (
+        type(propagator).propagate_op_sharding_non_cached,
+        propagator.propagate_op_sharding,
+    )
+
+    def wrapped_method(self: object, schema: OpSchema) -> object:
+        return wrapper(lambda: method(self, schema), schema.op)
+
+    class WrappedCache:
+        def __call__(self, schema: OpSchema) -> object:
+            return wrapper(lambda: cached(schema), schema.op)
+
+        def __getattr__(self, name: str) -> object:
+            return getattr(cached, name)
+
+    type(propagator).propagate_op_sharding_non_cached = wrapped_method
+    propagator.propagate_op_sharding = WrappedCache()
+
+
+def after_first_lookup(callback: Callable[[OpOverload], None]) -> None:
+    """Pass each overload to `callback` when it is first looked up. Its packet then caches it."""
+    look_up = OpOverloadPacket.__getattr__
+
+    def look_up_and_tell(packet: object, name: str) -> object:
+        found = look_up(packet, name)
+        if isinstance(found, OpOverload):
+            callback(found)
+        return found
+
+    OpOverloadPacket.__getattr__ = look_up_and_tell
+
+
 def children(strategy: object) -> list[object]:
     """Return the strategies in a `TupleStrategy`. Older versions call them `childs`."""
     return getattr(strategy, "children" if hasattr(strategy, "children") else "childs")

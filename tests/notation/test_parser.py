@@ -12,6 +12,7 @@ axes = st.one_of(
     st.lists(names, min_size=2, max_size=3).map(lambda factors: f"({' '.join(factors)})"),
     names.map("ones({})".format),
     st.sampled_from(["?", "*?", "#?", "(? d)", "d@dim", "(2 d)@dim"]),
+    st.sampled_from(["d/64", "#d/2", "d/block@dim", "d/(2 block)"]),
 )
 tensors = st.builds(
     lambda name, dims: " ".join([f"{name}:", *dims]),
@@ -24,6 +25,7 @@ outputs = st.one_of(
         st.sampled_from(
             ["", " | sum b", " | same n d", " | sum b | same n", " | max b | min n", " | sum b max"]
         ),
+        st.sampled_from(["", " | all_reduce @hcom", " | reduce_scatter b @hcom(world_size)"]),
     ).map("".join),
     st.sampled_from(["grad(x)", "y: alias(x)", "count"]),
 )
@@ -34,9 +36,10 @@ patterns = st.builds(
 )
 fragments = st.sampled_from(
     [
-        *"xb:,*#()?|[]8 \n<>@+-",
+        *"xb:,*#()?|[]8 \n<>@+-/",
         "each ",
         "max",
+        "all_gather",
         "->",
         "grad(",
         "ones(",
