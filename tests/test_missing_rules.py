@@ -52,10 +52,12 @@ def test_errors_of_other_ops_stay_as_they_are(rows):
 
 
 def test_error_says_when_the_specs_are_turned_off(rows):
+    define(_npu, "turned_off(Tensor x) -> Tensor", torch.neg)
+    spec("npu::turned_off", "x: b d -> y: b d", split="b")
     npu_sharding.disable()
     try:
         with pytest.raises(RuntimeError, match=r"Call npu_sharding.enable\(\)"):
-            torch.ops.npu.npu_fast_gelu(rows)
+            torch.ops.npu.turned_off(rows)
     finally:
         npu_sharding.enable()
 

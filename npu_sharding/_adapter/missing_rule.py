@@ -17,7 +17,8 @@ def _with_advice(propagate: Callable[[], object], op: internals.OpOverload) -> o
         return propagate()
     except Exception as error:  # an op without a fake kernel fails before DTensor looks for a rule
         if op.namespace == "npu" and not dtensor_supports(op):
-            error.args = (f"{error}\n{_advice(op)}",)
+            # It is the one type whose text every version of DTensor passes on.
+            raise NotImplementedError(f"{error}\n{_advice(op)}") from error
         raise
 
 
