@@ -80,7 +80,7 @@ class _LimitGroup(NamedTuple):
 class _Feature(NamedTuple):
     text: str
     is_used: Condition
-    cann: tuple[int, int]
+    cann: tuple[int, int] | None
     chips: tuple[str, ...]
 
 
@@ -189,7 +189,7 @@ def optional_feature(
     text: str,
     is_used: Condition,
     *,
-    cann: tuple[int, int],
+    cann: tuple[int, int] | None = None,
     chips: tuple[str, ...] = CHIPS,
 ) -> None:
     """Note a feature that needs this version of CANN or a later one, and one of these chips.
@@ -223,6 +223,8 @@ def limits_of(op: str) -> list[ListedLimit]:
     for group in _limit_groups.get(op, ()):
         listed += [ListedLimit(each.text, each.chips, each.manual_only) for each in group.limits]
     for feature in _features.get(op, ()):
+        if feature.cann is None:
+            continue
         major, minor = feature.cann
         text = f"{feature.text} only from CANN {major}.{minor} on"
         listed.append(ListedLimit(text, feature.chips, manual_only=False))
@@ -296,7 +298,7 @@ def missing_feature(
             continue
         if chip and chip not in feature.chips:
             return f"{feature.text} needs Ascend {' or '.join(feature.chips)}."
-        if cann and cann < feature.cann:
+        if cann and feature.cann and cann < feature.cann:
             needed, installed = (f"{major}.{minor}" for major, minor in (feature.cann, cann))
             return f"{feature.text} needs CANN {needed}, and this is {installed}."
     return None
