@@ -64,6 +64,7 @@ FP4 = (E2M1, E1M2)
 _BY_CODE = {
     # A torch dtype that is passed for an `int` arrives as its ScalarType number.
     1: INT8,
+    16: INT4,  # torch.quint4x2
     23: E5M2,
     24: E4M3,
     44: E8M0,
@@ -81,6 +82,7 @@ _BY_CODE = {
 _BY_DTYPE_NAME = {
     "torch.int8": INT8,
     "torch.int32": INT4,
+    "torch.quint4x2": INT4,
     "torch.float8_e4m3fn": E4M3,
     "torch.float8_e5m2": E5M2,
     "torch.float8_e8m0fnu": E8M0,
@@ -164,6 +166,16 @@ def encode(
     return codes
 
 
+def require_packable(format: Format, size: int) -> None:
+    """Raise ValueError unless a dim of this many values fills whole elements."""
+    count = format.values_per_element
+    if size % count:
+        raise ValueError(
+            f"{format.name} packs {count} values into an element, and the dim has {size}. "
+            f"Pad it to a multiple of {count}."
+        )
+
+
 def require_round_mode(format: Format, round_mode: str) -> None:
     if round_mode not in format.round_modes:
         modes = " or ".join(map(repr, format.round_modes))
@@ -209,11 +221,7 @@ def _unpack(tensor: Tensor, format: Format, dim: int) -> Tensor:
 
 def _pack(codes: Tensor, format: Format, dim: int) -> Tensor:
     size, count = codes.shape[dim], format.values_per_element
-    if size % count:
-        raise ValueError(
-            f"{format.name} packs {count} values into an element, and the dim has {size}. "
-            f"Pad it to a multiple of {count}."
-        )
+    require_packable(format, size)
     nibbles = codes.movedim(dim, -1).unflatten(-1, (size // count, count)) & 0xF
     packed = (nibbles << _nibble_shifts(codes, format)).sum(-1, dtype=format.dtype)
     return packed.movedim(-1, dim)
