@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .formats import E8M0, Format, decode, encode
+from .formats import E2M1, E8M0, Format, decode, encode
 
 #: How many values an MX scale serves, unless an op's argument says otherwise.
 MX_BLOCK = 32
@@ -61,7 +61,11 @@ class MxRecipe(NamedTuple):
 
     def quantise(self, values: Tensor, blocks: Mapping[int, int]) -> tuple[Tensor, Tensor]:
         """Return the quantised values, and one e8m0 scale for each block."""
-        scales = self._scales(largest_magnitudes(values, blocks))
+        largest = largest_magnitudes(values, blocks)
+        compares_in_bf16 = self.scale_alg == 2 and self.dst_type_max in (0, 6, 7)
+        if compares_in_bf16 and self.format == E2M1 and values.dtype == torch.float16:
+            largest = largest.bfloat16().float()  # as the kernels do for these maxima
+        scales = self._scales(largest)
         scaled = values.float() / spread(decode(scales, E8M0), blocks, values.shape)
         return encode(scaled, self.format, self.round_mode), scales
 

@@ -128,6 +128,11 @@ def _is_per_channel(quant_mode: str = "pertoken") -> bool:
     return quant_mode == "perchannel"
 
 
+def _is_per_token(quant_mode: str = "pertoken") -> bool:
+    """Each row has a scale."""
+    return quant_mode == "pertoken"
+
+
 def _has_groups(group_index: TensorLike | None) -> bool:
     """Each group of rows has its own `smooth_scales`."""
     return group_index is not None
@@ -229,7 +234,7 @@ def _samples() -> Samples:
 
 
 def _cases(
-    pattern: str, when: Condition | None, when_int4: Condition, split: str, covered: str
+    pattern: str, when: Condition, when_int4: Condition, split: str, covered: str
 ) -> list[Form]:
     """Return a mode's case for int4 and its case for the other formats."""
     body = Body(_with_global_maximum, split=covered, strided=True, empty=True)
@@ -265,7 +270,7 @@ dynamic_quant.spec(
         ),
         *_cases(
             "input: *b h, smooth_scales?: ? -> y: *b {h}, scale: *b | same h",
-            None,
+            _is_per_token,
             _is_int4,
             split="b",
             covered="h",

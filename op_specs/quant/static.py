@@ -29,17 +29,19 @@ from .formats import (
     require_packable,
 )
 
-#: The results that only `div_mode=True` has. Each goes by its own number, and by that of torch's
-#: quantised dtype, such as `torch.quint8`.
-_WIDE_INTEGERS = {0: torch.uint8, 13: torch.uint8, 3: torch.int32, 14: torch.int32}
-_QINT8 = 12
+#: The results that only `div_mode=True` has, by torch's dtypes and by their numbers.
+_WIDE_INTEGERS: dict[int | torch.dtype, torch.dtype] = {
+    **dict.fromkeys((torch.uint8, 0, torch.quint8, 13), torch.uint8),
+    **dict.fromkeys((torch.int32, 3, torch.qint32, 14), torch.int32),
+}
+_QINT8 = (torch.qint8, 12)
 
 
 def _format(dtype: int) -> Format | None:
     """Return None for uint8 and int32, which are no formats of the other quantised ops."""
     if dtype in _WIDE_INTEGERS:
         return None
-    return INT8 if dtype == _QINT8 else format_of(dtype)
+    return INT8 if dtype in _QINT8 else format_of(dtype)
 
 
 def _result_dtype(dtype: int) -> torch.dtype:
