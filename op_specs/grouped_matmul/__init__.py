@@ -1,4 +1,4 @@
-"""Grouped matmul, unquantised: y_i = x_i @ weight_i + bias_i for each group i.
+"""Grouped matmul: y_i = x_i @ weight_i + bias_i for each group i.
 
 Its page is this folder. Read it in this order:
 
@@ -7,4 +7,10 @@ Its page is this folder. Read it in this order:
     formula.py     the reference and the fake kernel
     derivative.py  the derivative, which torch_npu lacks
     chips.py       the chips' limits, and what they leave unwritten
+
+Quantised calls have three more files, which build on the page of `quant_matmul`:
+
+    quantised.py        how the scales fit the operands, and the product of each group
+    quantised_cases.py  their cases of the spec, and their samples
+    quantised_chips.py  the chips' limits
 """

@@ -13,6 +13,9 @@ import torch
 from torch import Tensor
 
 from .._common import DTYPES, Call, TensorLike, is_float, require_floats
+from ..quant_matmul.formula import require_bias_fits
+from ..quant_matmul.operands import Operand, Scaling, dtype_named, has_other_formats, product_shape
+from .quantised import inner_scaling, row_scaling
 
 #: The arguments that the spec and the reference understand. Any other must be left unset.
 _COVERED = (
@@ -26,6 +29,16 @@ _COVERED = (
     "tuning_config",
     "output_dtype",
 )
+#: In a quantised call, they understand these too. An older torch_npu lacks the dtypes.
+_COVERED_IF_QUANTISED = (
+    *_COVERED,
+    "scale",
+    "per_token_scale",
+    "x_dtype",
+    "weight_dtype",
+    "scale_dtype",
+    "per_token_scale_dtype",
+)
 
 
 def is_quantised(call: Call) -> bool:
@@ -35,9 +48,9 @@ def is_quantised(call: Call) -> bool:
 
 
 def uncovered_argument(call: Call) -> str | None:
-    """Name the first argument that asks for more than a product and a bias."""
+    """Name the first argument that asks for more than a product, its scales and a bias."""
     if is_quantised(call):
-        return "group_list_type" if call["group_list_type"] == 2 else "x"
+        return _uncovered_in_quantised(call)
     output_dtype = DTYPES.get(call["output_dtype"], call["output_dtype"])
     if output_dtype is not None and call["x"] and output_dtype != call["x"][0].dtype:
         return "output_dtype"
@@ -45,6 +58,53 @@ def uncovered_argument(call: Call) -> str | None:
         if name not in _COVERED and value:
             return name
     return None
+
+
+def _uncovered_in_quantised(call: Call) -> str | None:
+    """Covered are one `x` and one `weight`, both quantised, with a scale and one float result."""
+    if call["group_list_type"] == 2:
+        return "group_list_type"
+    for name in ("x", "weight"):
+        if len(call[name]) != 1 or call[name][0].dtype.itemsize != 1:
+            return name
+    for name, value in call.items():
+        if name not in _COVERED_IF_QUANTISED and value:
+            return name
+    if not _reads_group_type(call) or call["group_list"] is None or call["group_type"] == -1:
+        return "group_list"
+    if not has_one_output(call):
+        return "split_item"
+    if not is_float(result_dtype(call)):
+        return "output_dtype"
+    if not call["scale"] or has_other_formats(*operands_of(call)):
+        return "scale"
+    return None
+
+
+def is_covered_and_quantised(call: Call) -> bool:
+    return is_quantised(call) and _uncovered_in_quantised(call) is None
+
+
+def result_dtype(call: Call) -> torch.dtype:
+    """For a quantised call. The dtypes that torch has no number for are stored as uint8."""
+    if call["output_dtype"] is None:
+        return call["x"][0].dtype
+    return dtype_named(call["output_dtype"]) or torch.uint8
+
+
+def operands_of(call: Call) -> tuple[Operand[Any], Operand[Any]]:
+    """For a quantised call. `per_token_scale` belongs to `x`, and `scale` to `weight`."""
+    x_scale = call["per_token_scale"][0] if call["per_token_scale"] else None
+    x_dtypes = call.get("x_dtype"), call.get("per_token_scale_dtype")
+    weight_dtypes = call.get("weight_dtype"), call.get("scale_dtype")
+    x = Operand(call["x"][0], x_scale, *x_dtypes)
+    return x, Operand(call["weight"][0], call["scale"][0], *weight_dtypes)
+
+
+def scaling_in(call: Call) -> Scaling:
+    """For a quantised call that is covered."""
+    scaling = inner_scaling if groups_inner_dim(call) else row_scaling
+    return scaling(*operands_of(call), group_count(call["group_list"]))
 
 
 def has_one_output(call: Call) -> bool:
@@ -90,7 +150,7 @@ def group_sizes(group_list: Tensor | Sequence[int], total: int, are_ends: bool) 
 
 
 def require_valid_call(**call: Any) -> None:
-    """`x`, `weight`, `bias` and `group_list` agree in their dtypes, shapes and number of groups."""
+    """The operands, their scales, `bias` and `group_list` agree in dtypes, shapes and groups."""
     x, weight, groups = call["x"], call["weight"], call["group_list"]
     if not x or not weight:
         raise ValueError("'x' or 'weight' is an empty list. Pass at least one tensor in each.")
@@ -101,12 +161,31 @@ def require_valid_call(**call: Any) -> None:
     if call["split_item"] not in (None, 0, 1, 2, 3):
         raise ValueError(f"'split_item' is {call['split_item']}. Pass 0 (a list) or 2 (one).")
     if is_quantised(call):
+        if _uncovered_in_quantised(call) is None:
+            _require_quantised(call)
         return
     _require_operands(call)
     _require_groups(call)
     _require_bias(call)
     if isinstance(groups, (list, tuple)) and len(x) == 1:
         group_sizes(groups, x[0].shape[0], are_ends=True)  # it raises if they do not fit
+
+
+def _require_quantised(call: Call) -> None:
+    _require_group_list(call["group_list"])
+    for name in ("scale", "per_token_scale", "bias"):
+        if len(call[name] or ()) > 1:
+            raise ValueError(f"'{name}' has {len(call[name])} tensors. Stack them into one.")
+    scaling = scaling_in(call)
+    if not call["bias"]:
+        return
+    if groups_inner_dim(call):
+        raise ValueError("group_type=2 takes no 'bias'. Pass None.")
+    (bias,) = call["bias"]
+    groups, _, columns = product_shape(*operands_of(call))
+    if list(bias.shape) != [groups, columns]:
+        raise ValueError(f"'bias' is {list(bias.shape)}. Pass {[groups, columns]}.")
+    require_bias_fits(scaling, bias.dtype)
 
 
 def _require_operands(call: Call) -> None:
@@ -134,12 +213,17 @@ def _shapes_fit(call: Call) -> bool:
     return not has_one_output(call) or all(w.shape[-1] == weight[0].shape[-1] for w in weight)
 
 
+def _require_group_list(groups: TensorLike | Sequence[int]) -> None:
+    if not isinstance(groups, Sequence) and (groups.ndim != 1 or groups.dtype != torch.int64):
+        raise ValueError("'group_list' must be 1-D and int64. Cast it.")
+    if group_count(groups) == 0:
+        raise ValueError("'group_list' is empty. Pass at least one group.")
+
+
 def _require_groups(call: Call) -> None:
     x, weight, groups = call["x"], call["weight"], call["group_list"]
-    if hasattr(groups, "dtype") and (groups.ndim != 1 or groups.dtype != torch.int64):
-        raise ValueError("'group_list' must be 1-D and int64. Cast it.")
-    if groups is not None and group_count(groups) == 0:
-        raise ValueError("'group_list' is empty. Pass at least one group.")
+    if groups is not None:
+        _require_group_list(groups)
     if groups_inner_dim(call):
         has_one_pair = len(x) == len(weight) == 1 and weight[0].ndim == 2
         if groups is None or call["bias"] or not (has_one_pair and has_one_output(call)):

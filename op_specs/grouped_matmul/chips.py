@@ -18,7 +18,6 @@ _Groups = TensorLike | list[int] | None
 
 
 def _is_unquantised(x: _Tensors, weight: _Tensors) -> bool:
-    """The limits of quantised calls are not recorded, since the reference does not cover those."""
     return bool(x) and all(is_float(tensor.dtype) for tensor in (*x, *weight))
 
 
@@ -59,6 +58,7 @@ def _has_column_major_x(x: _Tensors) -> bool:
     return x[0].stride() == (1, x[0].shape[0])
 
 
+SHORT_INNERMOST_DIMS = Limit("innermost dims below 65536", _has_short_innermost_dims)
 limits(
     grouped_matmul_by_list,
     Limit("no fp32 in this overload", lambda x: all(t.dtype != torch.float32 for t in x)),
@@ -71,10 +71,10 @@ limits(
     ),
     Limit("an fp16 bias beside fp16, else an fp32 one", _bias_has_its_dtype),
     Limit("at most 128 tensors in a list", lambda x, weight: max(len(x), len(weight)) <= 128),
-    Limit("innermost dims below 65536", _has_short_innermost_dims),
+    SHORT_INNERMOST_DIMS,
     when=_is_unquantised,
 )
-_GROUP_LIMITS = (
+GROUP_LIMITS = (
     Limit("at most 1024 groups", lambda group_list: _group_count(group_list) <= 1024),
     Limit(
         "a single group only as a tensor of cumulative ends",
@@ -88,7 +88,7 @@ limits(
         "no group_list with group_type=-1",
         lambda group_list, group_type: group_list is None or group_type != -1,
     ),
-    *_GROUP_LIMITS,
+    *GROUP_LIMITS,
     Limit(
         "no transposed view as 'x'",
         lambda x, group_type: group_type == 2 or not any(map(_is_transposed, x)),
@@ -101,7 +101,7 @@ limits(
 )
 limits(
     grouped_matmul_by_list,  # it ignores `group_type`
-    *_GROUP_LIMITS,
+    *GROUP_LIMITS,
     Limit("no transposed view as 'x'", lambda x: not any(map(_is_transposed, x))),
     when=_is_unquantised,
 )

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .._common import Call, round_like, upcast
+from ..quant_matmul.operands import product_shape
 from .call import (
     group_count,
     group_sizes,
@@ -18,9 +19,13 @@ from .call import (
     groups_inner_dim,
     has_one_output,
     is_quantised,
+    operands_of,
     require_valid_call,
+    result_dtype,
+    scaling_in,
     uncovered_argument,
 )
+from .quantised import inner_products, row_products
 
 
 def reference(**call: Any) -> list[Tensor]:
@@ -28,6 +33,8 @@ def reference(**call: Any) -> list[Tensor]:
     require_valid_call(**call)
     if name := uncovered_argument(call):
         raise NotImplementedError(f"the reference of grouped matmul does not cover this '{name}'.")
+    if is_quantised(call):
+        return [_quantised_product(call).to(result_dtype(call))]
     shapes = _output_shapes(call)
     x, weight = call["x"], call["weight"]
     if groups_inner_dim(call):
@@ -50,11 +57,27 @@ def reference(**call: Any) -> list[Tensor]:
     return [cat_groups(products, shapes[0][0])] if has_one_output(call) else products
 
 
+def _quantised_product(call: Call) -> Tensor:
+    x, weight = operands_of(call)
+    rows, inner = x.values.shape
+    if groups_inner_dim(call):
+        return inner_products(x, weight, scaling_in(call), group_sizes_of(call, inner))
+    bias = call["bias"][0] if call["bias"] else None
+    products = row_products(x, weight, scaling_in(call), group_sizes_of(call, rows), bias)
+    return cat_groups(products, rows)
+
+
 def fake(**call: Any) -> list[Tensor]:
     require_valid_call(**call)
-    if is_quantised(call):
-        raise NotImplementedError("the reference of grouped matmul does not cover quantisation.")
-    return [call["x"][0].new_empty(shape) for shape in _output_shapes(call)]
+    x = call["x"][0]
+    if not is_quantised(call):
+        return [x.new_empty(shape) for shape in _output_shapes(call)]
+    if name := uncovered_argument(call):
+        raise NotImplementedError(f"the reference of grouped matmul does not cover this '{name}'.")
+    shape = product_shape(*operands_of(call))[-2:]
+    if groups_inner_dim(call):
+        shape = [group_count(call["group_list"]), *shape]
+    return [x.new_empty(shape, dtype=result_dtype(call))]
 
 
 def _output_shapes(call: Call) -> list[list[int]]:

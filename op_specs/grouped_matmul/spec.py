@@ -3,8 +3,8 @@
 Columns `n` split freely, and the inner dim `k` gives a partial sum, to which one rank adds the
 bias. The grouped dim stays whole, since `group_list` holds global positions along it;
 `npu_sharding.moe` spreads experts over ranks. With `group_type=2` the grouped dim is `k`, so the
-rows `m` split in its place. Quantised calls, those with several outputs, and lists whose inner dims
-differ are not covered.
+rows `m` split in its place. Calls with several outputs, and lists whose inner dims differ, are not
+covered. A quantised call is, if it has one `x`, one `weight`, a scale and a float result.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from npu_sharding import Body, Form, Part
 from npu_sharding.library import declare
 
 from .._common import Samples, leaf
-from . import formula
+from . import formula, quantised_cases
 from .call import has_one_output, has_unequal_inner_dims, require_valid_call, uncovered_argument
 
 grouped_matmul = declare(
@@ -44,7 +44,7 @@ grouped_matmul_by_list = declare(
 
 
 def _is_uncovered(**call: object) -> str | bool:
-    """The call is quantised, has an activation or several outputs, or its inner dims differ."""
+    """The call has an activation, several outputs, unequal inner dims or a form for inference."""
     require_valid_call(**call)  # an uncovered call that is invalid must raise on every rank too
     return uncovered_argument(call) or not has_one_output(call) or has_unequal_inner_dims(call)
 
@@ -75,6 +75,7 @@ def _samples() -> Samples:
         {"x": [leaf(7, 5)], "weight": [leaf(3, 5, 6)], **by_ends, "group_type": 0},
         {"x": [leaf(7, 5)], "weight": [leaf(3, 5, 6)], "bias": [bias], **by_sizes, "group_type": 0},
         {"x": [leaf(7, 5).t()], "weight": [leaf(7, 6)], **by_ends, "group_type": 2},
+        *quantised_cases.samples(),
     ]
 
 
@@ -91,23 +92,25 @@ grouped_matmul.spec(
     [
         Form(
             "x: m k, weight: k n, group_list?: g -> y: g m n",
-            when={"group_type": 2},
+            when={"group_type": 2, "scale": False},
             split="m n",
             linear=["x", "weight"],
             kernel=_with_transposed_x,
         ),
         Form(
             "x: ? k, weight: *g k n, bias?: *g n, group_list?: ? -> y: m n | sum k",
-            when={"bias": False},
+            when={"bias": False, "scale": False},
             split="n k",
             linear=["x", "weight"],
         ),
         Form(
             "x: ? k, weight: *g k n, bias?: *g n, group_list?: ? -> y: m n | sum k",
+            when={"scale": False},
             split="n",
             linear=["x bias", "weight bias"],
             body=Body(_add_bias_once, split="k"),
         ),
+        *quantised_cases.CASES,
     ],
     plain="group_list",
     requires=require_valid_call,

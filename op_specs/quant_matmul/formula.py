@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._common import upcast
+from .._common import is_float, upcast
 from ..quant.formats import E8M0, FP4, INT8, decode
 from .operands import GROUP_SIZES, Operand, Scaling, packed_dims, scaling_of
 
@@ -40,13 +40,17 @@ def scaled_product(
         if x2.scale is not None:
             y = y * upcast(x2.scale)
         if x1.scale is not None:
-            y = y * upcast(x1.scale).unsqueeze(1)
+            y = y * upcast(x1.scale).unsqueeze(-1)
     return y + bias if has_float_bias else y
 
 
 def require_bias_fits(scaling: Scaling, bias_dtype: torch.dtype | None) -> None:
-    if bias_dtype == torch.int32 and scaling in GROUP_SIZES:
-        raise ValueError("an int32 'bias' is added before scaling, so it needs 1-D scales.")
+    if bias_dtype is None or is_float(bias_dtype):
+        return
+    if bias_dtype != torch.int32:
+        raise ValueError(f"'bias' is {bias_dtype}. Cast it to fp32, or to int32.")
+    if scaling in GROUP_SIZES:
+        raise ValueError("an int32 'bias' is added before scaling, so no scale may be in blocks.")
 
 
 def unscaled_product(x1: Operand[Tensor], x2: Operand[Tensor], bias: Tensor | None) -> Tensor:

@@ -21,7 +21,6 @@ from enum import Enum, auto
 from typing import Generic, TypeVar
 
 import torch
-from torch import Tensor
 
 from .._common import DTYPES, TensorLike, is_float
 from ..quant.formats import E8M0, FP4, VENDOR_DTYPE_CODES, Format, format_of
@@ -67,6 +66,11 @@ class Operand(Generic[T]):
         return self.scale is not None and self.scale.dtype.itemsize == 1
 
 
+def dtype_named(code: int | torch.dtype) -> torch.dtype | None:
+    """Return the dtype that an `int` argument names; None if the number is not one of torch's."""
+    return code if isinstance(code, torch.dtype) else DTYPES.get(code)
+
+
 def has_other_formats(x1: Operand[TensorLike], x2: Operand[TensorLike]) -> bool:
     """Whether these are formats for inference, which the chips have and the references lack.
 
@@ -79,6 +83,8 @@ def has_other_formats(x1: Operand[TensorLike], x2: Operand[TensorLike]) -> bool:
         return True
     if x1.values.dtype == torch.float8_e4m3fn and x2.values.dtype == torch.float32:
         return True  # eight fp4 values in each element
+    if x1.values.dtype.itemsize != 1 or x2.values.dtype.itemsize != 1:
+        return False
     return (x1.format in FP4) != (x2.format in FP4)
 
 
@@ -217,18 +223,15 @@ def _require_formats(operand: Operand[TensorLike]) -> None:
             )
     elif not is_float(scale.dtype):
         raise ValueError(f"a scale is {scale.dtype}. Cast it to fp32.")
-    elif operand.scale_dtype is not None and DTYPES.get(operand.scale_dtype) != scale.dtype:
+    elif operand.scale_dtype is not None and dtype_named(operand.scale_dtype) != scale.dtype:
         raise ValueError(
             f"a scale is {scale.dtype}, but its dtype argument {operand.scale_dtype}. Pass None."
         )
 
 
 def _require_innermost(operand: Operand[TensorLike], packed_dim: int) -> None:
-    values = operand.values
-    strides = values.stride() if isinstance(values, Tensor) else getattr(values, "strides", None)
-    if strides is None or min(values.shape[-2:]) < 2:
-        return
-    if strides[packed_dim] != min(strides[-2:]):
+    values, strides = operand.values, operand.values.stride()
+    if min(values.shape[-2:]) > 1 and strides[packed_dim] != min(strides[-2:]):
         raise ValueError(
             f"an fp4 operand of {list(values.shape)} has strides {list(strides)}, but by its scale "
             f"of {operand.scale_shape} it is packed along dim {packed_dim}. fp4 is packed along "
