@@ -7,14 +7,16 @@ from typing import Any
 import torch
 
 from .._chips import A2_AND_A3, FLOAT_DTYPES, ONLY_950, Limit, limits, optional_feature
-from .._common import Call, TensorLike
-from ..quant.formats import E2M1, FP4, FP8, HIFLOAT8, INT8
-from ..quant_matmul.layouts import (
-    has_scale_transposed_alike,
+from .._common import TensorLike
+from ..quant.formats import FP4
+from ..quant_matmul.operand_limits import (
+    are_int8,
+    have_scales_transposed_alike,
+    is_only_transposed,
     is_transposed,
-    is_transposed_matrix,
+    operand_limits,
 )
-from ..quant_matmul.operands import GROUP_SIZES, Scaling, packed_dims, unpacked_shapes
+from ..quant_matmul.operands import GROUP_SIZES, packed_dims, unpacked_shapes
 from .call import (
     is_covered_and_quantised,
     operands_of,
@@ -40,17 +42,6 @@ def _has_reference(**call: object) -> bool:
     return is_covered_and_quantised(call)
 
 
-def _has_int8(call: Call) -> bool:
-    return all(operand.format == INT8 for operand in operands_of(call))
-
-
-def _has_formats_of_one_kind(**call: object) -> bool:
-    formats = {operand.format for operand in operands_of(call)}
-    if scaling_in(call) is Scaling.MX:
-        return formats <= set(FP8) or formats == {E2M1}
-    return formats <= set(FP8) or formats in ({INT8}, {HIFLOAT8})
-
-
 def _has_inner_dim(x: _Tensors, weight: _Tensors) -> bool:
     return x[0].shape[1] > 0 or 0 in (x[0].shape[0], weight[0].shape[-1])
 
@@ -59,14 +50,12 @@ def _has_its_transposed_operand(x: _Tensors, weight: _Tensors, group_type: int) 
     if x[0].numel() == 0:
         return True
     if group_type == 2:
-        return is_transposed(x[0]) and not is_transposed_matrix(weight[0])
-    return not is_transposed_matrix(x[0])
+        return is_transposed(x[0]) and not is_only_transposed(weight[0])
+    return not is_only_transposed(x[0])
 
 
 def _has_scales_transposed_alike(**call: object) -> bool:
-    if scaling_in(call) not in GROUP_SIZES:
-        return True
-    return all(map(has_scale_transposed_alike, operands_of(call)))
+    return scaling_in(call) not in GROUP_SIZES or have_scales_transposed_alike(operands_of(call))
 
 
 def _has_dense_fp4(**call: object) -> bool:
@@ -84,11 +73,8 @@ def _has_long_fp4_rows(**call: object) -> bool:
 
 limits(
     grouped_matmul,
-    Limit("quantised operands only in int8", lambda **call: _has_int8(call), A2_AND_A3),
-    Limit(
-        "two quantised operands in int8, fp8 or hifloat8; with MX scales, in fp8 or e2m1",
-        _has_formats_of_one_kind,
-    ),
+    Limit("quantised operands only in int8", lambda **call: are_int8(operands_of(call)), A2_AND_A3),
+    *operand_limits(operands_of),
     *GROUP_LIMITS,
     SHORT_INNERMOST_DIMS._replace(chips=A2_AND_A3),
     Limit("quantised operands with a K above 0, unless M or N is 0", _has_inner_dim, ONLY_950),
@@ -107,7 +93,7 @@ limits(
 
 
 def _is_int8(**call: object) -> bool:
-    return _has_reference(**call) and _has_int8(call)
+    return _has_reference(**call) and are_int8(operands_of(call))
 
 
 def _has_int8_scale_shapes(**call: Any) -> bool:
@@ -171,12 +157,7 @@ limits(
 
 
 def _has_float_operands(**call: object) -> bool:
-    return _has_reference(**call) and not _has_int8(call)
-
-
-def _has_fp32_scales(**call: object) -> bool:
-    operands = operands_of(call)
-    return all(x.scale is None or x.has_mx_scale or x.scale.dtype == FP32 for x in operands)
+    return _has_reference(**call) and not are_int8(operands_of(call))
 
 
 def _has_bias_only_beside_fp4(**call: Any) -> bool:
@@ -191,7 +172,6 @@ limits(
         lambda **call: result_dtype(call) in FLOAT_DTYPES,
         ONLY_950,
     ),
-    Limit("quantised floats with fp32 or MX scales", _has_fp32_scales, ONLY_950),
     Limit(
         "no bias beside fp8 or hifloat8, and an fp32 one beside fp4",
         _has_bias_only_beside_fp4,

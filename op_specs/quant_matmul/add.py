@@ -20,9 +20,14 @@ from .._chips import ONLY_950, Limit, limits, only_on
 from .._common import Call, Samples, TensorLike, require_floats
 from ..grouped_matmul.call import group_sizes as sizes_of_groups
 from ..grouped_matmul.quantised import inner_products, require_inner_mx_or_vectors
-from ..quant.formats import E4M3, FP4, FP8, HIFLOAT8
+from ..quant.formats import E4M3, FP4, HIFLOAT8
 from .formula import dequantised_product
-from .layouts import has_scale_transposed_alike, is_transposed, is_transposed_matrix
+from .operand_limits import (
+    have_scales_transposed_alike,
+    is_only_transposed,
+    is_transposed,
+    operand_limits,
+)
 from .operands import Operand, Scaling, scaling_of
 from .samples import E8M0_CODE, HIFLOAT8_CODE, float_scale, mx_scale, quantised
 
@@ -184,29 +189,24 @@ def _is_valid(**call: Any) -> bool:
 
 
 def _has_mxfp8_or_hifloat8(**call: object) -> bool:
-    for operand in _operands_of(call):
-        if operand.has_mx_scale:
-            is_taken = operand.format in FP8
-        else:
-            is_taken = operand.format == HIFLOAT8 and operand.scale.dtype == torch.float32
-        if not is_taken:
-            return False
-    return True
+    x1, _ = _operands_of(call)
+    return x1.has_mx_scale or x1.format == HIFLOAT8
 
 
 def _has_transposed_x1(x1: TensorLike, x2: TensorLike) -> bool:
-    return is_transposed(x1) and not is_transposed_matrix(x2)
+    return is_transposed(x1) and not is_only_transposed(x2)
 
 
 def _has_scales_transposed_alike(**call: object) -> bool:
-    operands = _operands_of(call)
-    return all(has_scale_transposed_alike(x) for x in operands if x.has_mx_scale)
+    x1, x2 = _operands_of(call)
+    return not x1.has_mx_scale or have_scales_transposed_alike((x1, x2))
 
 
 only_on(ONLY_950, [add_quant_matmul, add_quant_gmm], "an unquantised matmul")
 limits(
     [add_quant_matmul, add_quant_gmm],
     Limit("an fp32 input", lambda input: input.dtype == torch.float32, ONLY_950),
+    *operand_limits(_operands_of),
     Limit("fp8 with MX scales, or hifloat8 with fp32 ones", _has_mxfp8_or_hifloat8, ONLY_950),
     Limit("a K above 0", lambda x1: x1.shape[1] > 0, ONLY_950),
     Limit("a transposed view as 'x1', and none as 'x2'", _has_transposed_x1, ONLY_950),

@@ -5,10 +5,16 @@ from __future__ import annotations
 import torch
 
 from .._chips import A2_AND_A3, FLOAT_DTYPES, ONLY_950, Limit, limits, optional_feature
-from .._common import Call, TensorLike
-from ..quant.formats import E2M1, FP4, FP8, HIFLOAT8, INT8
+from .._common import TensorLike
+from ..quant.formats import FP4
 from .call import operands_of, require_valid_call, result_dtype, scaling_in, uncovered_feature
-from .layouts import has_scale_transposed_alike, is_transposed, is_transposed_matrix
+from .operand_limits import (
+    are_int8,
+    have_scales_transposed_alike,
+    is_only_transposed,
+    is_transposed,
+    operand_limits,
+)
 from .operands import GROUP_SIZES, Scaling, packed_dims, unpacked_shapes
 from .spec import quant_matmul
 
@@ -24,21 +30,8 @@ def _has_reference(**call: object) -> bool:
     return uncovered_feature(call) is None
 
 
-def _has_int8(call: Call) -> bool:
-    return all(operand.format == INT8 for operand in operands_of(call))
-
-
-def _has_formats_of_one_kind(**call: object) -> bool:
-    formats = {operand.format for operand in operands_of(call)}
-    if scaling_in(call) is Scaling.MX:
-        return formats <= set(FP8) or formats == {E2M1}
-    return formats <= set(FP8) or formats in ({INT8}, {HIFLOAT8})
-
-
 def _has_scales_transposed_alike(**call: object) -> bool:
-    if scaling_in(call) not in GROUP_SIZES:
-        return True
-    return all(map(has_scale_transposed_alike, operands_of(call)))
+    return scaling_in(call) not in GROUP_SIZES or have_scales_transposed_alike(operands_of(call))
 
 
 def _has_dense_fp4(**call: object) -> bool:
@@ -47,7 +40,7 @@ def _has_dense_fp4(**call: object) -> bool:
     if x1.format not in FP4:
         return True
     pairs = zip((x1, x2), packed_dims(x1, x2), strict=True)
-    return all(is_transposed_matrix(operand.values) == (dim == -2) for operand, dim in pairs)
+    return all(is_only_transposed(operand.values) == (dim == -2) for operand, dim in pairs)
 
 
 def _has_long_fp4_rows(**call: object) -> bool:
@@ -68,11 +61,8 @@ def _has_short_innermost_dims(x1: TensorLike, x2: TensorLike, **call: TensorLike
 
 limits(
     quant_matmul,
-    Limit("int8 operands", lambda **call: _has_int8(call), A2_AND_A3),
-    Limit(
-        "two operands in int8, fp8 or hifloat8; with MX scales, in fp8 or e2m1",
-        _has_formats_of_one_kind,
-    ),
+    Limit("int8 operands", lambda **call: are_int8(operands_of(call)), A2_AND_A3),
+    *operand_limits(operands_of),
     Limit("operands of up to 6 dims", lambda x1, x2: max(x1.ndim, x2.ndim) <= 6),
     Limit("no empty operand", lambda x1, x2: 0 not in (*x1.shape, *x2.shape), A2_AND_A3),
     Limit("no empty operand, unless M or N is 0", _has_inner_dim, ONLY_950),
@@ -91,7 +81,7 @@ limits(
 
 
 def _is_int8(**call: object) -> bool:
-    return _has_reference(**call) and _has_int8(call)
+    return _has_reference(**call) and are_int8(operands_of(call))
 
 
 def _has_int8_scale_dtypes(
@@ -175,12 +165,7 @@ limits(
 
 
 def _has_float_operands(**call: object) -> bool:
-    return _has_reference(**call) and not _has_int8(call)
-
-
-def _has_fp32_scales(**call: object) -> bool:
-    operands = operands_of(call)
-    return all(x.scale is None or x.has_mx_scale or x.scale.dtype == FP32 for x in operands)
+    return _has_reference(**call) and not are_int8(operands_of(call))
 
 
 def _has_no_bias_in_blocks(**call: object) -> bool:
@@ -194,7 +179,6 @@ limits(
         lambda **call: result_dtype(call) in FLOAT_DTYPES,
         ONLY_950,
     ),
-    Limit("float operands with fp32 or MX scales", _has_fp32_scales, ONLY_950),
     Limit(
         "float operands with an fp32 bias",
         lambda bias: bias is None or bias.dtype == FP32,
