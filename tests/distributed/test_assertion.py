@@ -1,13 +1,16 @@
-"""`assert_matches_whole` on modules, and its tolerance."""
+"""`assert_matches_whole` on modules, its tolerance, and on quantised and communicating ops."""
 
 import pytest
 import torch
-from support.placing import R, S, place
+from support import quantised_ops as q
+from support.placing import P, R, S, place
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
 
+from npu_sharding import spec
+from npu_sharding._tools.harness import whole_call
 from npu_sharding.testing import assert_matches_whole
 
 
@@ -19,6 +22,49 @@ def test_fp8_input_does_not_loosen_an_fp32_output(mesh):
     assert_matches_whole(widened, x, 0.0)
     with pytest.raises(AssertionError, match="output: "):
         assert_matches_whole(widened, x, 0.05)
+
+
+def test_one_byte_results_must_have_the_same_bits(mesh):
+    def rounded(x, on_dtensors):
+        return (x * (on_dtensors if isinstance(x, DTensor) else 1)).to(q.FP8)
+
+    ones, zeros = place(mesh, torch.ones(8, 4), S(0)), place(mesh, torch.zeros(8, 4), S(0))
+    assert_matches_whole(rounded, ones, 1.01)
+    for x, factor in ((ones, 1.125), (zeros, -1.0)):
+        with pytest.raises(AssertionError, match="output: 32 of 32"):
+            assert_matches_whole(rounded, x, factor)
+
+
+def test_transposed_fp8_stays_transposed_on_shards_and_whole(mesh):
+    spec(q.dequantised_mm, q.DEQUANTISED_MM, split="m k n")
+    x, x_scale, w, w_scale = q.dequantised_mm_call(n=8)
+    w = place(mesh, w, S(1))
+    assert w.stride() == w.to_local().stride() == (1, 100)
+    rest = place(mesh, x, S(0)), place(mesh, x_scale, R), w, place(mesh, w_scale, S(0))
+    assert_matches_whole(q.dequantised_mm, *rest)  # the op raises unless they are transposed
+
+
+def test_16_bit_terms_add_up_exactly(mesh):
+    spec(q.quantise, q.QUANTISE, split="b k")
+    x = torch.randn(8, 100).bfloat16()
+    terms = place(mesh, x, P)
+    assert torch.equal(terms.full_tensor(), x)
+    assert_matches_whole(q.quantise, terms)
+
+
+@pytest.mark.parametrize("on_real_npu", [False, True])
+def test_whole_call_does_not_communicate(mesh, monkeypatch, on_real_npu):
+    calls = []
+
+    def reference(x, w, hcom, world_size):
+        calls.append(x.shape)
+        return x @ w
+
+    monkeypatch.setattr(whole_call, "is_real_npu", lambda device: on_real_npu)
+    spec(q.gather_mm, q.GATHER_MM, split="m k n", reference=reference)
+    x, w = place(mesh, torch.randn(8, 3), S(0)), place(mesh, torch.randn(3, 4), S(1))
+    assert_matches_whole(q.gather_mm, x, w, mesh.get_group().group_name, mesh.size())
+    assert calls == ([(8, 3)] if on_real_npu else [])
 
 
 class Scale(nn.Module):

@@ -9,6 +9,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 from support import faults
+from support import quantised_ops as q
 from support import user_ops as my
 from support.calls import CALLS, MAIN_CALLS, is_refused_by_chip, leaf, npu
 from support.placing import P, R, S, place
@@ -17,6 +18,7 @@ from devtools.wire import Wire
 from npu_sharding import ShardingError, SpecError, debug, spec
 from npu_sharding._adapter import collectives, hooks, plan_cache
 from npu_sharding._tools.watch.replay import replay
+from npu_sharding._tools.watch.replay_file import ReplayError
 from npu_sharding.testing import assert_matches_whole
 
 
@@ -82,6 +84,41 @@ def test_every_op_passes_the_watch_in_bf16(mesh, tmp_path):
             first = place(mesh, first, P if first.is_floating_point() else R)
             function(first, *(place(mesh, t, S(0)) for t in rest))
     assert watch.counts.total() == watch.counts["PASS"] >= len(calls), str(watch)
+
+
+def test_watch_and_replay_keep_transposed_fp8(mesh, tmp_path):
+    x, x_scale, w, w_scale = q.dequantised_mm_call(k=64 * mesh.size())
+    call = [place(mesh, x, S(1)), place(mesh, x_scale, S(1))]
+    call += [place(mesh, w, S(0)), place(mesh, w_scale, S(0)), place(mesh, torch.full([6], 9.0))]
+    with debug.check_accuracy(tmp_path) as watch:
+        for pattern in (q.DEQUANTISED_MM, q.DEQUANTISED_MM.replace("n | sum k ->", "n ->")):
+            spec(q.dequantised_mm, pattern, split="k")
+            q.dequantised_mm(*call)
+    assert [row["cause"] for row in rows_of(watch)] == ["", "rule"]
+    for path in tmp_path.glob("*.pt"):
+        assert replay(path).cause == "rule"
+
+
+def test_replay_knows_the_mesh_dim_of_the_communicator(make_mesh, tmp_path):
+    grid = make_mesh(2, 2)
+    x, w = place(grid, torch.randn(4, 6), S(1), R), place(grid, torch.randn(6, 4), S(0), R)
+    with debug.check_accuracy(tmp_path) as watch:
+        for pattern in (q.MM_SCATTER, q.MM_SCATTER.replace("scatter m", "scatter n")):
+            spec(q.mm_scatter, pattern, split="k", kernel=scatter_rows_in_shape_of(pattern))
+            q.mm_scatter(x, w, grid.get_group(0).group_name, 2)
+    assert [row["cause"] for row in rows_of(watch)] == ["", "rule"]
+    for path in tmp_path.glob("*.pt"):
+        content = torch.load(path, weights_only=True)
+        assert content["communicator_dims"] == [0]
+        assert replay(path).cause == "rule"
+        torch.save(content | {"communicator_dims": [2]}, path)
+        with pytest.raises(ReplayError, match="communicator_dims"):
+            replay(path)
+
+
+def scatter_rows_in_shape_of(pattern):
+    shape = (2, 4) if "scatter m" in pattern else (4, 2)
+    return lambda x, w, hcom: q.mm_scatter(x, w, hcom, 2).view(shape)
 
 
 def test_random_op_is_skipped_and_draws_the_same_numbers(mesh, tmp_path):

@@ -14,13 +14,17 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate
 
 from ..._adapter import collectives, dtensors
-from ..._adapter.internals import pytree
+from ..._adapter.internals import TensorMeta, pytree
+from ..._notation.signature import TensorInfo
+from ..._notation.sizes import dense_strides
+from ..._runtime.redistribution import in_dim_order
 from ..prove import shards
 from ..prove.compare import Difference, compare, is_left_out
 from ..prove.simulate import Sharded, compare_shards, leaf_copy
 from ..prove.tolerance import gradient_tolerance, result_tolerance
 from .modules import Modules
 from .ranks import world
+from .whole_call import without_communication
 
 T = TypeVar("T")
 
@@ -81,7 +85,8 @@ def distribute(tensor: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]
     For `Partial`, each rank gets a different term, since equal terms can hide a fault.
 
     Args:
-        tensor: The whole tensor. It is copied to the mesh's device.
+        tensor: The whole tensor. It is copied to the mesh's device. If it is transposed, so are
+            the DTensor and each local tensor.
         mesh: The mesh to place it on.
         placements: One placement for each mesh dim.
 
@@ -104,12 +109,15 @@ def distribute(tensor: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]
         local_tensors = shards.scatter(
             whole, infos, tuple(mesh.shape), torch.Generator().manual_seed(0)
         )
+    dim_order = TensorInfo.of(tensor).dim_order()
     coordinate = mesh.get_coordinate()
     if coordinate is None:  # this rank is not in the mesh
         local = whole.new_empty(0)
     else:
-        local = local_tensors[tuple(coordinate)].contiguous().clone()
+        local = in_dim_order(local_tensors[tuple(coordinate)], dim_order).clone()
     dtensor_spec = dtensors.make_dtensor_spec(mesh, infos, tensor.shape, tensor.dtype)
+    strides = dense_strides(tensor.shape, dim_order)
+    dtensor_spec.tensor_meta = TensorMeta(tensor.shape, strides, tensor.dtype)
     result = dtensors.wrap(local, dtensor_spec)
     result.requires_grad_(tensor.requires_grad)
     return result
@@ -119,8 +127,9 @@ def assert_matches_whole(op: Callable[..., T], /, *args: object, **kwargs: objec
     """Assert that `op` gives on these DTensors what it gives on the whole tensors.
 
     It compares every replica of every output, the local shapes, the inputs after the call, and
-    the gradient of each input that requires one. The tolerances follow the dtype. Both calls run
-    on copies, so the arguments stay as they are. Every rank of the mesh must call it.
+    the gradient of each input that requires one. The tolerances follow the dtype, and results of
+    a one-byte dtype must be equal. Both calls run on copies, so the arguments stay as they are.
+    In the whole call, a kernel that communicates has one rank. Every rank of the mesh must call it.
 
     Args:
         op: A function, a module, or a method of one. The parameters and buffers of that module,
@@ -156,7 +165,7 @@ def assert_matches_whole(op: Callable[..., T], /, *args: object, **kwargs: objec
 
     gathered_call, actual = _gather_shards(call, actual, mesh)
     whole_call = pytree.tree_map(partial(_whole_input, mesh), call, gathered_call)
-    with modules.without_dtensor_hooks():
+    with modules.without_dtensor_hooks(), without_communication(mesh.device_type):
         _, expected = _run_on_copies(op, modules, whole_call)
     problems = list(_problems(actual, expected, mesh, whole_call.tensors()))
     if problems:
@@ -272,7 +281,8 @@ def _whole_input(mesh: DeviceMesh, original: object, gathered: object) -> object
         return original
     local_tensors, infos, shape = gathered.sharded
     first_replica = next(shards.assemble(local_tensors, infos, tuple(mesh.shape), shape))
-    return first_replica.to(original.device).clone().requires_grad_(original.requires_grad)
+    whole = in_dim_order(first_replica.to(original.device), TensorInfo.of(original).dim_order())
+    return whole.clone().requires_grad_(original.requires_grad)
 
 
 def _problems(

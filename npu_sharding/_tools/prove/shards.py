@@ -97,6 +97,18 @@ def _partial_terms(
         owners = random_owners()
         return [(tensor.float() * (owners == i)).to(tensor.dtype) for i in range(num_ranks)]
 
+    if tensor.itemsize == 2 and tensor.is_floating_point() and reduce_op in ("sum", "avg"):
+        # Twice the value, minus the value and zeros add up exactly in any order. A sum that rounds
+        # would depend on the backend, and one bit of it can change what a quantiser gives.
+        owners = random_owners()
+        total = tensor * num_ranks if reduce_op == "avg" else tensor
+        may_double = (2 * total).isfinite()
+        terms = []
+        for i in range(num_ranks):
+            negative = torch.where(may_double & (owners == (i + 1) % num_ranks), -total, 0)
+            terms.append(torch.where(owners == i, total * (1 + may_double), negative))
+        return terms
+
     noise = torch.randn(num_ranks, *tensor.shape, generator=generator, device="cpu")
     scale: Tensor | float = 1.5
     if is_inexact(tensor):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._adapter import communicators
 from ..._errors import SpecError
 from ..._notation.pattern import item_name
 from ..._notation.rules import PlacementInfos
@@ -16,8 +17,9 @@ from ..._notation.signature import Arguments, Signature, get_item, set_item
 from ..._planning.chunks import MeshShape
 from ..._planning.plan import Plan
 from ..._runtime.local_call import LocalCall, slot_number
-from ..._runtime.redistribution import repeat_slices
+from ..._runtime.redistribution import in_dim_order, repeat_slices
 from . import shards
+from .communication import SimulatedCommunicator, alone
 from .compare import Difference, OutputKey, each_return, is_identical, is_left_out
 from .rank_threads import SimulatedRank, run_ranks
 from .shards import Coordinate
@@ -59,7 +61,7 @@ def results_of(signature: Signature, arguments: Arguments, returned: object) -> 
 def run_whole(op: Callable[..., object], signature: Signature, arguments: Arguments) -> Results:
     """Call an op on copies of the whole tensors, without autograd."""
     copies = signature.map_tensors(leaf_copy, arguments)
-    with torch.no_grad():
+    with torch.no_grad(), alone():
         return results_of(signature, copies, op(**copies))
 
 
@@ -98,6 +100,9 @@ class Simulation:
         self.op = op
         self.plan = plan
         self.arguments = arguments
+        collective = plan.call.expanded.checked.collective
+        if collective and collective.size:
+            self.arguments = arguments | {collective.size: plan.call.group_size}
         self.mesh = plan.call.mesh
         self.signature = plan.call.signature
         self.coordinates = shards.coordinates_of(self.mesh)
@@ -114,7 +119,7 @@ class Simulation:
             for whole, placements in zip(wholes, plan.inputs, strict=True)
         ]
 
-        if plan.runs_body or plan.borrowed_dims:
+        if plan.runs_body or plan.borrowed_dims or plan.call.group_mesh_dims:
             by_rank = self._run_with_collectives(wholes[0].device)
         else:
             by_rank = {
@@ -133,7 +138,9 @@ class Simulation:
         by_rank = {}
 
         def work(thread: SimulatedRank) -> None:
-            by_rank[thread.coordinate] = self._run_rank(thread.coordinate, thread)
+            communicator = SimulatedCommunicator(thread, self.plan.call.group_mesh_dims)
+            with communicators.replaced(communicator):
+                by_rank[thread.coordinate] = self._run_rank(thread.coordinate, thread)
 
         threads = run_ranks(self.mesh, work, device)
         self.sent_bytes = threads[0].sent_bytes
@@ -142,10 +149,14 @@ class Simulation:
     def _run_rank(self, coordinate: Coordinate, collectives: Any) -> Results:
         """`collectives` is the rank's `SimulatedRank`, or None for a plan that makes none."""
         arguments = dict(self.arguments)
-        slots = self.plan.call.expanded.inputs
-        for slot, local_tensors in zip(slots, self._local_inputs, strict=True):
+        call = self.plan.call
+        inputs = zip(call.expanded.inputs, call.inputs, self._local_inputs, strict=True)
+        for slot, info, local_tensors in inputs:
             local = local_tensors[coordinate]
-            if self.signature.parameters[slot.key].mutated or torch.is_grad_enabled():
+            is_mutated = self.signature.parameters[slot.key].mutated
+            if is_mutated and call.is_quantised:  # `LocalCall` lays out the other inputs
+                local = in_dim_order(local, info.dim_order())
+            if is_mutated or torch.is_grad_enabled():
                 tensor = local.clone()
             else:
                 tensor = self._read_only_copy(slot.name, local)

@@ -14,9 +14,11 @@ from ..._adapter.prepared import PreparedCall
 from ..._adapter.registry_entry import RegistryEntry
 from ..._notation.pattern import item_name
 from ..._notation.rules import REPLICATE
-from ..._notation.signature import Arguments, Signature
+from ..._notation.signature import Arguments, Signature, TensorInfo
 from ..._planning.plan import Plan
 from ..._planning.redistribution import Redistribution
+from ..._runtime.redistribution import in_dim_order
+from ..prove.communication import NEEDS_REAL_RANKS, needs_real_ranks
 from ..prove.compare import Difference, OutputKey, compare, index_of, is_inexact, is_left_out
 from ..prove.samples import to_device
 from ..prove.simulate import Results, result_name, results_of, run_whole, worst
@@ -111,6 +113,9 @@ class Diagnosis:
 
     def _compare_with_reference(self, actual: Results, magnitudes: Results) -> CheckResult:
         entry, arguments = self.prepared.entry, self.whole_arguments
+        runs_alone = not needs_real_ranks(entry, self.prepared.mesh.device_type)
+        if not (entry.reference or runs_alone):
+            return CheckResult("SKIP", "no reference", detail=NEEDS_REAL_RANKS)
         try:
             expected = run_reference(entry, arguments)
         except NotImplementedError as error:
@@ -122,6 +127,9 @@ class Diagnosis:
         if isinstance(actual[key], Tensor) and not difference.mismatch:
             self.actual, self.expected = actual[key], expected[key]
 
+        if not runs_alone:
+            detail = f"or the kernel is wrong, which was not run whole: {NEEDS_REAL_RANKS}"
+            return CheckResult("FAIL", "rule", name, detail, difference)
         # The kernel on whole tensors tells whether the kernel or the sharding is at fault.
         unsharded = run_whole(entry.op, self.signature, arguments)
         unsharded = {compared: unsharded[compared] for compared in actual}
@@ -134,7 +142,7 @@ class Diagnosis:
 
 
 def gather(tensor: Tensor) -> Tensor:
-    """Return a copy of the whole tensor, made from this rank's replica."""
+    """Return a copy of the whole tensor, in its dim order, made from this rank's replica."""
     if not isinstance(tensor, DTensor):
         return tensor.detach().clone()
     return _gather_like(tensor, dtensors.local_of(tensor).detach())
@@ -147,7 +155,8 @@ def _gather_like(tensor: DTensor, local: Tensor) -> Tensor:
     replicated = (REPLICATE,) * mesh.ndim
     redistribution = Redistribution(tensor.shape, placements, replicated, tuple(mesh.shape))
     coordinate = mesh.get_coordinate() or ()
-    return collectives.redistribute_local(local, redistribution, mesh, coordinate).clone()
+    whole = collectives.redistribute_local(local, redistribution, mesh, coordinate)
+    return in_dim_order(whole, TensorInfo.of(tensor).dim_order()).clone()
 
 
 def _magnitudes_of_terms(value: object) -> Tensor | None:

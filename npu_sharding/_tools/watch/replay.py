@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from ..._notation.rules import REPLICATE, format_table
 from ..._notation.signature import Arguments, TensorInfo
 from ..._planning.plan import Plan
 from ..._planning.search import choose
+from ..prove.communication import NEEDS_REAL_RANKS, needs_real_ranks
 from ..prove.compare import Difference, OutputKey, abs_differences, index_of
 from ..prove.samples import to_device
 from ..prove.simulate import Results, Simulation, result_name, run_whole
@@ -78,6 +79,8 @@ def replay(path: Path, device: str = "cpu", top: int = 10) -> Replay:
     """Run the call in a replay file on `device`, and list its `top` largest differences."""
     saved = replay_file.load(path)
     entry = _entry_of(saved.op)
+    if needs_real_ranks(entry, device):
+        raise ReplayError(f"{saved.op}: {NEEDS_REAL_RANKS}. Replay it with --device cpu.")
     arguments = to_device(entry, _bind_arguments(entry, saved, path), device)
     if saved.cause == "replicas":  # the file has the inputs of one rank only, so no rerun shows it
         finding = _Finding("replicas", "The fault is in the inputs: two replicas differ.")
@@ -131,7 +134,7 @@ def _plan(entry: RegistryEntry, arguments: Arguments, saved: SavedCall) -> Plan 
             raise LookupError(f"it places {name!r}, which is no tensor of the call")
     infos = signature.map_tensors(TensorInfo.of, arguments)
     call = entry.call(infos, saved.mesh, tuple(all_placements))
-    return choose(call) if call else None
+    return choose(replace(call, communicator_dims=saved.communicator_dims)) if call else None
 
 
 def _rerun(

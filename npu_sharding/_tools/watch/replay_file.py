@@ -28,7 +28,7 @@ FORMAT = "npu_sharding.replay"
 VERSION = 1
 MAX_RANKS = 2**14  # a replay runs them all in one process
 
-#: The keys of the dict, besides `format` and `version`.
+#: The keys of the dict, besides `format`, `version` and the optional `communicator_dims`.
 _KEY_TYPES: dict[str, type | tuple[type, ...]] = {
     "op": str,
     "mesh": list,
@@ -64,6 +64,7 @@ class SavedCall:
     tolerance: Tolerance
     actual: Tensor | None
     expected: Tensor | None
+    communicator_dims: tuple[int, ...]
 
 
 def save(path: Path, diagnosis: Diagnosis, result: CheckResult, max_bytes: int) -> str | None:
@@ -89,6 +90,8 @@ def save(path: Path, diagnosis: Diagnosis, result: CheckResult, max_bytes: int) 
         "actual": diagnosis.actual,
         "expected": diagnosis.expected,
     }
+    if prepared.plan and prepared.plan.call.group_mesh_dims:
+        content["communicator_dims"] = list(prepared.plan.call.group_mesh_dims)
     if _tensor_bytes(content) > max_bytes:  # the inputs alone still reproduce the call
         content |= {"actual": None, "expected": None}
     size = _tensor_bytes(content)
@@ -105,7 +108,7 @@ def save(path: Path, diagnosis: Diagnosis, result: CheckResult, max_bytes: int) 
 
 
 def _copy_to_cpu(tensor: Tensor) -> Tensor:
-    """The clone keeps `torch.save` from writing the whole storage of a view."""
+    """The clone keeps `torch.save` from writing the whole storage of a view. Strides stay."""
     return tensor.detach().cpu().clone().requires_grad_(tensor.requires_grad)
 
 
@@ -136,6 +139,10 @@ def load(path: Path) -> SavedCall:
             raise ReplayError(f"{path} is damaged: the placements of '{name}' are not valid.")
         placements[name] = tuple(PlacementInfo(*fields) for fields in saved)
 
+    communicator_dims = content.get("communicator_dims", [])
+    if not _are_mesh_dims(communicator_dims, len(mesh)):
+        raise ReplayError(f"{path} is damaged: its communicator_dims are no dims of its mesh.")
+
     tolerance = content["tolerance"]
     if not _is_list(tolerance, 2) or not all(map(_is_tolerance, tolerance)):
         raise ReplayError(f"{path} is damaged: its tolerance is not [rtol, atol].")
@@ -153,6 +160,7 @@ def load(path: Path) -> SavedCall:
         tolerance=Tolerance(*tolerance),
         actual=content["actual"],
         expected=content["expected"],
+        communicator_dims=tuple(communicator_dims),
     )
 
 
@@ -197,6 +205,13 @@ def _is_placement(fields: object) -> bool:
     if dim != -1 or split_factor != 1:
         return False
     return _REPLICATE_OR_PARTIAL.fullmatch(kind + reduce_op) is not None
+
+
+def _are_mesh_dims(value: object, ndim: int) -> bool:
+    """Return whether it is a list of distinct mesh dims, in order."""
+    if not isinstance(value, list) or any(type(item) is not int for item in value):
+        return False
+    return value == [mesh_dim for mesh_dim in range(ndim) if mesh_dim in value]
 
 
 def _is_tolerance(value: object) -> bool:
