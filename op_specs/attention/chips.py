@@ -54,11 +54,6 @@ _TEMPLATE_MODES = 2, 3, 4, 6, 7, 8
 # The limits in every layout
 
 
-def _has_ends_on_cpu(actual_seq_qlen: object, actual_seq_kvlen: object) -> bool:
-    ends = actual_seq_qlen, actual_seq_kvlen
-    return all(tensor.is_cpu for tensor in ends if isinstance(tensor, Tensor))
-
-
 def _fits_layout(query: TensorLike, key: TensorLike, value: TensorLike, input_layout: str) -> bool:
     layout = input_layout.upper()
     return layout in LAYOUTS and query.ndim == key.ndim == value.ndim == len(layout)
@@ -121,7 +116,6 @@ def _softmax_layout_fits(input_layout: str, softmax_layout: str = "") -> bool:
 
 
 only_on(A2_AND_A3, [attention_v3, attention_grad_v3], instead="npu_fusion_attention")
-limits([attention_v3, attention_grad_v3], Limit("the sequences' ends on the CPU", _has_ends_on_cpu))
 keeps_on_cpu(attention_v3, "actual_seq_qlen actual_seq_kvlen", outputs="used_seed used_offset")
 keeps_on_cpu(attention_grad_v3, "actual_seq_qlen actual_seq_kvlen", anywhere="seed offset")
 limits(
