@@ -22,8 +22,15 @@ ALIBI_ROWS = 1024
 ZERO_MASKED_ROWS = 2
 #: For the packed queries and keys, the argument that has their documents' ends.
 _ENDS = {"query": "actual_seq_qlen", "key": "actual_seq_kvlen"}
-#: The causal modes take a mask of one of these shapes, a template, whatever the call's lengths.
-_TEMPLATE_SHAPES = (2048, 2048), (1, 1, 2048, 2048)
+#: In these modes the mask is a template of this shape, whatever the call's lengths.
+TEMPLATE_SHAPES = {
+    2: (2048, 2048),
+    3: (2048, 2048),
+    4: (2048, 2048),
+    6: (3072, 2048),
+    7: (2048, 2048),
+    8: (2048, 2048),
+}
 
 
 class Sizes(NamedTuple):
@@ -87,7 +94,10 @@ class Window(NamedTuple):
 
     @classmethod
     def of(cls, call: Call, queries: int, keys: int) -> Window:
-        """Without a mask the device sees all keys, whatever the mode."""
+        """Without a mask the device sees all keys, whatever the mode.
+
+        In modes 7 and 8 the documents' windows differ, and `blocks` has them.
+        """
         mode = 1 if call.get("atten_mask") is None else call["sparse_mode"]
         shift = keys - queries if mode in (3, 4) else 0  # these count from the bottom right
         if mode in (0, 4):
@@ -136,11 +146,88 @@ def _ranges(call: Call, name: str) -> list[range]:
     return [range(start, stop) for start, stop in pairwise([0, *_ends(call, name)])]
 
 
+def _listed_documents(call: Call) -> list[tuple[range, range]]:
+    query_ranges, key_ranges = _ranges(call, "actual_seq_qlen"), _ranges(call, "actual_seq_kvlen")
+    return list(zip_longest(query_ranges, key_ranges, fillvalue=range(0)))
+
+
 def documents(call: Call) -> list[tuple[range, range]]:
     """Return the queries and the keys of each packed document. Padding rows may follow them."""
-    query_ranges, key_ranges = _ranges(call, "actual_seq_qlen"), _ranges(call, "actual_seq_kvlen")
-    pairs = zip_longest(query_ranges, key_ranges, fillvalue=range(0))
-    return [(queries, keys) for queries, keys in pairs if queries]
+    return [(queries, keys) for queries, keys in _listed_documents(call) if queries]
+
+
+class Block(NamedTuple):
+    """Queries and keys that attend to each other: a packed document's, or all of a dense call's.
+
+    Attributes:
+        number: the document's position in the lists of ends; 0 in a dense call.
+    """
+
+    number: int
+    rows: slice
+    keys: slice
+    window: Window
+
+    @property
+    def query_count(self) -> int:
+        return self.rows.stop - self.rows.start
+
+    @property
+    def key_count(self) -> int:
+        return self.keys.stop - self.keys.start
+
+
+def blocks(call: Call) -> list[Block]:
+    """Return each block that has queries and keys; none if the documents' ends cannot be read."""
+    if not is_packed(call["input_layout"]):
+        ((query_count, key_count),) = sequence_lengths(call)
+        listed = [(range(query_count), range(key_count))]
+    elif can_read_ends(call):
+        listed = _listed_documents(call)
+    else:
+        return []
+
+    with_queries = [number for number, (queries, _) in enumerate(listed) if queries]
+    found = []
+    for number in with_queries:
+        queries, keys = listed[number]
+        # Modes 7 and 8 are for a call whose last or first document has its other queries on
+        # another device. That document has the window of mode 4.
+        mode = call["sparse_mode"]
+        if mode == 7:
+            mode = 4 if number == with_queries[-1] else 3
+        elif mode == 8:
+            mode = 4 if number == with_queries[0] else 2
+        window = Window.of(call | {"sparse_mode": mode}, len(queries), len(keys))
+        if keys:
+            rows = slice(queries.start, queries.stop)
+            found.append(Block(number, rows, slice(keys.start, keys.stop), window))
+    return found
+
+
+def sequence_count(call: Call) -> int:
+    """Return the batch size, or the length of the lists of ends with the zeros that fill them."""
+    layout = call["input_layout"].upper()
+    if layout != "TND":
+        return call["query"].shape[layout.index("B")]
+    ends = call["actual_seq_qlen"]
+    return ends.shape[0] if hasattr(ends, "shape") else len(ends or ())
+
+
+def is_prefix_valid(call: Call) -> bool:
+    """Whether `prefix` has a value for each sequence, from `max(0, Skv - Sq)` to `Skv`."""
+    prefix = call["prefix"] or []
+    if len(prefix) != sequence_count(call):
+        return False
+    if not is_packed(call["input_layout"]):
+        lengths = sequence_lengths(call) * len(prefix)
+    elif can_read_ends(call):
+        lengths = [(len(queries), len(keys)) for queries, keys in _listed_documents(call)]
+        lengths += [(0, 0)] * (len(prefix) - len(lengths))
+    else:
+        return True
+    pairs = zip(prefix, lengths, strict=False)
+    return all(max(0, keys - queries) <= length <= keys for length, (queries, keys) in pairs)
 
 
 def padding_start(call: Call) -> int:
@@ -181,13 +268,18 @@ def packed_mask_shape(call: Call) -> tuple[int, int] | None:
 def zeroes_masked_rows(call: Call) -> bool:
     """Whether a chip gives zeros for a row whose keys are all masked, and not the values' mean.
 
-    It does if it is told to, or if the window of a dense call shows that there are such rows.
+    It does if it is told to, or if the window of a dense call or a prefix of 0 shows that there
+    are such rows.
     """
     if call["inner_precise"] == ZERO_MASKED_ROWS:
+        return True
+    if call["sparse_mode"] == 6:  # only a prefix of 0 leaves such rows
         return True
     if is_packed(call["input_layout"]):
         return False
     ((queries, keys),) = sequence_lengths(call)
+    if call["sparse_mode"] == 5:
+        return queries > keys and is_prefix_valid(call) and 0 in call["prefix"]
     return Window.of(call, queries, keys).rows_with_keys(queries, keys) != (0, queries)
 
 
@@ -208,6 +300,27 @@ def has_compressed_alibi(query: TensorLike, pse: TensorLike | None, input_layout
     if pse is None or pse.ndim != 4 or "S" not in layout:
         return False
     return bool(pse.shape[2] == ALIBI_ROWS < query.shape[layout.index("S")])
+
+
+def has_compressed_pse(call: Call) -> bool:
+    """As `has_compressed_alibi`, or in TND a `pse` of [B or 1, N, 1024, Skv of the longest]."""
+    pse = call["pse"]
+    if pse is None or not is_packed(call["input_layout"]):
+        return has_compressed_alibi(call["query"], pse, call["input_layout"])
+    if pse.ndim != 4 or pse.shape[0] not in (1, sequence_count(call)):
+        return False
+    longest = packed_mask_shape(call)
+    keys = pse.shape[3] if longest is None else longest[1]
+    return tuple(pse.shape[1:]) == (call["head_num"], ALIBI_ROWS, keys)
+
+
+def is_causal_self_attention(call: Call) -> bool:
+    """Whether each block has as many keys as queries, and a window that is just a query's past."""
+    for block in blocks(call):
+        is_causal = block.window.after == 0 and block.window.before >= block.query_count
+        if not is_causal or block.query_count != block.key_count:
+            return False
+    return True
 
 
 def uncovered_feature(**call: Any) -> str | None:
@@ -244,10 +357,18 @@ def require_valid_call(**call: Any) -> None:
         raise ValueError(f"'keep_prob' is {call['keep_prob']}. Pass a value above 0, up to 1.")
     if sizes.layout == "TND":
         _require_ends(call)
-    if call.get("atten_mask") is not None and call["sparse_mode"] <= 4:
+    if call.get("atten_mask") is not None:
+        _require_mode(call, sizes)
         _require_mask(call, sizes)
+    if has_compressed_alibi(call["query"], call["pse"], sizes.layout):
+        _require_alibi(call["pse"], sizes)
     if "dy" in call:
         _require_saved(call, sizes)
+
+
+def _require_alibi(pse: TensorLike, sizes: Sizes) -> None:
+    if pse.shape[3] != sizes.keys:
+        raise ValueError(f"'pse' is {list(pse.shape)}. End it in [{ALIBI_ROWS}, {sizes.keys}].")
 
 
 def _require_saved(call: Call, sizes: Sizes) -> None:
@@ -297,12 +418,25 @@ def _require_ends(call: Call) -> None:
         )
 
 
+def _require_mode(call: Call, sizes: Sizes) -> None:
+    mode = call["sparse_mode"]
+    if mode == 5 and sizes.layout == "TND":
+        raise ValueError("'sparse_mode' is 5, which TND does not have. Use 6.")
+    if mode in (7, 8) and sizes.layout != "TND":
+        raise ValueError(f"'sparse_mode' is {mode}, which only TND has. Use 4.")
+    if mode == 6 and len(call["prefix"] or ()) != sequence_count(call):
+        raise ValueError(
+            f"'prefix' is {call['prefix']}. In sparse_mode 6, pass a length for each of the "
+            f"{sequence_count(call)} sequences."
+        )
+
+
 def _require_mask(call: Call, sizes: Sizes) -> None:
     mask, mode = call["atten_mask"], call["sparse_mode"]
     problem = f"'atten_mask' is {list(mask.shape)}."
-    if mode >= 2:
-        if tuple(mask.shape) not in _TEMPLATE_SHAPES:
-            raise ValueError(f"{problem} sparse_mode {mode} takes the [2048, 2048] causal one.")
+    if template := TEMPLATE_SHAPES.get(mode):
+        if tuple(mask.shape) not in (template, (1, 1, *template)):
+            raise ValueError(f"{problem} sparse_mode {mode} takes the {list(template)} causal one.")
     elif sizes.layout == "TND":
         _require_packed_mask(call, mask)
     elif tuple(mask.shape[-2:]) != (sizes.queries, sizes.keys):

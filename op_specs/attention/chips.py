@@ -29,27 +29,32 @@ from .._common import Call, TensorLike
 from .call import (
     ALIBI_ROWS,
     LAYOUTS,
+    TEMPLATE_SHAPES,
     Window,
+    blocks,
     has_compressed_alibi,
+    has_compressed_pse,
+    is_causal_self_attention,
     is_packed,
+    is_prefix_valid,
     longest_sequence,
     packed_mask_shape,
+    score_count,
+    sequence_count,
     sequence_lengths,
 )
+from .dropout import has_dropout
 from .formula import (
     Grads,
     MainOutputs,
     Outputs,
     add_masked_rows_gradient,
     fill_masked_rows,
-    seed_and_offset,
 )
 from .spec import attention, attention_grad
 from .spec_v3 import attention_grad_v3, attention_v3
 
 _ALL_OPS = attention, attention_grad, attention_v3, attention_grad_v3
-#: In these modes the mask is a template of a fixed shape.
-_TEMPLATE_MODES = 2, 3, 4, 6, 7, 8
 
 # The limits in every layout
 
@@ -86,7 +91,7 @@ def _window_holds_a_key(**call: Any) -> bool:
 
 
 def _template_limit(mode: int) -> Limit:
-    shape = (3072, 2048) if mode == 6 else (2048, 2048)
+    shape = TEMPLATE_SHAPES[mode]
 
     def is_kept(atten_mask: TensorLike | None, sparse_mode: int) -> bool:
         if atten_mask is None or sparse_mode != mode:
@@ -104,11 +109,19 @@ def _causal_template() -> Tensor:
 def _template_is_causal(**call: Any) -> bool:
     """To save time this reads only the corner that the call's lengths reach, or at least 128."""
     mask = call["atten_mask"]
-    if not isinstance(mask, Tensor) or call["sparse_mode"] not in (2, 3, 4):
+    if not isinstance(mask, Tensor) or call["sparse_mode"] not in TEMPLATE_SHAPES:
         return True
-    size = max(128, *(longest_sequence(call) or (0, 0)))
+    size = min(2048, max(128, *(longest_sequence(call) or (0, 0))))
     corner = mask.flatten(0, -2)[:size, :size].bool().cpu()
     return torch.equal(corner, _causal_template()[:size, :size])
+
+
+def _template_has_prefix_rows(atten_mask: TensorLike | None, sparse_mode: int) -> bool:
+    """To save time this reads only the first of those rows and the last."""
+    if not isinstance(atten_mask, Tensor) or sparse_mode != 6:
+        return True
+    rows = atten_mask.flatten(0, -2)[[2048, 3071]].bool()
+    return bool(rows[:, 1024:].all() and not rows[:, :1024].any())
 
 
 def _softmax_layout_fits(input_layout: str, softmax_layout: str = "") -> bool:
@@ -144,8 +157,10 @@ limits(
         manual_only=True,
     ),
     Limit(
-        "no sparse_mode 5 in TND",
-        lambda sparse_mode, input_layout: sparse_mode != 5 or not is_packed(input_layout),
+        "no mask with sparse_mode 5 in TND",
+        lambda sparse_mode, input_layout, atten_mask: (
+            sparse_mode != 5 or not is_packed(input_layout) or atten_mask is None
+        ),
     ),
     Limit(
         "no sparse_mode 7 or 8 outside TND",
@@ -167,11 +182,17 @@ limits(
     ),
     Limit("a 4-D mask only if it ends in the call's own [Sq, Skv]", _4d_mask_has_own_lengths),
     Limit("a window that holds a key", _window_holds_a_key),
-    *(_template_limit(mode) for mode in _TEMPLATE_MODES),
+    *(_template_limit(mode) for mode in TEMPLATE_SHAPES),
     Limit(
-        "a mask in sparse_mode 2 to 4 that is True above the diagonal only. The results for any "
-        "other are garbage, and NaN here",
+        "a mask in sparse_mode 2 to 4 and 6 to 8 whose first 2048 rows are True above the diagonal "
+        "only. The results for any other are garbage, and NaN here",
         _template_is_causal,
+        manual_only=True,
+    ),
+    Limit(
+        "a mask in sparse_mode 6 whose last 1024 rows are True in their right half only. The "
+        "results for any other are garbage, and NaN here",
+        _template_has_prefix_rows,
         manual_only=True,
     ),
 )
@@ -188,10 +209,12 @@ def _has_packed_mask(input_layout: str, atten_mask: TensorLike | None) -> bool:
 
 def _packed_mask_fits(atten_mask: TensorLike, sparse_mode: int, **call: object) -> bool:
     shape = packed_mask_shape(call)
-    return sparse_mode in _TEMPLATE_MODES or shape is None or tuple(atten_mask.shape[-2:]) == shape
+    return sparse_mode in TEMPLATE_SHAPES or shape is None or tuple(atten_mask.shape[-2:]) == shape
 
 
-def _documents_fit_mode_3(**call: object) -> bool:
+def _documents_have_enough_keys(**call: object) -> bool:
+    if call["sparse_mode"] == 7:
+        return all(block.query_count <= block.key_count for block in blocks(call))
     if call["sparse_mode"] != 3:
         return True
     return all(queries <= keys for queries, keys in sequence_lengths(call))
@@ -207,17 +230,59 @@ def _documents_fit_window(**call: Any) -> bool:
     return True
 
 
+def _split_document_fits_window(**call: Any) -> bool:
+    mode, before, after = call["sparse_mode"], call["pre_tockens"], call["next_tockens"]
+    lengths = sequence_lengths(call)
+    if mode not in (7, 8) or not lengths:
+        return True
+    queries, keys = lengths[-1] if mode == 7 else lengths[0]
+    return before >= keys and after >= queries - keys and (mode == 8 or after <= 0)
+
+
 limits(
     _ALL_OPS,
     Limit("a mask in TND of [Sq, Skv] of the longest documents", _packed_mask_fits),
-    Limit("no document with more queries than keys in sparse_mode 3", _documents_fit_mode_3),
+    Limit(
+        "no document with more queries than keys in sparse_mode 3 or 7", _documents_have_enough_keys
+    ),
     Limit(
         "a window in TND that reaches each document's first and last query, with next_tockens >= 0 "
         "in sparse_mode 0 and pre_tockens >= 0 in sparse_mode 4",
         _documents_fit_window,
     ),
+    Limit(
+        "pre_tockens >= Skv and next_tockens >= Sq - Skv for the last document in sparse_mode 7 "
+        "and the first in sparse_mode 8, with next_tockens <= 0 in sparse_mode 7",
+        _split_document_fits_window,
+    ),
     Limit("a 2-D mask in TND", lambda atten_mask: atten_mask.ndim == 2, manual_only=True),
     when=_has_packed_mask,
+)
+
+
+def _packed_pse_fits(**call: Any) -> bool:
+    """The code also takes a value for each key or each score, which no manual tells of."""
+    if has_compressed_pse(call) or not sequence_lengths(call):
+        return True
+    keys = sum(keys for _, keys in sequence_lengths(call))
+    pse = call["pse"]
+    return pse.ndim > 0 and pse.shape[0] in (call["head_num"] * keys, score_count(call))
+
+
+limits(
+    _ALL_OPS,
+    Limit("a pse in TND of [B or 1, N, 1024, Skv of the longest document]", _packed_pse_fits),
+    Limit(
+        "no pse in sparse_mode 7 or 8",
+        lambda sparse_mode: sparse_mode not in (7, 8),
+        manual_only=True,
+    ),
+    Limit(
+        "no pse beside a document without queries",
+        lambda **call: len(sequence_lengths(call)) in (0, sequence_count(call)),
+        manual_only=True,
+    ),
+    when=lambda input_layout, pse: is_packed(input_layout) and pse is not None,
 )
 
 # The limits in the dense layouts
@@ -248,7 +313,7 @@ def _dense_mask_fits(
     input_layout: str,
     sparse_mode: int,
 ) -> bool:
-    if atten_mask is None or sparse_mode in _TEMPLATE_MODES:
+    if atten_mask is None or sparse_mode in TEMPLATE_SHAPES:
         return True
     batch, queries, keys = _dense_sizes(query, key, input_layout)
     return tuple(atten_mask.shape) in (
@@ -257,15 +322,6 @@ def _dense_mask_fits(
         (batch, 1, queries, keys),
         (batch, head_num, queries, keys),
     )
-
-
-def _alibi_fits(
-    query: TensorLike, key: TensorLike, pse: TensorLike | None, input_layout: str
-) -> bool:
-    if not has_compressed_alibi(query, pse, input_layout):
-        return True
-    _, queries, keys = _dense_sizes(query, key, input_layout)
-    return queries == keys
 
 
 def _pse_fits(
@@ -297,19 +353,56 @@ limits(
     Limit(
         "a mask of [Sq, Skv], [1, 1, Sq, Skv], [B, 1, Sq, Skv] or [B, N, Sq, Skv]", _dense_mask_fits
     ),
-    Limit("a pse of 1024 rows only for as many keys as queries", _alibi_fits),
     Limit("a pse of [B or 1, N, Sq or 1, Skv]", _pse_fits),
     Limit("no pse of [1, N, 1, Skv]", _pse_has_batch_or_rows, manual_only=True),
     when=lambda input_layout: not is_packed(input_layout),
 )
 
+# The limits on compressed ALiBi, and on the prefix modes
+
+limits(
+    _ALL_OPS,
+    Limit(
+        "a pse of 1024 rows only in causal attention, for as many keys as queries",
+        lambda **call: not has_compressed_pse(call) or is_causal_self_attention(call),
+    ),
+)
+
+
+def _prefix_mask_has_batch(**call: Any) -> bool:
+    """Without a valid prefix, a chip takes sparse_mode 5 for 1."""
+    if call["sparse_mode"] != 5 or not is_prefix_valid(call):
+        return True
+    mask, batch = call["atten_mask"], sequence_count(call)
+    return batch == 1 or (mask.ndim == 4 and mask.shape[0] == batch)
+
+
+limits(
+    _ALL_OPS,
+    Limit(
+        "a prefix in sparse_mode 6 with a value for each sequence, from max(0, Skv - Sq) to Skv",
+        lambda **call: call["sparse_mode"] != 6 or is_prefix_valid(call),
+    ),
+    Limit("a mask in sparse_mode 5 of [B, 1, Sq, Skv] or [B, N, Sq, Skv]", _prefix_mask_has_batch),
+    Limit(
+        "a prefix in sparse_mode 5 with a value for each sequence, from max(0, Skv - Sq) to Skv",
+        lambda **call: is_prefix_valid(call),
+        manual_only=True,
+    ),
+    Limit(
+        "up to 32 sequences with a prefix, or 1024 in TND",
+        lambda **call: sequence_count(call) <= (1024 if is_packed(call["input_layout"]) else 32),
+        manual_only=True,
+    ),
+    when=lambda sparse_mode, atten_mask: sparse_mode in (5, 6) and atten_mask is not None,
+)
+
 # The chips' results
 
 
-def _without_ignored_arguments(call: Call) -> Call:
-    """The chips read no `padding_mask`, and `prefix` only in its own modes."""
-    prefix = call["prefix"] if call["sparse_mode"] in (5, 6) else None
-    return call | {"padding_mask": None, "prefix": prefix}
+def _without_padding_mask(call: Call) -> Call:
+    """The chips do not read it."""
+    return call | {"padding_mask": None}
 
 
 def _fill_padding_with_nan(ends: Tensor | list[int], *tensors: Tensor) -> None:
@@ -318,11 +411,12 @@ def _fill_padding_with_nan(ends: Tensor | list[int], *tensors: Tensor) -> None:
         tensor[int(max(ends)) :] = torch.nan
 
 
-def _as_on_chip(call: Call, outputs: Outputs) -> MainOutputs:
+def _as_on_chip(call: Call, outputs: Outputs | tuple[Tensor, ...]) -> MainOutputs:
     y, largest, total, softmax_in = outputs[:4]
-    if not _template_is_causal(**call):
+    has_prefix_rows = _template_has_prefix_rows(call["atten_mask"], call["sparse_mode"])
+    if not (_template_is_causal(**call) and has_prefix_rows):
         return unwritten(y), unwritten(largest), unwritten(total), softmax_in
-    y, total = fill_masked_rows(call, y, total)
+    y, total = fill_masked_rows(call | {"seed": outputs[4]}, y, total)
     if is_packed(call["input_layout"]):
         _fill_padding_with_nan(call["actual_seq_qlen"], y, largest, total)
     return y, largest, total, softmax_in
@@ -330,24 +424,26 @@ def _as_on_chip(call: Call, outputs: Outputs) -> MainOutputs:
 
 @strict_kernel(attention)
 def _forward(reference: Callable[..., Outputs], **call: object) -> tuple[Tensor | int, ...]:
-    call = _without_ignored_arguments(call)
+    call = _without_padding_mask(call)
     outputs = reference(**call)
     return *_as_on_chip(call, outputs), *outputs[4:]
 
 
 @strict_kernel(attention_v3)
-def _forward_v3(reference: Callable[..., Outputs], **call: object) -> tuple[Tensor, ...]:
+def _forward_v3(reference: Callable[..., tuple[Tensor, ...]], **call: Any) -> tuple[Tensor, ...]:
     """Only dropout writes the seed and the offset."""
-    call = _without_ignored_arguments(call)
+    call = _without_padding_mask(call)
     outputs = reference(**call)
-    seed, offset = seed_and_offset(outputs[0])
-    return *_as_on_chip(call, outputs), unwritten(seed), unwritten(offset)
+    seed, offset = outputs[4:]
+    if not has_dropout(call["keep_prob"]):
+        seed, offset = unwritten(seed), unwritten(offset)
+    return *_as_on_chip(call, outputs), seed, offset
 
 
 @strict_kernel(attention_grad, attention_grad_v3)
 def _backward(reference: Callable[..., Grads], **call: Any) -> Grads:
     """The gradient of `pse` is never written."""
-    call = _without_ignored_arguments(call)
+    call = _without_padding_mask(call)
     dq, dk, dv, _, dsink = reference(**call)
     dv = add_masked_rows_gradient(call, dv)
     if is_packed(call["input_layout"]):

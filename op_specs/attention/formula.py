@@ -1,4 +1,4 @@
-"""The reference of fused attention: y = softmax(mask(scale * (q k^T + pse))) v.
+"""The reference of fused attention: y = dropout(softmax(mask(scale * (q k^T + pse)))) v.
 
 `call` holds the op's arguments by name. A row whose keys are all masked gives zeros, which a
 chip does only for some calls. A padding row, one after the last packed document, gives zeros too,
@@ -6,6 +6,7 @@ and gets no gradient.
 
 The two statistics are each row's largest logit, and its sum of exp(logit - largest). The op
 returns 8 copies of each value. A sink is one more logit in every row, whose value is zero.
+Dropout changes neither statistic.
 """
 
 from __future__ import annotations
@@ -17,16 +18,19 @@ import torch
 from torch import Tensor
 
 from .._common import Call, compute_dtype, invert_permutation, round_like, upcast
+from . import dropout, scores
 from .call import (
+    Block,
     Sizes,
-    Window,
+    blocks,
     documents,
+    has_compressed_pse,
+    is_causal_self_attention,
     is_head_major,
     is_packed,
     padding_start,
     require_valid_call,
     score_count,
-    uncovered_feature,
     zeroes_masked_rows,
 )
 
@@ -53,24 +57,28 @@ _DIMS = {
 
 
 def forward(**call: object) -> Outputs:
-    return *_attend(call), 0, 0, score_count(call)
+    state = dropout.draw_state(call)
+    return *_attend(call | state), state["seed"], state["offset"], score_count(call)
 
 
 def forward_v3(**call: object) -> Outputs:
-    y, largest, total, softmax_in = _attend(call)
-    return y, largest, total, softmax_in, *seed_and_offset(y)
+    state = dropout.draw_state(call)
+    y, largest, total, softmax_in = _attend(call | state)
+    return y, largest, total, softmax_in, *seed_and_offset(y, **state)
 
 
 def _attend(call: Call) -> MainOutputs:
     sizes, q, k, v = _operands(call)
     y, largest, total = _with_sink_only(call, sizes)
-    for rows, keys in _sequences(call, sizes):
-        logits = _logits(call, q[:, :, rows], k[:, :, keys], call["scale"])
+    for block in blocks(call):
+        rows, keys = block.rows, block.keys
+        logits = _logits(call, block, q, k, call["scale"])
         row_max = logits.amax(3, keepdim=True).maximum(largest[:, :, rows])
         weights = logits.sub_(row_max).exp_()
         sink_weight = total[:, :, rows] * (largest[:, :, rows] - row_max).exp()
         largest[:, :, rows] = row_max
         total[:, :, rows] = weights.sum(3, keepdim=True) + sink_weight
+        weights = dropout.dropped(weights, dropout.factors(call, block, weights))
         # The total is at least 1, but 0 in a fully masked row.
         y[:, :, rows] = weights @ v[:, :, keys] / total[:, :, rows].clamp(min=1)
     return _to_outputs(call, sizes, y, largest, total)
@@ -84,6 +92,7 @@ def attend_without_keys(call: Call) -> MainOutputs:
 
 def backward(**call: Any) -> Grads:
     sizes, q, k, v = _operands(call)
+    dropout.require_own_state(call)
     largest = _from_statistic(call["softmax_max"], call)
     total = _from_statistic(call["softmax_sum"], call).clamp(min=1)
     dy = _to_bnsd(call["dy"], sizes.layout, sizes.heads)
@@ -92,18 +101,20 @@ def backward(**call: Any) -> Grads:
 
     pse, sink, scale = call["pse"], call.get("sink"), call["scale_value"]
     dq, dk, dv = (tensor.new_zeros(tensor.shape) for tensor in (q, k, v))
-    dpse = None if pse is None else pse.new_zeros(pse.shape)
+    dpse = None if pse is None else q.new_zeros(pse.shape)
     dsink = q.new_zeros(0 if sink is None else sizes.heads)
-    for rows, keys in _sequences(call, sizes):
-        weights = _logits(call, q[:, :, rows], k[:, :, keys], scale)
+    for block in blocks(call):
+        rows, keys = block.rows, block.keys
+        weights = _logits(call, block, q, k, scale)
         weights.sub_(largest[:, :, rows]).exp_().div_(total[:, :, rows])
-        dweights = dy[:, :, rows] @ v[:, :, keys].mT
+        factors = dropout.factors(call, block, weights)
+        dweights = dropout.dropped(dy[:, :, rows] @ v[:, :, keys].mT, factors)
         dscores = dweights.sub_(dy_dot_y[:, :, rows]).mul_(weights).mul_(scale)
         dq[:, :, rows] = dscores @ k[:, :, keys]
         dk[:, :, keys] = dscores.mT @ q[:, :, rows]
-        dv[:, :, keys] = weights.mT @ dy[:, :, rows]
-        if pse is not None:
-            dpse = round_like(dscores.sum_to_size(pse.shape), pse)
+        dv[:, :, keys] = dropout.dropped(weights, factors).mT @ dy[:, :, rows]
+        if dpse is not None:
+            scores.add_bias_gradient(call, block, dscores, dpse)
         if sink is not None:
             sink_weight = (sink.view(-1, 1, 1) - largest[:, :, rows]).exp() / total[:, :, rows]
             dsink -= (sink_weight * dy_dot_y[:, :, rows]).sum((0, 2, 3))
@@ -112,13 +123,15 @@ def backward(**call: Any) -> Grads:
     dk = dk.unflatten(1, (sizes.key_heads, -1)).sum(2)
     dv = dv.unflatten(1, (sizes.key_heads, -1)).sum(2)
     dq, dk, dv = (_from_bnsd(grad, sizes.layout, call["query"]) for grad in (dq, dk, dv))
+    if dpse is not None:
+        dpse = round_like(dpse, pse)
     return dq, dk, dv, dpse, dsink
 
 
 def _operands(call: Call) -> tuple[Sizes, Tensor, Tensor, Tensor]:
     """Check the call, and return q, k and v in BNSD, with a key head for each query head."""
     require_valid_call(**call)
-    if feature := uncovered_feature(**call):
+    if feature := _missing_feature(call):
         raise NotImplementedError(f"the reference of fused attention does not cover {feature}.")
     sizes = Sizes.of(call)
     group = sizes.heads // sizes.key_heads
@@ -127,45 +140,27 @@ def _operands(call: Call) -> tuple[Sizes, Tensor, Tensor, Tensor]:
     return sizes, _to_bnsd(call["query"], sizes.layout, sizes.heads), k, v
 
 
-def _sequences(call: Call, sizes: Sizes) -> Iterator[tuple[slice, slice]]:
-    """Yield the queries and the keys that attend to each other."""
-    if sizes.layout == "TND":
-        pairs = documents(call)
-    else:
-        pairs = [(range(sizes.queries), range(sizes.keys))]
-    for queries, keys in pairs:
-        if keys:
-            yield slice(queries.start, queries.stop), slice(keys.start, keys.stop)
+def _missing_feature(call: Call) -> str | None:
+    """Name what the call uses that the vendor's manual gives no meaning for."""
+    if call.get("dropout_mask") is not None:
+        return "dropout_mask"
+    if call.get("padding_mask") is not None:
+        return "padding_mask"
+    if has_compressed_pse(call):
+        if not is_causal_self_attention(call):
+            return "compressed ALiBi outside causal attention with as many keys as queries"
+    elif call["pse"] is not None and is_packed(call["input_layout"]):
+        return "pse with TND, other than compressed ALiBi"
+    return None
 
 
-def _logits(call: Call, q: Tensor, k: Tensor, scale: float) -> Tensor:
-    logits = q @ k.mT
-    if call["pse"] is not None:
-        logits.add_(call["pse"])
-    masked = _masked(call, *logits.shape[2:])
+def _logits(call: Call, block: Block, q: Tensor, k: Tensor, scale: float) -> Tensor:
+    logits = q[:, :, block.rows] @ k[:, :, block.keys].mT
+    if (bias := scores.bias(call, block)) is not None:
+        logits.add_(bias)
+    masked = scores.masked(call, block)
     logits.mul_(scale)
     return logits if masked is None else logits.masked_fill_(masked, -torch.inf)
-
-
-def _masked(call: Call, queries: int, keys: int) -> Tensor | None:
-    """Return where a query may not look."""
-    mask, mode = call["atten_mask"], call["sparse_mode"]
-    if mask is None:
-        return None
-    key_positions = torch.arange(keys, device=mask.device)
-    query_positions = torch.arange(queries, device=mask.device)
-    ahead = key_positions - query_positions[:, None]
-    window = Window.of(call, queries, keys)
-    outside = (ahead > window.after) | (ahead < -window.before)
-    if mode >= 2:
-        return outside
-    mask = mask[..., :queries, :keys].bool()
-    if mode == 0 and (outside & ~mask).any():
-        raise ValueError(
-            "'atten_mask' leaves keys open outside pre_tockens and next_tockens. Make them "
-            "agree, or pass sparse_mode=1."
-        )
-    return mask
 
 
 def _with_sink_only(call: Call, sizes: Sizes) -> tuple[Tensor, Tensor, Tensor]:
@@ -180,11 +175,10 @@ def _with_sink_only(call: Call, sizes: Sizes) -> tuple[Tensor, Tensor, Tensor]:
     return y, largest, (logit - largest).exp()
 
 
-def seed_and_offset(y: Tensor) -> tuple[Tensor, Tensor]:
+def seed_and_offset(y: Tensor, seed: int = 0, offset: int = 0) -> tuple[Tensor, Tensor]:
     """Return dropout's state as v3 does, in two CPU tensors."""
     device = "meta" if y.is_meta else "cpu"
-    seed, offset = (torch.zeros(1, dtype=torch.int64, device=device) for _ in range(2))
-    return seed, offset
+    return torch.full((1,), seed, device=device), torch.full((1,), offset, device=device)
 
 
 # Fully masked rows on a chip. It gives a masked key the lowest finite logit in place of -inf, so
@@ -195,19 +189,20 @@ ZEROED_ROW_SUM = torch.finfo(torch.float32).max
 
 
 def fill_masked_rows(call: Call, y: Tensor, softmax_sum: Tensor) -> tuple[Tensor, Tensor]:
-    """Turn these two results of the reference into a chip's."""
+    """Turn these two results of the reference into a chip's. `call` has the seed that it drew."""
     if call["atten_mask"] is None or softmax_sum.all():  # a sink leaves no sum of 0 either
         return y, softmax_sum
     sizes, _, _, v = _operands(call)
     y = _to_bnsd(y, sizes.layout, sizes.heads)
     total = _from_statistic(softmax_sum, call)
-    for rows, keys, is_masked in _fully_masked_rows(call, sizes):
+    for block, is_masked in _fully_masked_rows(call):
+        rows = block.rows
         is_masked = is_masked & (total[:, :, rows] == 0)
         if zeroes_masked_rows(call):
             total[:, :, rows].masked_fill_(is_masked, ZEROED_ROW_SUM)
         else:
-            total[:, :, rows].masked_fill_(is_masked, keys.stop - keys.start)
-            mean = v[:, :, keys].mean(2, keepdim=True)
+            total[:, :, rows].masked_fill_(is_masked, block.key_count)
+            mean = _weights_of_mean(call, block, y) @ v[:, :, block.keys]
             y[:, :, rows] = torch.where(is_masked, mean, y[:, :, rows])
     return _from_bnsd(y, sizes.layout, call["query"]), _to_statistic(total, call)
 
@@ -221,20 +216,28 @@ def add_masked_rows_gradient(call: Call, dv: Tensor) -> Tensor:
     largest, total = (_from_statistic(call[name], call) for name in ("softmax_max", "softmax_sum"))
     dy = _to_bnsd(call["dy"], sizes.layout, sizes.heads)
     dv = _to_bnsd(dv, sizes.layout, sizes.key_heads)
-    for rows, keys, is_masked in _fully_masked_rows(call, sizes):
-        count = keys.stop - keys.start
+    for block, is_masked in _fully_masked_rows(call):
+        rows, count = block.rows, block.key_count
         is_mean = is_masked & (largest[:, :, rows] == lowest) & (total[:, :, rows] == count)
-        for_each_head = torch.where(is_mean, dy[:, :, rows], 0).sum(2, keepdim=True) / count
-        dv[:, :, keys] += for_each_head.unflatten(1, (sizes.key_heads, -1)).sum(2)
+        dy_of_means = torch.where(is_mean, dy[:, :, rows], 0)
+        for_each_head = _weights_of_mean(call, block, dy).mT @ dy_of_means
+        dv[:, :, block.keys] += for_each_head.unflatten(1, (sizes.key_heads, -1)).sum(2)
     return _from_bnsd(dv, sizes.layout, call["query"])
 
 
-def _fully_masked_rows(call: Call, sizes: Sizes) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Yield each sequence's queries and keys, and which of those queries may see none of them."""
-    for rows, keys in _sequences(call, sizes):
-        masked = _masked(call, rows.stop - rows.start, keys.stop - keys.start)
+def _fully_masked_rows(call: Call) -> Iterator[tuple[Block, Tensor]]:
+    """Yield each block, and which of its queries may see none of its keys."""
+    for block in blocks(call):
+        masked = scores.masked(call, block)
         assert masked is not None  # the callers have seen a mask
-        yield rows, keys, masked.all(-1, keepdim=True)
+        yield block, masked.all(-1, keepdim=True)
+
+
+def _weights_of_mean(call: Call, block: Block, y: Tensor) -> Tensor:
+    """Return equal weights for all of a block's keys, after dropout. `y` is in BNSD."""
+    shape = (*y.shape[:2], block.query_count, block.key_count)
+    weights = y.new_full(shape, 1 / block.key_count)
+    return dropout.dropped(weights, dropout.factors(call, block, weights))
 
 
 # Between the op's layouts and BNSD

@@ -7,11 +7,12 @@ forward or the backward op, `whole` the global call, and `local` this rank's arg
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 
-from npu_sharding import Part
+from npu_sharding import Part, ShardingError
 from npu_sharding.library import Operator
 
 from .._chips import strict_chips
@@ -114,6 +115,17 @@ def with_global_count(op: Operator, whole: Call, local: Call) -> Outputs:
     y, largest, total, softmax_in, seed, offset, local_count = op(**local)
     is_traced = not local_count and not local["query"].is_meta
     return y, largest, total, softmax_in, seed, offset, 0 if is_traced else score_count(whole)
+
+
+def refuse_dropout(op: Operator) -> NoReturn:
+    """No spec covers dropout, so only a replicated call comes here, and on every rank.
+
+    The op takes its seed from the rank's generator, and a chip takes no other.
+    """
+    raise ShardingError(
+        f"npu::{op.name}: with dropout this call would run replicated, but each rank would draw a "
+        "mask of its own. Call the op on local tensors, as under local_map, or pass keep_prob=1."
+    )
 
 
 def with_pse_gradient(op: Operator, local: Call) -> Grads:

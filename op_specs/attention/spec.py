@@ -14,6 +14,7 @@ and the prefix and split-query modes are not covered.
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -24,6 +25,7 @@ from npu_sharding.library import declare
 from .._common import Call, Samples, TensorLike, leaf
 from . import formula, shards
 from .call import has_compressed_alibi, require_valid_call, uncovered_feature
+from .dropout import has_dropout
 from .formula import Grads, Outputs
 from .pieces import has_its_keys
 
@@ -56,6 +58,15 @@ DENSE_LAYOUTS = {
     "input_layout": {"BSND": "B S N D", "BNSD": "B N S D", "BSH": "B S (N D)", "SBH": "S B (N D)"}
 }
 PACKED_LAYOUT = {"input_layout": {"TND": "T N D"}}
+#: The modes whose mask has a value for each query and key, and is no template.
+MODES_WITH_OWN_MASK = 0, 1, 5
+
+
+def has_compressed_alibi_and_own_mask(
+    query: TensorLike, pse: TensorLike | None, input_layout: str, sparse_mode: int
+) -> bool:
+    """`pse` is compressed ALiBi, and the mask is no template."""
+    return sparse_mode in MODES_WITH_OWN_MASK and has_compressed_alibi(query, pse, input_layout)
 
 
 def has_token_major_statistics(softmax_layout: str = "") -> bool:
@@ -88,6 +99,11 @@ def _differentiate_by_pieces(part: Part, whole: Call, **local: object) -> Grads:
     return shards.backward(attention_grad, part, whole, local)
 
 
+def _refuse_dropout() -> NoReturn:
+    """Raise, since the ranks' replicas of the output could differ."""
+    shards.refuse_dropout(attention)
+
+
 def _with_pse_gradient(**local: object) -> Grads:
     """Compute the gradient of `pse` by the formula, since the chips never write it."""
     return shards.with_pse_gradient(attention_grad, local)
@@ -115,9 +131,21 @@ def samples(ends: Callable[[list[int]], object]) -> Samples:
     ]
 
 
+attention.amend(has_dropout, kernel=_refuse_dropout)
 attention.spec(
     [
         # Compressed ALiBi. `unless=` keeps it whole, so this only tells where the sequence is.
+        Form(
+            """query: <b s (n g) d>, key: <b t n d>, value: <b t n e>, sink?: (n g),
+            pse?: #b (n g) ? t, atten_mask?: #b #(n g) s t, padding_mask?: -, dropout_mask?: -
+            -> y: <b s (n g) e>, softmax_max: b (n g) s 8, softmax_sum: b (n g) s 8,
+            softmax_in: -""",
+            when=has_compressed_alibi_and_own_mask,
+            layouts=DENSE_LAYOUTS,
+            split="b n g",
+            body=Body(_attend_by_pieces, split="s", strided=True),
+        ),
+        # The same with a template as the mask.
         Form(
             """query: <b s (n g) d>, key: <b t n d>, value: <b t n e>, sink?: (n g),
             pse?: #b (n g) ? t, atten_mask?: -, padding_mask?: -, dropout_mask?: -
@@ -134,7 +162,7 @@ attention.spec(
             pse?: #b #(n g) #s #t, atten_mask?: #b #(n g) s t, padding_mask?: -, dropout_mask?: -
             -> y: <b s (n g) e>, softmax_max: b (n g) s 8, softmax_sum: b (n g) s 8,
             softmax_in: -""",
-            when={"sparse_mode": (0, 1)},
+            when={"sparse_mode": MODES_WITH_OWN_MASK},
             layouts=DENSE_LAYOUTS,
             split="b n g",
             body=Body(_attend_by_pieces, split="s", strided=True),
@@ -196,6 +224,18 @@ attention_grad.spec(
         # Compressed ALiBi. `unless=` keeps it whole, so this only tells where the sequence is.
         Form(
             """query: <b s (n g) d>, key: <b t n d>, value: <b t n e>, sink?: (n g),
+            pse?: #b (n g) ? t, atten_mask?: #b #(n g) s t, padding_mask?: -,
+            dy: <b s (n g) e>, attention_in?: <b s (n g) e>,
+            softmax_max?: b (n g) s 8, softmax_sum?: b (n g) s 8, softmax_in?: -
+            -> grad(query), grad(key), grad(value), grad(pse), grad(sink)""",
+            when=has_compressed_alibi_and_own_mask,
+            layouts=DENSE_LAYOUTS,
+            split="b n g",
+            body=Body(_differentiate_by_pieces, split="s", strided=True),
+        ),
+        # The same with a template as the mask.
+        Form(
+            """query: <b s (n g) d>, key: <b t n d>, value: <b t n e>, sink?: (n g),
             pse?: #b (n g) ? t, atten_mask?: -, padding_mask?: -,
             dy: <b s (n g) e>, attention_in?: <b s (n g) e>,
             softmax_max?: b (n g) s 8, softmax_sum?: b (n g) s 8, softmax_in?: -
@@ -212,7 +252,7 @@ attention_grad.spec(
             dy: <b s (n g) e>, attention_in?: <b s (n g) e>,
             softmax_max?: b (n g) s 8, softmax_sum?: b (n g) s 8, softmax_in?: -
             -> grad(query), grad(key), grad(value), grad(pse), grad(sink)""",
-            when={"sparse_mode": (0, 1)},
+            when={"sparse_mode": MODES_WITH_OWN_MASK},
             layouts=DENSE_LAYOUTS,
             split="b n g",
             body=Body(_differentiate_by_pieces, split="s", strided=True),

@@ -6,6 +6,8 @@ Every rank gets those whole, and `reads=` lets the spec look at the ends.
 
 from __future__ import annotations
 
+from typing import NoReturn
+
 import torch
 from torch import Tensor
 
@@ -15,11 +17,14 @@ from npu_sharding.library import declare
 from .._common import Call
 from . import formula, shards
 from .call import has_compressed_alibi, require_valid_call, uncovered_feature
+from .dropout import has_dropout
 from .formula import Grads
 from .pieces import has_its_keys
 from .spec import (
     DENSE_LAYOUTS,
+    MODES_WITH_OWN_MASK,
     PACKED_LAYOUT,
+    has_compressed_alibi_and_own_mask,
     has_token_major_statistics,
     head_dim_of_mask,
     pse_needs_grad,
@@ -62,6 +67,11 @@ def _differentiate_by_pieces(part: Part, whole: Call, **local: object) -> Grads:
     return shards.backward(attention_grad_v3, part, whole, local)
 
 
+def _refuse_dropout() -> NoReturn:
+    """Raise, since the ranks' replicas of the output could differ."""
+    shards.refuse_dropout(attention_v3)
+
+
 def _with_pse_gradient(**local: object) -> Grads:
     """Compute the gradient of `pse` by the formula, since the chips never write it."""
     return shards.with_pse_gradient(attention_grad_v3, local)
@@ -72,9 +82,22 @@ def _no_dims() -> tuple[int, ...]:
     return ()
 
 
+attention_v3.amend(has_dropout, kernel=_refuse_dropout)
 attention_v3.spec(
     [
         # Compressed ALiBi. `unless=` keeps it whole, so this only tells where the sequence is.
+        Form(
+            """query: <b s (n g) d>, key: <b t n d>, value: <b t n e>, sink?: (n g),
+            pse?: #b (n g) ? t, atten_mask?: #b #(n g) s t, padding_mask?: -,
+            actual_seq_qlen?: -, actual_seq_kvlen?: -
+            -> y: <b s (n g) e>, softmax_max: b (n g) s 8, softmax_sum: b (n g) s 8,
+            softmax_in: -, used_seed: -, used_offset: -""",
+            when=has_compressed_alibi_and_own_mask,
+            layouts=DENSE_LAYOUTS,
+            split="b n g",
+            body=Body(_attend_by_pieces, split="s", strided=True),
+        ),
+        # The same with a template as the mask.
         Form(
             """query: <b s (n g) d>, key: <b t n d>, value: <b t n e>, sink?: (n g),
             pse?: #b (n g) ? t, atten_mask?: -, padding_mask?: -,
@@ -93,7 +116,7 @@ attention_v3.spec(
             actual_seq_qlen?: -, actual_seq_kvlen?: -
             -> y: <b s (n g) e>, softmax_max: b (n g) s 8, softmax_sum: b (n g) s 8,
             softmax_in: -, used_seed: -, used_offset: -""",
-            when={"sparse_mode": (0, 1)},
+            when={"sparse_mode": MODES_WITH_OWN_MASK},
             layouts=DENSE_LAYOUTS,
             split="b n g",
             body=Body(_attend_by_pieces, split="s", strided=True),
@@ -163,6 +186,19 @@ attention_grad_v3.spec(
         # Compressed ALiBi. `unless=` keeps it whole, so this only tells where the sequence is.
         Form(
             """query: <b s (n g) d>, key: <b t n d>, value: <b t n e>, sink?: (n g),
+            pse?: #b (n g) ? t, atten_mask?: #b #(n g) s t, padding_mask?: -,
+            actual_seq_qlen?: -, actual_seq_kvlen?: -, seed?: -, offset?: -,
+            dy: <b s (n g) e>, attention_in?: <b s (n g) e>,
+            softmax_max?: b (n g) s 8, softmax_sum?: b (n g) s 8, softmax_in?: -
+            -> grad(query), grad(key), grad(value), grad(pse), grad(sink)""",
+            when=has_compressed_alibi_and_own_mask,
+            layouts=DENSE_LAYOUTS,
+            split="b n g",
+            body=Body(_differentiate_by_pieces, split="s", strided=True),
+        ),
+        # The same with a template as the mask.
+        Form(
+            """query: <b s (n g) d>, key: <b t n d>, value: <b t n e>, sink?: (n g),
             pse?: #b (n g) ? t, atten_mask?: -, padding_mask?: -,
             actual_seq_qlen?: -, actual_seq_kvlen?: -, seed?: -, offset?: -,
             dy: <b s (n g) e>, attention_in?: <b s (n g) e>,
@@ -181,7 +217,7 @@ attention_grad_v3.spec(
             dy: <b s (n g) e>, attention_in?: <b s (n g) e>,
             softmax_max?: b (n g) s 8, softmax_sum?: b (n g) s 8, softmax_in?: -
             -> grad(query), grad(key), grad(value), grad(pse), grad(sink)""",
-            when={"sparse_mode": (0, 1)},
+            when={"sparse_mode": MODES_WITH_OWN_MASK},
             layouts=DENSE_LAYOUTS,
             split="b n g",
             body=Body(_differentiate_by_pieces, split="s", strided=True),

@@ -1,11 +1,14 @@
 """The reference of fused attention against scaled_dot_product_attention."""
 
 import re
+from contextlib import nullcontext
+from itertools import accumulate
 
 import pytest
 import torch
 import torch.nn.functional as F
 from support.calls import leaf, npu
+from support.device_kernels import chip_kernels
 from torch.testing import assert_close
 
 from npu_sharding._adapter import registry
@@ -106,11 +109,138 @@ def test_rows_after_the_last_document_give_zeros_and_get_no_gradient():
         attend(16, [5, 13])
 
 
-@pytest.mark.parametrize("options", [{"keep_prob": 0.9}, {"sparse_mode": 5}, {"prefix": [1]}])
-def test_what_is_not_covered_raises(options):
-    q = torch.ones(1, 2, 4)
-    with pytest.raises(NotImplementedError, match="does not cover"):
-        npu.npu_fusion_attention(q, q, q, 1, "BSH", **options)
+def drawn(*rows):
+    """A mask from rows such as "xx..", in which x is a key that the query sees."""
+    return torch.tensor([[key == "x" for key in row] for row in rows])
+
+
+def assert_same_with_gradients(y, expected, tensors, **tolerance):
+    assert_close(y, expected, **tolerance)
+    seed = torch.randn_like(y)
+    assert_close(*(torch.autograd.grad(t, tensors, seed) for t in (y, expected)), **tolerance)
+
+
+PREFIX_TEMPLATE = torch.cat((TEMPLATE, (torch.arange(2048) >= 1024).expand(1024, -1)))
+PREFIXES_OF_4_AND_2 = torch.stack(
+    (drawn("xxxx.", "xxxx.", "xxxx.", "xxxxx"), drawn("xx...", "xxx..", "xxxx.", "xxxxx"))
+).unsqueeze(1)
+
+
+@pytest.mark.parametrize("chip", [None, "A2"])
+@pytest.mark.parametrize(("mode", "mask"), [(5, ~PREFIXES_OF_4_AND_2), (6, PREFIX_TEMPLATE)])
+def test_every_query_sees_its_sequences_prefix(chip, mode, mask):
+    tensors = leaf(2, 2, 4, 4), leaf(2, 1, 5, 4), leaf(2, 1, 5, 4)
+    expected = F.scaled_dot_product_attention(
+        *tensors, PREFIXES_OF_4_AND_2, scale=1, enable_gqa=True
+    )
+    options = {"atten_mask": mask, "sparse_mode": mode, "prefix": [4, 2]}
+    with chip_kernels(chip) if chip else nullcontext():
+        y = npu.npu_fusion_attention(*tensors, 2, "BNSD", **options)[0]
+        assert_same_with_gradients(y, expected, tensors)
+
+
+def test_a_mask_that_shows_more_than_the_prefix_raises():
+    q, k = torch.ones(2, 4, 4), torch.ones(2, 5, 4)
+    options = {"atten_mask": ~PREFIXES_OF_4_AND_2, "sparse_mode": 5, "prefix": [3, 2]}
+    with pytest.raises(ValueError, match="in neither 'prefix' nor"):
+        npu.npu_fusion_attention(q, k, k, 1, "BSH", **options)
+
+
+#: The options, the ends of the queries and of the keys, and what each document's queries see.
+PACKED_MODES = {
+    "prefix": (
+        {"atten_mask": PREFIX_TEMPLATE, "sparse_mode": 6, "prefix": [2, 0, 3, 0]},
+        [3, 3, 6, 0],
+        [3, 3, 7, 0],
+        [drawn("xx.", "xx.", "xxx"), drawn("xxx.", "xxx.", "xxxx")],
+    ),
+    "the last document goes on": (
+        {"atten_mask": TEMPLATE, "sparse_mode": 7, "pre_tockens": 5, "next_tockens": -2},
+        [2, 4, 4],
+        [3, 8, 8],
+        [drawn("xx.", "xxx"), drawn("xx...", "xxx..")],
+    ),
+    "the first document began earlier": (
+        {"atten_mask": TEMPLATE, "sparse_mode": 8, "pre_tockens": 5, "next_tockens": -1},
+        [0, 2, 4],
+        [0, 5, 8],
+        [drawn("xxx..", "xxxx."), drawn("x..", "xx.")],
+    ),
+}
+
+
+@pytest.mark.parametrize("is_v3", [False, True])
+@pytest.mark.parametrize("mode", PACKED_MODES)
+def test_modes_6_to_8_on_packed_documents(mode, is_v3):
+    options, query_ends, key_ends, seen = PACKED_MODES[mode]
+    seen = torch.block_diag(*seen)
+    tensors = leaf(len(seen), 2, 4), leaf(seen.shape[1], 2, 4), leaf(seen.shape[1], 2, 4)
+    expected = F.scaled_dot_product_attention(*(t.transpose(0, 1) for t in tensors), seen, scale=1)
+    op, ends = npu.npu_fusion_attention, list
+    if is_v3:
+        op, ends = npu.npu_fusion_attention_v3, torch.tensor
+    options = options | {"actual_seq_qlen": ends(query_ends), "actual_seq_kvlen": ends(key_ends)}
+    with chip_kernels("A2"):
+        y = op(*tensors, 2, "TND", **options)[0]
+        assert_same_with_gradients(y, expected.transpose(0, 1), tensors)
+
+
+@pytest.mark.parametrize(
+    ("layout", "options", "words"),
+    [
+        ("TND", {"sparse_mode": 5}, "Use 6"),
+        ("BSH", {"sparse_mode": 7}, "only TND"),
+        ("BSH", {"sparse_mode": 6, "prefix": [1]}, "each of the 2 sequences"),
+        ("BSH", {"sparse_mode": 6, "prefix": [1, 1]}, r"\[3072, 2048\]"),
+    ],
+)
+def test_a_mode_without_its_arguments_raises(layout, options, words):
+    q, ends = torch.ones(2, 1, 4), {"actual_seq_qlen": [2], "actual_seq_kvlen": [2]}
+    with pytest.raises(ValueError, match=words):
+        npu.npu_fusion_attention(q, q, q, 1, layout, atten_mask=TEMPLATE, **ends, **options)
+
+
+@pytest.mark.parametrize("options", [{"sparse_mode": 6}, {"prefix": [1]}])
+def test_modes_and_prefixes_are_ignored_without_a_mask(options):
+    q = torch.randn(1, 1, 3, 4)
+    y = npu.npu_fusion_attention(q, q, q, 1, "BNSD", **options)[0]
+    assert_close(y, F.scaled_dot_product_attention(q, q, q, scale=1))
+
+
+def alibi(slope, queries, keys):
+    return slope * (torch.arange(keys) - torch.arange(queries).unsqueeze(1))
+
+
+@pytest.mark.parametrize(
+    ("layout", "lengths"), [("SBH", [1030]), ("TND", [3, 1030]), ("TND", [3, 5])]
+)
+def test_compressed_alibi_stands_for_the_whole_bias(layout, lengths):
+    """Each document has a slope of its own. `pse` has the last 1024 rows of the longest's bias."""
+    tensors = [torch.randn(sum(lengths), 1, 4, dtype=torch.float64) for _ in range(3)]
+    slopes = torch.linspace(0.5, 0.01, len(lengths), dtype=torch.float64)
+    leaves = [t.requires_grad_() for t in (*tensors, slopes)]
+    longest = max(lengths)
+    pse = torch.stack([alibi(slope, max(longest, 1024), longest)[-1024:] for slope in slopes])
+    options = {"pse": pse.unsqueeze(1), "atten_mask": TEMPLATE, "sparse_mode": 2, "scale": 0.5}
+    if layout == "TND":
+        ends = list(accumulate(lengths))
+        options |= {"actual_seq_qlen": ends, "actual_seq_kvlen": ends}
+    y = npu.npu_fusion_attention(*tensors, 1, layout, **options)[0]
+
+    expected = []
+    for slope, q, k, v in zip(slopes, *(t[:, 0].split(lengths) for t in tensors), strict=True):
+        logits = (q @ k.T + alibi(slope, len(q), len(k))) * 0.5
+        expected.append(logits.masked_fill(TEMPLATE[: len(q), : len(k)], -torch.inf).softmax(1) @ v)
+    assert_same_with_gradients(y[:, 0], torch.cat(expected), leaves)
+
+
+@pytest.mark.parametrize("name", ["dropout_mask", "padding_mask", "pse"])
+def test_what_has_no_known_meaning_raises(name):
+    if name not in str(npu.npu_fusion_attention.default._schema):
+        pytest.skip("this torch_npu lacks the argument")
+    q, ends = torch.ones(2, 1, 4), {"actual_seq_qlen": [2], "actual_seq_kvlen": [2]}
+    with pytest.raises(NotImplementedError, match=f"does not cover {name}"):
+        npu.npu_fusion_attention(q, q, q, 1, "TND", **ends, **{name: torch.ones(4)})
 
 
 @pytest.mark.parametrize("name", ["npu_fusion_attention", "npu_fusion_attention_grad"])

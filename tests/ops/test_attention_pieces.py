@@ -265,5 +265,19 @@ def test_compressed_alibi_is_not_covered():
         args = *sharded, 2, "BSND", placed(mesh, pse)
         assert "does not cover" in str(npu_sharding.explain(FORWARD, *args))
     q, pse = torch.zeros(q.shape), torch.zeros(1).expand(pse.shape)
-    with chip_kernels("A2"), pytest.raises(NotImplementedError, match="ALiBi"):
+    with pytest.raises(NotImplementedError, match="ALiBi outside causal attention"):
         FORWARD(q, q, q, 2, "BSND", pse)
+    with chip_kernels("A2"), pytest.raises(RuntimeError, match="only in causal attention"):
+        FORWARD(q, q, q, 2, "BSND", pse)
+
+
+@pytest.mark.parametrize("is_alibi", [False, True], ids=["prefix", "compressed ALiBi"])
+def test_an_uncovered_call_refuses_a_plain_mask_that_may_be_the_ranks_own(is_alibi):
+    q = torch.empty(1, 1025, 4, device="meta")
+    mask = torch.empty(1, 1, 1025, 1025, dtype=torch.bool, device="meta")
+    with fake_mesh(2) as mesh:
+        options = {"sparse_mode": 5, "prefix": [1, 2]}
+        if is_alibi:
+            options = {"pse": placed(mesh, q.new_empty(1, 1, 1024, 1025)), "next_tockens": 0}
+        with pytest.raises(npu_sharding.ShardingError, match="Each rank holds 1 of dim 0"):
+            FORWARD(*[placed(mesh, q, [S(0)])] * 3, 1, "BSH", atten_mask=mask, **options)

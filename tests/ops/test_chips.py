@@ -23,6 +23,7 @@ from npu_sharding.op_specs._chips import limits_of
 
 ALL, BEFORE_950 = ("A2", "A3", "950"), ("A2", "A3")
 TEMPLATE = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
+PREFIX_TEMPLATE = torch.cat((TEMPLATE, (torch.arange(2048) >= 1024).expand(1024, -1)))
 BF16, FP16 = torch.bfloat16, torch.float16
 
 
@@ -72,9 +73,22 @@ def packed(query_ends, key_ends, **options):
 
 def banded(queries, keys, mode, before, after):
     """One packed document, with a mask that agrees with its window."""
-    given = TEMPLATE if mode == 4 else ~mask(queries, keys)
+    given = TEMPLATE if mode >= 4 else ~mask(queries, keys)
     window = {"sparse_mode": mode, "pre_tockens": before, "next_tockens": after}
     return packed([queries], [keys], atten_mask=given, **window)
+
+
+def prefixed(prefix, mode=6, given=PREFIX_TEMPLATE):
+    """Sequences of 2 queries and 3 keys."""
+    q, k = t(len(prefix), 2, 4), t(len(prefix), 3, 4)
+    return npu.npu_fusion_attention(
+        q, k, k, 1, "BSH", atten_mask=given, sparse_mode=mode, prefix=prefix
+    )
+
+
+def packed_alibi(ends, **options):
+    options = {"sparse_mode": 2, "pse": t(1, 1, 1024, 2)} | options
+    return packed(ends, ends, atten_mask=TEMPLATE, **options)
 
 
 def attention_v3(use_v3):
@@ -238,6 +252,21 @@ REFUSALS = [
     ("a window in TND", ALL, lambda n: banded(4, 2, 0, n, 0), 2, 1),
     ("a window in TND", ALL, lambda n: banded(3, 3, 4, n, 2), 0, -1),
     ("a window in TND", ALL, lambda n: banded(4, 2, 4, 1, n), 2, 1),
+    ("for the last document", ALL, lambda n: banded(2, 4, 7, n, 0), 4, 3),
+    ("for the last document", ALL, lambda n: banded(2, 4, 7, 4, n), 0, 1),
+    ("for the last document", ALL, lambda n: banded(2, 4, 7, 4, n), -2, -3),
+    ("the first in", ALL, lambda n: banded(2, 4, 8, n, 1), 4, 3),
+    ("the first in", ALL, lambda n: banded(4, 2, 8, 2, n), 2, 1),
+    (
+        "more queries than keys",
+        ALL,
+        lambda n: packed([2, 4], [n, 5], atten_mask=TEMPLATE, sparse_mode=7, next_tockens=0),
+        2,
+        1,
+    ),
+    ("a prefix in sparse_mode 6", ALL, prefixed, [1, 3], [0, 3]),
+    ("a prefix in sparse_mode 6", ALL, prefixed, [1, 3], [1, 4]),
+    ("in sparse_mode 5 of", ALL, lambda b: prefixed([3, 3], 5, mask(b, 1, 2, 3)), 2, 1),
     ("softmax_layout", ALL, lambda text: attention(softmax_layout=text), "", "TND"),
     ("only in TND", ALL, lambda e: attention(actual_seq_qlen=e, actual_seq_kvlen=e), [], [5, 10]),
     ("a pse of", ALL, lambda n: attention(pse=t(2, n, 5, 5)), 3, 1),
@@ -303,6 +332,10 @@ WARNINGS = [
     ("no empty", ALL, lambda s: npu.npu_fusion_attention(*t(3, 1, 1, s, 4), 1, "BNSD"), 1, 0),
     ("[1, N, 1, Skv]", ALL, lambda b: attention(pse=t(b, 3, 1, 5)), 2, 1),
     ("2-D mask", ALL, lambda s: packed([2, 5], [2, 5], atten_mask=mask(*s)), (3, 3), (1, 1, 3, 3)),
+    ("a prefix in sparse_mode 5", ALL, lambda n: prefixed([n], 5, mask(2, 3)), 3, 4),
+    ("32 sequences", ALL, lambda b: prefixed([1] * b), 32, 33),
+    ("no pse in", ALL, lambda n: packed_alibi([2], sparse_mode=n, next_tockens=0), 3, 7),
+    ("without queries", ALL, packed_alibi, [2, 4], [2, 2, 4]),
     ("200000 rows", ALL, entropy, 200000, 200001),
     ("no empty", ALL, entropy, 1, 0),
 ]
@@ -435,6 +468,25 @@ def test_an_inverted_template_warns_and_gives_nan(mode):
     assert "True above the diagonal" in str(caught[0].message)
     assert y.isnan().all()
     assert grad.isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("rows", "words"), [(slice(2048), "above the diagonal"), (slice(2048, None), "right half")]
+)
+def test_a_wrong_prefix_template_warns_and_gives_nan(rows, words):
+    template = PREFIX_TEMPLATE.clone()
+    template[rows].logical_not_()
+    with stand_in_kernels("A2"), caught_warnings() as caught:
+        assert prefixed([2], given=template)[0].isnan().all()
+    assert words in str(caught[0].message)
+
+
+def test_a_pse_for_packed_documents_must_be_compressed_alibi():
+    with chip_kernels("A2"):
+        with pytest.raises(RuntimeError, match=r"refuses .* a pse in TND of"):
+            packed_alibi([2], pse=t(1, 1, 2, 2))
+        with pytest.raises(RuntimeError, match=r"refuses .* only in causal attention"):
+            packed_alibi([2], sparse_mode=4, next_tockens=1)
 
 
 def test_a_mask_over_all_packed_documents_is_refused_with_and_without_a_chip():

@@ -127,3 +127,15 @@ def test_no_sample_has_a_fully_masked_row():
             with_a_mask.add(op.name())
             assert not any(map(fully_masked_rows, samples_of(entry))), op
     assert {"npu::npu_fusion_attention_grad", "npu::npu_scaled_masked_softmax"} <= with_a_mask
+
+
+@pytest.mark.parametrize("mode", [5, 6])
+def test_a_prefix_of_0_makes_the_chip_zero_the_rows_without_keys(mode):
+    q, k, v = leaf(1, 1, 3, 4), leaf(1, 1, 2, 4), leaf(1, 1, 2, 4)
+    mask = torch.tensor([[True, True], [False, True], [False, False]])
+    template = torch.cat((TEMPLATE, (torch.arange(2048) >= 1024).expand(1024, -1)))
+    options = {"atten_mask": mask if mode == 5 else template, "sparse_mode": mode, "prefix": [0]}
+    with chip_kernels("A2"):
+        y, _, total, *_ = npu.npu_fusion_attention(q, k, v, 1, "BNSD", **options)
+        assert_same_with_gradients(y, attend(q, k, v, mask, zeroes=True), (q, k, v))
+    assert (total[0, 0, 0] == HIGHEST).all()
