@@ -1,15 +1,23 @@
-"""`scaled_dot_product_attention` on the device, which becomes fused attention as on a chip."""
+"""`scaled_dot_product_attention` on the device, which becomes fused attention as on a chip.
+
+Fused attention's dropout gets the device's generator here too.
+"""
 
 from __future__ import annotations
 
 import math
 import os
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
+from ..._adapter import ops
+from ..._adapter.internals import is_tracing
 from ..machine import settings
+from . import memory, random
 
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -21,12 +29,33 @@ _CAUSAL_FROM_TOP_LEFT = 2
 _MAY_MASK_WHOLE_ROWS = 2
 
 _aten = torch.library.Library("aten", "IMPL")
+_npu = torch.library.Library("npu", "IMPL")
 
 
 def register() -> None:
     # At the autograd key too, so that DTensor and autograd see the fused op.
     for key in ("AutogradPrivateUse1", "PrivateUse1"):
         _aten.impl(_SDPA, _attention, key)
+    for packet in (torch.ops.npu.npu_fusion_attention, torch.ops.npu.npu_fusion_attention_v3):
+        _use_device_generator(packet.default)
+
+
+def _use_device_generator(op: ops.Op) -> None:
+    """The reference draws from the CPU's generator. A chip moves its own on only with dropout."""
+    signature = ops.signature_of(op)
+    run = torch.library.get_kernel(op, "PrivateUse1").call_boxed
+
+    def kernel(
+        keys: torch.DispatchKeySet, query: Tensor, *args: object, **kwargs: object
+    ) -> object:
+        call = partial(run, keys, query, *args, **kwargs)
+        keep_prob = signature.name_arguments((query, *args), kwargs).get("keep_prob", 1)
+        if keep_prob == 1 or query.device.type != "npu":
+            return call()
+        generator = random.generator_for_op(None, memory.device_of(query.device))
+        return random.with_default_generator(generator, call)
+
+    _npu.impl(op, kernel, "PrivateUse1", with_keyset=True)
 
 
 def _attention(
@@ -42,8 +71,8 @@ def _attention(
 ) -> Tensor:
     if is_causal and attn_mask is not None:
         raise RuntimeError("scaled_dot_product_attention takes attn_mask or is_causal, not both.")
-    # A chip fuses dropout too, but the fused op's reference has none.
-    if dropout_p or not _chip_fuses(query, key, value, attn_mask):
+    is_unfused_here = dropout_p != 0 and _dropout_stays_unfused(query, is_causal)
+    if is_unfused_here or not _chip_fuses(query, key, value, attn_mask):
         options = {"scale": scale, "enable_gqa": enable_gqa}
         return _SDPA.decompose(query, key, value, attn_mask, dropout_p, is_causal, **options)
 
@@ -58,7 +87,18 @@ def _attention(
             fused["inner_precise"] = _MAY_MASK_WHOLE_ROWS
     npu = torch.ops.npu
     op = npu.npu_fusion_attention if settings.chip == "950" else npu.npu_fusion_attention_v3
-    return op(query, key, value, query.shape[1], "BNSD", **fused)[0]
+    return op(query, key, value, query.shape[1], "BNSD", keep_prob=1 - dropout_p, **fused)[0]
+
+
+def _dropout_stays_unfused(query: Tensor, is_causal: bool) -> bool:
+    """Whether the fused op would fail or be wrong here, on a call that a chip fuses."""
+    # A compiled graph loses the seed that npu_fusion_attention returns as a number, and under
+    # activation checkpointing it runs v3 again with a new seed.
+    if is_tracing():
+        return True
+    # A chip has torch_npu's rule for DTensors, and here the fused op refuses dropout on them. A
+    # causal call gets that error, since the unfused ops would fail on their plain mask.
+    return isinstance(query, DTensor) and not is_causal
 
 
 def _chip_fuses(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
