@@ -271,6 +271,43 @@ def clear_propagator_caches() -> None:
     _clear_cpp_cache()
 
 
+def around_propagation(wrapper: Callable[[Callable[[], object], OpOverload], object]) -> None:
+    """Run DTensor's search for an op's placements as `wrapper(search, op)`.
+
+    The search has two entries. The cached one was bound to the method before this replaces it.
+    """
+    method, cached = (
+        type(propagator).propagate_op_sharding_non_cached,
+        propagator.propagate_op_sharding,
+    )
+
+    def wrapped_method(self: object, schema: OpSchema) -> object:
+        return wrapper(lambda: method(self, schema), schema.op)
+
+    class WrappedCache:
+        def __call__(self, schema: OpSchema) -> object:
+            return wrapper(lambda: cached(schema), schema.op)
+
+        def __getattr__(self, name: str) -> object:
+            return getattr(cached, name)
+
+    type(propagator).propagate_op_sharding_non_cached = wrapped_method
+    propagator.propagate_op_sharding = WrappedCache()
+
+
+def after_first_lookup(callback: Callable[[OpOverload], None]) -> None:
+    """Pass each overload to `callback` when it is first looked up. Its packet then caches it."""
+    look_up = OpOverloadPacket.__getattr__
+
+    def look_up_and_tell(packet: object, name: str) -> object:
+        found = look_up(packet, name)
+        if isinstance(found, OpOverload):
+            callback(found)
+        return found
+
+    OpOverloadPacket.__getattr__ = look_up_and_tell
+
+
 def children(strategy: object) -> list[object]:
     """Return the strategies in a `TupleStrategy`. Older versions call them `childs`."""
     return getattr(strategy, "children" if hasattr(strategy, "children") else "childs")
@@ -285,6 +322,20 @@ def has_own_shard_order(dtensor_spec: DTensorSpec) -> bool:
         # torch 2.10 keeps strided shards, and also fills in the order that they stand for.
         return order != strides_as_order(dtensor_spec.placements, dtensor_spec.mesh)
     return True
+
+
+_world = find("torch.distributed.distributed_c10d:_world")
+
+
+def process_groups() -> list[torch.distributed.ProcessGroup]:
+    """Return the groups that this rank is in."""
+    return list(_world.pg_names)
+
+
+def npu_backend(group: torch.distributed.ProcessGroup) -> Any:
+    """Return the group's backend for NPU tensors; None if it has none."""
+    devices = [device for device in group._device_types if device.type == "npu"]
+    return group._get_backend(devices[0]) if devices else None
 
 
 def compiler_names() -> tuple[Any, Any]:
