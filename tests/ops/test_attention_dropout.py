@@ -1,5 +1,7 @@
 """Dropout in the reference of fused attention, on plain tensors and on DTensors."""
 
+from functools import partial
+
 import pytest
 import torch
 from support.calls import leaf, npu
@@ -54,6 +56,13 @@ def test_manual_seed_repeats_the_masks(name):
     first, second = two_masks(1)
     assert first != second
     assert two_masks(1) == [first, second] != two_masks(2)
+
+
+def test_the_seed_and_offset_arguments_do_not_fix_the_mask():
+    if "int seed" not in str(npu.npu_fusion_attention.default._schema):
+        pytest.skip("this torch_npu lacks the arguments")
+    op = partial(npu.npu_fusion_attention, seed=7, offset=4)
+    assert not torch.equal(*(weights_after_dropout(op, 1, 1, 16, 16) for _ in range(2)))
 
 
 def test_a_call_without_dropout_draws_nothing():
