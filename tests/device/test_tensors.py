@@ -196,6 +196,40 @@ def test_moving_a_module_keeps_tied_weights_tied():
     assert model.cpu()[1].weight is weight
 
 
+@pytest.mark.parametrize("device", ["cpu", "npu"])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda device: torch.empty((), device=device),
+        lambda device: torch.empty(2, 0, 3, dtype=torch.int8, device=device),
+        lambda device: torch.empty(2, 3, 4, 5, memory_format=torch.channels_last, device=device),
+        lambda device: torch.empty_strided((2, 3), (1, 4), device=device),
+        lambda device: torch.zeros(2, 1, 3, dtype=torch.bfloat16, device=device),
+        lambda device: torch.ones(3, 1, device=device).t().half(),
+        lambda device: torch.ones(3, 2, device=device).t().half(),
+        lambda device: torch.ones(3, 2, device=device)[1:].double(),
+    ],
+)
+def test_new_tensor_is_laid_out_as_on_the_meta_device(make, device):
+    def layout(x):
+        return x.dtype, x.shape, x.stride(), x.untyped_storage().nbytes()
+
+    assert layout(make(device)) == layout(make("meta"))
+
+
+@pytest.mark.parametrize("device", ["cpu", "npu"])
+def test_allocation_keeps_torchs_errors_and_deterministic_mode(device):
+    with pytest.raises(RuntimeError, match="negative dimension -1"):
+        torch.empty(-1, 2, device=device)
+    with pytest.raises(RuntimeError, match="must match dimensionality of strides"):
+        torch.empty_strided((2, 2), (1,), device=device)
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert torch.empty(3, device=device).isnan().all()
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 def test_pinned_memory():
     plain = torch.ones(3)
     pinned = [plain.pin_memory(), torch.zeros(3, pin_memory=True)[1:]]

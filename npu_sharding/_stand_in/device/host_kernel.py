@@ -105,7 +105,6 @@ class HostKernel:
 
         self.is_simple = (
             all(type(key) is int for key in self.tensors)
-            and all(signature.parameters[name].kind == "tensor" for name in signature.tensors)
             and signature.returns == ("tensor",)
             and not (self.is_random or self.cpu_results or type(self.device_key) is int)
             and (not self.written or (self.written == [0] and self.returned == {0: 0}))
@@ -119,7 +118,7 @@ class HostKernel:
         is_in_place, takes_numbers = bool(self.written), self.takes_numbers
         positions = [int(key) for key in self.tensors]
 
-        def kernel(*args: Any, **kwargs: object) -> object:
+        def kernel(*args: Any, **kwargs: Any) -> object:
             device = None
             host_args = list(args)
             for position in positions:
@@ -132,13 +131,19 @@ class HostKernel:
                         return general(*args, **kwargs)
                     device = found
                     host_args[position] = to_host(value)
+                elif type(value) is list:
+                    found = _device_of_all(value)
+                    if found is None or (found is not device and device is not None):
+                        return general(*args, **kwargs)
+                    device = found
+                    host_args[position] = [to_host(tensor) for tensor in value]
                 elif value is not None and not takes_numbers:
                     return general(*args, **kwargs)
+            if "device" in kwargs:  # a factory or a cast says where its result goes
+                device = None if kwargs.get("pin_memory") else devices.get(kwargs["device"])
             if device is None or is_any_autocast_enabled():
                 return general(*args, **kwargs)
-            if "device" in kwargs:  # a cast names its tensor's own
-                if kwargs["device"] != device.device or kwargs.get("pin_memory"):
-                    return general(*args, **kwargs)
+            if "device" in kwargs:
                 kwargs["device"] = _CPU
             result = run(*host_args, **kwargs)
             if is_in_place:
@@ -261,6 +266,12 @@ class HostKernel:
             elif device is not None and position not in self.cpu_results:
                 results[position] = _each(device.adopt, value)
         return results[0] if self.has_one_result else tuple(results)
+
+
+def _device_of_all(tensors: list[Tensor | None]) -> Device | None:
+    """Return the `npu` device that all are on, if there is one."""
+    found = {None if tensor is None else tensor.device for tensor in tensors}
+    return devices.get(found.pop()) if len(found) == 1 else None
 
 
 def _on_host_with_requires_grad(tensor: Tensor) -> Tensor:

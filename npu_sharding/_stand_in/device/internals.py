@@ -16,6 +16,9 @@ DEVICE_TYPE = find("torch._C._autograd:DeviceType.PrivateUse1")
 
 to_dlpack = find("torch._C:_to_dlpack")
 from_dlpack = find("torch._C:_from_dlpack")
+#: Inductor's generated code allocates with this. It takes a quarter of the time of the op.
+empty_strided_on_cpu = find("torch._C:_dynamo.guards._empty_strided_cpu")
+is_deterministic = find("torch._C:_get_deterministic_algorithms")
 swap_memory = find("torch:UntypedStorage._swap_data_ptr_")
 set_conj = find("torch._C:_set_conj")
 set_neg = find("torch._C:_set_neg")
@@ -23,6 +26,7 @@ increment_versions = find("torch._C:_increment_version")
 
 DispatchKey = find("torch._C:DispatchKey")
 DispatchKeySet = find("torch._C:DispatchKeySet")
+CPU_KEYS = DispatchKeySet(DispatchKey.CPU)
 without_keys = find("torch._C:_ExcludeDispatchKeyGuard")
 all_op_names = find("torch._C:_dispatch_get_all_op_names")
 takes_numbers_as_tensors = find("torch._C:_should_allow_numbers_as_tensors")

@@ -19,7 +19,7 @@ from ..._adapter import hooks, ops, registry
 from ..._adapter.internals import below_autograd, has_kernel
 from ...op_specs._chips import CpuTensors, cpu_tensors
 from .. import counters
-from . import missing_on_cpu, storage_ops, synchronizations
+from . import allocation, memory, missing_on_cpu, storage_ops, synchronizations
 from .host_kernel import HostKernel
 
 Kernel = Callable[..., object]
@@ -71,8 +71,9 @@ def register(existing: frozenset[str]) -> None:
     for name, kernel in missing_on_cpu.DECOMPOSED.items():
         _aten.impl(name, kernel, KEY)
         _aten.impl(name, kernel, f"Autograd{KEY}")
+    _aten.impl("_to_copy", _to_copy, KEY)
     special = {*storage_ops.SAME_AS_ON_CPU, *storage_ops.KERNELS, *missing_on_cpu.DECOMPOSED}
-    special |= _LEFT_TO_TORCH
+    special |= {*_LEFT_TO_TORCH, "_to_copy"}
     for name in wheel_kernels():
         qualified = f"aten::{name}"
         if name not in special and qualified in existing and not _is_taken_apart(qualified):
@@ -107,6 +108,17 @@ def _made_on_first_call(name: str) -> Kernel:
         return kernel(*args, **kwargs)
 
     return first_call
+
+
+_any_to_copy = _made_on_first_call("_to_copy")
+
+
+def _to_copy(tensor: Tensor, dtype: torch.dtype | None = None, **options: object) -> object:
+    """Cast without the CPU kernel where we can, since its allocation would enter Python again."""
+    if options or dtype is None or not (dtype.is_floating_point and tensor.is_contiguous()):
+        return _any_to_copy(tensor, dtype=dtype, **options)
+    result = allocation.empty_strided(tensor.shape, tensor.stride(), dtype)
+    return memory.devices[tensor.device].adopt(result.copy_(memory.on_host(tensor)))
 
 
 def _fallback(op: ops.Op, *args: object, **kwargs: object) -> object:

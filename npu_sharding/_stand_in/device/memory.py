@@ -21,13 +21,30 @@ from .internals import from_dlpack, set_conj, set_neg, swap_memory, to_dlpack
 #: What a device says that it has. Nothing enforces it.
 TOTAL_BYTES = 64 * 2**30
 
-# A `DLTensor` starts with the address of its data. Then come the device's type and index.
 _DLPACK_CPU, _DLPACK_EXTENSION = 1, 12
-_DEVICE_OFFSET = ctypes.sizeof(ctypes.c_void_p)
-_device_field_at = ctypes.c_int64.from_address
-_address_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
+
+# Each op changes several exports, and a call of `PyCapsule_GetPointer` through ctypes would cost it
+# a fifth of its time. So we read the capsule. Each of these pointers holds the offset of a field,
+# and so `pointer[address // 8]` is that field of the struct at `address`.
+_WORDS = ctypes.POINTER(ctypes.c_int64)
+#: A capsule has the address of its `DLTensor` right after the header of all Python objects.
+_exports = ctypes.cast(object.__basicsize__, _WORDS)
+#: A `DLTensor` starts with the address of its data. Then come the device's type and index.
+_device_fields = ctypes.cast(8, _WORDS)
+
+
+def _require_known_capsules() -> None:
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_char_p)
+    get_pointer = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))
+    capsule = to_dlpack(torch.empty(0, device="cpu"))
+    if _exports[id(capsule) // 8] != get_pointer(capsule, b"dltensor"):
+        raise RuntimeError(
+            "npu_sharding gives no stand-in device: it does not know the layout of this Python's "
+            "capsules. Use a 64-bit CPython."
+        )
+
+
+_require_known_capsules()
 
 
 def _device_field(device_type: int, index: int) -> int:
@@ -59,7 +76,7 @@ class Device:
         if host.is_conj():  # DLPack would drop that
             host = host.resolve_conj()
         capsule = to_dlpack(host)
-        _device_field_at(_address_in(capsule, b"dltensor") + _DEVICE_OFFSET).value = self._field
+        _device_fields[_exports[id(capsule) // 8] // 8] = self._field
         tensor = from_dlpack(capsule)
         storage = tensor.untyped_storage()
         self._sizes[weakref.ref(storage, self._on_free)] = size = storage.nbytes()
@@ -103,7 +120,7 @@ def on_host(tensor: Tensor) -> Tensor:
             "to 0, as FSDP does with a parameter outside its module's forward and backward."
         )
     capsule = to_dlpack(tensor)
-    _device_field_at(_address_in(capsule, b"dltensor") + _DEVICE_OFFSET).value = _CPU_FIELD
+    _device_fields[_exports[id(capsule) // 8] // 8] = _CPU_FIELD
     return from_dlpack(capsule)
 
 

@@ -8,9 +8,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, UntypedStorage
 
-from . import internals
+from . import allocation
 
-_CPU_KEYS = internals.DispatchKeySet(internals.DispatchKey.CPU)
 _pinned: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
 
 
@@ -20,7 +19,7 @@ def kernel_of(name: str) -> Callable[..., object]:
         return _is_pinned
     if name == "_pin_memory":
         return _pinned_copy
-    allocate = torch.library.get_kernel(f"aten::{name}", "CPU").call_boxed
+    allocate = allocation.empty_strided if name == "empty_strided" else allocation.empty
 
     def kernel(
         *args: object,
@@ -30,7 +29,7 @@ def kernel_of(name: str) -> Callable[..., object]:
         **kwargs: object,
     ) -> Tensor:
         """Every allocation on the CPU passes here. Its device and layout are the defaults."""
-        tensor = allocate(_CPU_KEYS, *args, **kwargs)
+        tensor = allocate(*args, **kwargs)
         if pin_memory:
             _pinned.add(tensor.untyped_storage())
         return tensor

@@ -1,4 +1,4 @@
-"""The kernels of the ops that work on a tensor's storage or shape, and not on its values."""
+"""The kernels of the ops that allocate, or that work on a tensor's storage or shape."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, UntypedStorage
 
-from . import internals, memory
+from . import allocation, memory
+from .internals import CPU_KEYS
 
 aten = torch.ops.aten
-_CPU_KEYS = internals.DispatchKeySet(internals.DispatchKey.CPU)
 
 #: DLPack would turn these into 8-bit integers.
 _NARROW_INTEGERS = {
@@ -45,7 +45,7 @@ def _set_storage_and_shape(
         if needed > storage.nbytes():
             memory.devices[storage.device].resize(storage, needed)
     op = aten.set_.source_Storage_storage_offset
-    return op.redispatch(_CPU_KEYS, tensor, storage, storage_offset, size, stride)
+    return op.redispatch(CPU_KEYS, tensor, storage, storage_offset, size, stride)
 
 
 def _set_storage(tensor: Tensor, source: UntypedStorage) -> Tensor:
@@ -75,19 +75,22 @@ def take_shape_and_values(tensor: Tensor, host: Tensor) -> None:
     memory.on_host(tensor).copy_(host)
 
 
-def _allocating(name: str) -> Callable[..., Tensor]:
-    """Return the kernel of `empty` or `empty_strided`. It skips our CPU kernel in `pinning.py`."""
-    allocate = torch.library.get_kernel(f"aten::{name}", "CPU").call_boxed
+def _allocating(allocate: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Return the device's kernel for one of the factories in `allocation.py`."""
 
     def kernel(
-        *args: object, device: torch.device, pin_memory: bool | None = None, **kwargs: object
+        *args: object,
+        device: torch.device,
+        layout: torch.layout | None = None,
+        pin_memory: bool | None = None,
+        **kwargs: object,
     ) -> Tensor:
         if pin_memory:
             raise RuntimeError("Only dense CPU tensors can be pinned. Drop pin_memory=True.")
         if kwargs.get("dtype") in _NARROW_INTEGERS:
             raise NotImplementedError(f"npu_sharding's stand-in has no {kwargs['dtype']} tensors.")
         found = memory.devices.get(device) or memory.device_of(device)
-        return found.adopt(allocate(_CPU_KEYS, *args, **kwargs))
+        return found.adopt(allocate(*args, **kwargs))
 
     return kernel
 
@@ -96,18 +99,16 @@ def _record_stream(tensor: Tensor, stream: torch.Stream) -> None:
     """No stream runs later than its op's call, so the memory need not be held for one."""
 
 
-def _zeros(size: Sequence[int], **options: object) -> Tensor:
-    """torch's own tensor of zeros has no memory, which DLPack cannot express."""
-    return aten.zeros(size, **options)
-
-
 KERNELS: dict[str, Callable[..., object]] = {
-    "_efficientzerotensor": _zeros,
-    "empty.memory_format": _allocating("empty.memory_format"),
-    "empty_strided": _allocating("empty_strided"),
+    # torch's own tensor of zeros has no memory, which DLPack cannot express.
+    "_efficientzerotensor": _allocating(allocation.zeros),
+    "empty.memory_format": _allocating(allocation.empty),
+    "empty_strided": _allocating(allocation.empty_strided),
+    "ones": _allocating(allocation.ones),
     "record_stream": _record_stream,
     "resize_": _resize,
     "set_": _set_empty,
     "set_.source_Storage": _set_storage,
     "set_.source_Storage_storage_offset": _set_storage_and_shape,
+    "zeros": _allocating(allocation.zeros),
 }
