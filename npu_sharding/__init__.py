@@ -7,10 +7,9 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
-from ._stand_in.launcher import exit_if_this_is_the_launcher as _exit_if_this_is_the_launcher
-
 # This comes before torch is imported, which raises beside a torch_npu that cannot load.
-_exit_if_this_is_the_launcher()
+if sys.argv[1:2] == ["run"]:
+    importlib.import_module("._stand_in.launcher", __name__).exit_if_this_is_the_launcher()
 
 # ruff: noqa: E402
 from ._adapter.registry import disable, enable

@@ -169,6 +169,7 @@ PATCHES = """
 import importlib, inspect, sys
 import torch, torch.distributed.pipelining, torch.distributed.tensor
 import npu_sharding
+assert "npu_sharding._stand_in" not in sys.modules
 from npu_sharding._adapter.internals import find
 from npu_sharding._stand_in import patches
 

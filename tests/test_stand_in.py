@@ -13,8 +13,10 @@ from torch.utils.checkpoint import checkpoint
 
 import npu_sharding
 from devtools.processes import torchrun
+from npu_sharding._stand_in import machine
 from npu_sharding._stand_in.strict import reason_to_skip
 from npu_sharding._tools.cli.commands import main
+from npu_sharding.op_specs._chips import CHIPS
 
 HAS_WHEEL = "torch_npu._C" in sys.modules
 without_wheel = pytest.mark.skipif(HAS_WHEEL, reason="the real torch_npu is installed")
@@ -68,6 +70,11 @@ def test_transformers_finds_no_npu():
     assert not probe(check_device=True)
 
 
+def test_stand_in_knows_the_chips_of_the_ops_pages_by_their_devices_names():
+    assert tuple(machine.DEVICE_NAMES) == CHIPS
+    assert tuple(map(machine.chip_name, machine.DEVICE_NAMES.values())) == CHIPS
+
+
 def test_the_last_call_decides_the_chip():
     def call():
         return torch.ops.npu.npu_rotary_mul(*torch.ones(3, 1, 1, 4), "quarter")
@@ -115,6 +122,7 @@ def test_check_runs_on_the_chips_kernels(capsys):
         ("Ascend910B3", "8.3.RC1", "attention's 'sink' needs CANN 8.5, and this is 8.3."),
         ("Ascend910B3", "8.5.0", None),
         ("Ascend910B3", "", None),
+        ("Ascend910_957b", "9.0.0", "attention's 'sink' needs Ascend A2 or A3."),
         ("Ascend950PR", "9.0.0", "attention's 'sink' needs Ascend A2 or A3."),
     ],
 )

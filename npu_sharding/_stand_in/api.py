@@ -7,7 +7,6 @@ import sys
 
 import torch
 
-from ..op_specs._chips import CHIPS
 from . import machine, modules, patches
 from .strict import set_wrappers, strict_wrappers
 
@@ -29,8 +28,9 @@ def stand_in(chip: str | None = None, device: bool = False) -> None:
     Raises:
         RuntimeError: for `device=True` beside an NPU or the wheel, or on a torch that is too old.
     """
-    if chip is not None and chip not in CHIPS:
-        raise ValueError(f"chip={chip!r} is unknown. Pass {', '.join(map(repr, CHIPS))} or None.")
+    if chip is not None and chip not in machine.DEVICE_NAMES:
+        known = ", ".join(map(repr, machine.DEVICE_NAMES))
+        raise ValueError(f"chip={chip!r} is unknown. Pass {known} or None.")
     has_wheel = modules.wheel_is_imported()
     if device:
         _add_device(has_wheel)

@@ -74,7 +74,7 @@ def _forget_parents_counts() -> None:
     _counts = None
 
 
-if sys.platform != "win32":  # every `import npu_sharding` gets here
+if sys.platform != "win32":  # every command of `npu-sharding` gets here
     os.register_at_fork(after_in_child=_forget_parents_counts)
 
 

@@ -78,9 +78,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def exit_if_this_is_the_launcher() -> None:
-    """If this process is `npu-sharding run`, be that and exit, before anything imports torch."""
-    if sys.argv[1:2] != ["run"]:
-        return
+    """Given a first argument `run`: if the program is `npu-sharding`, run the command and exit."""
     if sys.argv[0] == "-m":  # Python is still importing the module whose name follows
         program = sys.orig_argv[-len(sys.argv)].removeprefix("-m")
     else:

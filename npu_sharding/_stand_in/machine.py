@@ -6,10 +6,11 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-#: For each chip, what `torch.npu.get_device_name` returns.
+#: For each chip, what `torch.npu.get_device_name` returns. The stand-in takes its chips from here,
+#: since to import those of the ops' pages would import torch.
 DEVICE_NAMES = {"A2": "Ascend910B3", "A3": "Ascend910_9392", "950": "Ascend950DT_9582"}
 #: For each chip, the model names that `npu-smi` and the data sheets give it.
-_MODELS = {"A2": r"910B\d?C?", "A3": r"910C|91093\d*", "950": r"950\w*|91095\d*"}
+_MODELS = {"A2": r"910B\d?C?", "A3": r"910C|91093\d*", "950": r"950\w*|91095\w*"}
 DEFAULT_CHIP = "A2"
 DEFAULT_DEVICES = 8
 #: torch keeps a device's index in a signed byte.
@@ -50,10 +51,10 @@ def chip_name(text: str) -> str:
 
 def reason_to_refuse(torch_version: str) -> str | None:
     """Say why this machine, with that torch, gets no stand-in device."""
-    for file in sorted(DRIVER_FILES.glob("davinci[0-9]*")):
+    if npus := sorted(DRIVER_FILES.glob("davinci[0-9]*")):
         return (
-            f"this machine has a real NPU ({file}), and a run on the stand-in could pass for a run "
-            "on it. Run the program as it is."
+            f"this machine has a real NPU ({npus[0]}), and a run on the stand-in could pass for a "
+            "run on it. Run the program as it is."
         )
     major, minor = (int(number) for number in re.findall(r"\d+", torch_version)[:2])
     if (major, minor) < OLDEST_TORCH:

@@ -26,6 +26,7 @@ from ..op_specs._chips import (
     run_strictly,
     strict_chips,
 )
+from . import machine
 
 #: Runs an op in place of its reference. It gets that reference, and the arguments by name.
 Wrapper = Callable[[Callable[..., object], Arguments], object]
@@ -52,7 +53,9 @@ def chip_at_hand(chip: str | None, device: str) -> str | None:
     if not device.startswith("npu"):
         return chip
     model = sys.modules["torch_npu"].npu.get_device_name()
-    return "950" if re.search("950|910_95", model) else chip or "A2"
+    if machine.chip_name(model) == "950":
+        return "950"
+    return chip or machine.DEFAULT_CHIP
 
 
 def _cann_version(npu: ModuleType) -> tuple[int, int] | None:

@@ -7,7 +7,6 @@ to the CPU.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 from typing import NoReturn
@@ -17,12 +16,12 @@ from torch import Tensor
 
 from ..._adapter import hooks, ops, registry
 from ..._adapter.internals import below_autograd, has_kernel
+from ..._notation.form import Kernel
 from ...op_specs._chips import CpuTensors, cpu_tensors
 from .. import counters
 from . import allocation, memory, missing_on_cpu, storage_ops, synchronizations
 from .host_kernel import HostKernel
 
-Kernel = Callable[..., object]
 KEY = "PrivateUse1"
 _COMPOSITE = "CompositeExplicitAutograd"
 _SERVING_THE_CPU = ("CPU", _COMPOSITE, f"{_COMPOSITE}NonFunctional")

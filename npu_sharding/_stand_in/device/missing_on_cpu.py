@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-Kernel = Callable[..., object]
+from ..._notation.form import Kernel
 
 
 def _histc(tensor: Tensor, *args: Any) -> Tensor:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ..._adapter import ops
+from ..._notation.form import Kernel
 from .. import counters
 
-Kernel = Callable[..., object]
 #: Gets a call's result and arguments. It returns the cause if the host waits, and else None.
 Cause = Callable[..., str | None]
 

@@ -22,6 +22,7 @@ from ..._adapter.internals import pytree
 from ..._adapter.registry_entry import RegistryEntry
 from ..._errors import ShardingError, SpecError
 from ..._stand_in import launcher, machine
+from ..._stand_in.launcher import EXIT_BAD_INPUT
 from ..._stand_in.strict import (
     chip_at_hand,
     reason_to_skip,
@@ -40,7 +41,6 @@ from .targets import TargetLoader, UsageError
 
 EXIT_OK = 0
 EXIT_FAULT_FOUND = 1
-EXIT_BAD_INPUT = 2
 
 
 class Outcome(NamedTuple):
