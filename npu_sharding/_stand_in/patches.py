@@ -1,6 +1,6 @@
 """Every patch of torch that the stand-in makes, with its reason.
 
-A patch replaces a Python attribute, or a kernel that is not the device's own. All else goes through
+A patch replaces a Python attribute, or a kernel that an op already has. All else goes through
 torch's means to add a backend. No patch is ever undone.
 """
 
@@ -10,13 +10,13 @@ import importlib
 import sys
 import warnings
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 
-from .._adapter.internals import find
-
-_aten = torch.library.Library("aten", "IMPL")
+from .._adapter.internals import find, python_kernels
+from .._notation.form import Kernel
 
 
 class Patch(NamedTuple):
@@ -41,18 +41,36 @@ class Patch(NamedTuple):
 
 
 class KernelPatch(NamedTuple):
-    """Replaces the kernels of aten ops. `replace` gets an op's name, and returns its kernel."""
+    """Replaces kernels.
+
+    Attributes:
+        ops: the ops' names, between spaces.
+        keys: the dispatch keys, between spaces.
+        replace: gets an op's name, and returns its kernel.
+        reason: why the kernels cannot stay as they are.
+        namespace: that of the ops.
+        with_keyset: whether the kernel takes the call's dispatch keys first.
+    """
 
     ops: str
     keys: str
-    replace: Callable[[str], Callable[..., object]]
+    replace: Callable[[str], Kernel]
     reason: str
+    namespace: str = "aten"
+    with_keyset: bool = False
 
     def apply(self) -> None:
         for name in self.ops.split():
             kernel = self.replace(name)
             for key in self.keys.split():
-                _aten.impl(name, kernel, key)
+                # torch.library refuses a second Python kernel for a key that it has noted here.
+                python_kernels.discard(f"{self.namespace}/{name}/{key}")
+                _library(self.namespace).impl(name, kernel, key, with_keyset=self.with_keyset)
+
+
+@cache
+def _library(namespace: str) -> torch.library.Library:
+    return torch.library.Library(namespace, "IMPL")
 
 
 def apply(patches: Iterable[Patch | KernelPatch]) -> None:
@@ -64,6 +82,12 @@ def apply(patches: Iterable[Patch | KernelPatch]) -> None:
 
 def _by(value: object) -> Callable[[Any], Any]:
     return lambda _: value
+
+
+def for_strict_kernels(names: Iterable[str], kernel_of: Callable[[str], Kernel]) -> KernelPatch:
+    """For `stand_in(chip)` and `check --chip`, with or without the device."""
+    reason = "The fused ops' references take calls that a chip refuses."
+    return KernelPatch(" ".join(names), "CPU CUDA", kernel_of, reason, namespace="npu")
 
 
 def for_wheel_without_device() -> list[Patch]:
@@ -91,7 +115,7 @@ def for_wheel_without_device() -> list[Patch]:
 
 def for_device() -> list[Patch | KernelPatch]:
     """For `stand_in(device=True)`. Most make up for what a backend in Python cannot tell torch."""
-    from .device import hccl, memory, npu_module, pinning, streams
+    from .device import collectives, hccl, memory, npu_module, pinning, streams
     from .device import replacements as new
 
     always_zero = "In C++, a Python backend has one device, whose index is 0."
@@ -155,6 +179,14 @@ def for_device() -> list[Patch | KernelPatch]:
                 "A kernel in Python is not told the factor of `PREMUL_SUM`.",
             )
             for collective in ("Allreduce", "AllreduceCoalesced", "Reduce", "ReduceScatter")
+        ),
+        KernelPatch(
+            " ".join(collectives.OPS),
+            "PrivateUse1",
+            collectives.kernel_of,
+            "torch's kernels would hand `npu` tensors to gloo, which takes only the CPU's.",
+            namespace="c10d",
+            with_keyset=True,
         ),
         Patch("torch.distributed", "is_hccl_available", _by(lambda: True), from_wheel),
         Patch("torch.distributed", "ProcessGroupHCCL", _by(hccl.ProcessGroupHCCL), from_wheel),

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import sys
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -13,8 +12,9 @@ from types import ModuleType
 import torch
 import torch.utils.checkpoint
 
-from .._adapter import hooks, internals, ops, plan_cache, registry
+from .._adapter import hooks, ops, plan_cache, registry
 from .._errors import ShardingError
+from .._notation.form import Kernel
 from .._notation.signature import Arguments
 from .._planning.plan import Plan
 from ..op_specs._chips import (
@@ -26,7 +26,7 @@ from ..op_specs._chips import (
     run_strictly,
     strict_chips,
 )
-from . import machine
+from . import machine, patches
 
 #: Runs an op in place of its reference. It gets that reference, and the arguments by name.
 Wrapper = Callable[[Callable[..., object], Arguments], object]
@@ -34,7 +34,6 @@ Wrapper = Callable[[Callable[..., object], Arguments], object]
 _wrappers: dict[str, Wrapper] = {}
 #: The ops whose CPU and CUDA kernels look in `_wrappers`.
 _wrappable: set[str] = set()
-_library = torch.library.Library("npu", "IMPL")
 
 
 def reason_to_skip(chip: str | None, device: str, op: ops.Op, call: Arguments) -> str | None:
@@ -153,8 +152,9 @@ def wrapped_kernels(wrappers: Mapping[str, Wrapper]) -> Iterator[None]:
 
 def set_wrappers(wrappers: dict[str, Wrapper]) -> None:
     global _wrappers
-    for name in wrappers.keys() - _wrappable:
-        _make_wrappable(name, built_in_ops()[name])
+    if new := wrappers.keys() - _wrappable:
+        patches.apply([patches.for_strict_kernels(new, _wrappable_kernel)])
+        _wrappable.update(new)
     if wrappers != _wrappers:
         plan_cache.forget_plans()  # they were checked against other limits
     _wrappers = wrappers
@@ -164,8 +164,9 @@ def set_wrappers(wrappers: dict[str, Wrapper]) -> None:
             strict_chips[name] = wrapper.chip
 
 
-def _make_wrappable(name: str, op: ops.Op) -> None:
-    """Replace an op's CPU and CUDA kernels, once, with one that looks in `_wrappers`."""
+def _wrappable_kernel(name: str) -> Kernel:
+    """Return a kernel for an op that looks in `_wrappers`."""
+    op = built_in_ops()[name]
     signature, reference = ops.signature_of(op), registry.entries[op].reference
     assert reference is not None
 
@@ -174,10 +175,4 @@ def _make_wrappable(name: str, op: ops.Op) -> None:
             return reference(*args, **kwargs)
         return wrapper(reference, signature.defaults | signature.name_arguments(args, kwargs))
 
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch warns of the override, which is intended
-        for key in ("CPU", "CUDA"):
-            # torch.library refuses a second Python kernel for a key that it has noted here.
-            internals.python_kernels.discard(f"npu/{name}/{key}")
-            _library.impl(name, kernel, key)
-    _wrappable.add(name)
+    return kernel

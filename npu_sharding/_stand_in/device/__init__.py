@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import sys
-import warnings
 from functools import cache
 
 from .. import modules, patches
-from . import autocast, collectives, guard, hccl, internals, kernels, npu_module, sdpa
+from . import autocast, guard, hccl, internals, kernels, npu_module, sdpa
 from .npu_module import HAS
 
 
@@ -27,12 +26,9 @@ def install() -> None:
     sys.meta_path.append(modules.Finder(HAS, on_import))
 
     existing = frozenset(internals.all_op_names())
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch warns of a replaced kernel, which is intended
-        kernels.register(existing)
-        autocast.register(existing)
-        sdpa.register()
-        collectives.register()
+    kernels.register(existing)
+    autocast.register(existing)
+    sdpa.register()
     hccl.register()
     patches.apply(patches.for_device())
 

@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.distributed import Work
 
 from ..._adapter import ops
+from ..._notation.form import Kernel
 from ..._planning.redistribution import all_reduce_bytes
 from .. import counters
 from . import hccl, internals, memory
@@ -38,8 +39,6 @@ _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 _REDUCED_IN = {torch.bool: torch.int32, torch.uint8: torch.int32, torch.uint64: torch.int64}
 #: Its `factor` is that of the last `PREMUL_SUM` on this thread. A kernel gets only the op's number.
 premul_sum = threading.local()
-
-_c10d = torch.library.Library("c10d", "IMPL")
 
 
 class _Call:
@@ -267,6 +266,7 @@ _COLLECTIVES: dict[str, tuple[str, Callable[..., None]]] = {
 }
 #: torch_npu has no kernel for these.
 _REFUSED = ("allgather_coalesced_", "recv_any_source_")
+OPS = (*_COLLECTIVES, *_REFUSED)
 
 
 def _kernel(op: ops.Op, torchs_kernel: Any, keys: torch.DispatchKeySet, *args: Any) -> object:
@@ -294,8 +294,7 @@ def _kernel(op: ops.Op, torchs_kernel: Any, keys: torch.DispatchKeySet, *args: A
     return call.work.boxed() if len(signature.returns) == 1 else (args[0], call.work.boxed())
 
 
-def register() -> None:
-    for name in (*_COLLECTIVES, *_REFUSED):
-        op = getattr(torch.ops.c10d, name).default
-        kernel = partial(_kernel, op, torch.library.get_kernel(op, "PrivateUse1"))
-        _c10d.impl(op, kernel, "PrivateUse1", with_keyset=True)
+def kernel_of(name: str) -> Kernel:
+    """Return the kernel of one of `OPS`. It takes the call's dispatch keys first."""
+    op = getattr(torch.ops.c10d, name).default
+    return partial(_kernel, op, torch.library.get_kernel(op, "PrivateUse1"))
