@@ -11,6 +11,7 @@ import torch
 from support.marks import needs_stand_in_device
 
 import npu_sharding
+from devtools.manual import code_blocks
 from devtools.processes import ROOT, launcher, python
 from npu_sharding._stand_in import machine
 from npu_sharding._tools.cli import main
@@ -165,13 +166,19 @@ def test_device_beside_the_imported_wheel_points_to_run():
         npu_sharding.stand_in(device=True)
 
 
+def test_readmes_ci_job_is_the_start_of_the_one_that_test_examples_runs():
+    (job,) = code_blocks("README.md", "yaml")
+    assert "npu-sharding run" in job
+    assert code_blocks("docs/chips.md", "yaml")[0].startswith(job)
+
+
 PATCHES = """
-import importlib, inspect, sys
+import importlib, re, sys
 import torch, torch.distributed.pipelining, torch.distributed.tensor
 import npu_sharding
 assert "npu_sharding._stand_in" not in sys.modules
 from npu_sharding._adapter.internals import find
-from npu_sharding._stand_in import patches
+from npu_sharding._stand_in import patches, strict
 
 def snapshot():
     owners = [module for name, module in sys.modules.items() if name.split(".")[0] == "torch"]
@@ -191,10 +198,21 @@ def require_listed(before, table, at_least):
     assert len(replaced) >= at_least
     assert replaced <= listed, [(before[key][0], key[1]) for key in replaced - listed]
 
+def replaced_kernels():
+    return {(op, key) for op in torch._C._dispatch_get_all_op_names()
+            for key in re.findall(r"^(\\w+)\\S* \\(inactive\\)", torch._C._dispatch_dump(op), re.M)}
+
 npu_sharding.stand_in()
-before = snapshot()
-npu_sharding.stand_in(device=True)
+before, kernels_before = snapshot(), replaced_kernels()
+npu_sharding.stand_in("A2", device=True)
 require_listed(before, patches.for_device(), 10)
+table = [*patches.for_device(), patches.for_strict_kernels(strict.built_in_ops(), None)]
+listed = {(f"{patch.namespace}::{op}", key) for patch in table
+          if isinstance(patch, patches.KernelPatch) and patch.reason
+          for op in patch.ops.split() for key in patch.keys.split()}
+replaced = replaced_kernels() - kernels_before
+assert {op.partition("::")[0] for op, _ in replaced} == {"aten", "c10d", "npu"}
+assert replaced <= listed, replaced - listed
 
 before = snapshot()
 from torch_npu.contrib import transfer_to_npu
