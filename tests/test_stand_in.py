@@ -51,15 +51,23 @@ def test_torch_npu_has_the_ops_and_no_device():
 
 
 @without_wheel
+def test_torch_npu_has_the_vendors_dtype_codes():
+    npu_sharding.stand_in()
+    import torch_npu
+
+    assert (torch_npu.int4, torch_npu.float8_e8m0fnu) == (285, 293)
+
+
+@without_wheel
 def test_an_op_that_we_lack_is_named():
     npu_sharding.stand_in()
     import torch_npu
 
-    assert not hasattr(torch_npu, "npu_quant_matmul")
-    with pytest.raises(AttributeError, match=r"stand-in has no torch_npu\.npu_quant_matmul"):
-        torch_npu.npu_quant_matmul()
-    with pytest.raises(ImportError, match="npu_quant_matmul"):
-        from torch_npu import npu_quant_matmul  # noqa: F401
+    assert not hasattr(torch_npu, "npu_lacking")
+    with pytest.raises(AttributeError, match=r"stand-in has no torch_npu\.npu_lacking"):
+        torch_npu.npu_lacking()
+    with pytest.raises(ImportError, match="npu_lacking"):
+        from torch_npu import npu_lacking  # noqa: F401
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Make the modules that stand in for the wheel's. Each says so when it lacks a name."""
+"""Make the modules that stand in for the wheel's. They and their classes say when they lack a name."""
 
 from __future__ import annotations
 
@@ -8,11 +8,18 @@ import importlib.util
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
+from typing import NoReturn, TypeVar
 
 import torch
 
 from .._adapter import registry
+from ..op_specs.quant.formats import VENDOR_DTYPE_CODES
 from .strict import built_in_ops
+
+T = TypeVar("T")
+
+#: With the device, this ends the error for a missing name.
+HAS = "It has the ops that `npu-sharding list` shows, and the parts of torch.npu in docs/chips.md."
 
 
 def wheel_is_imported() -> bool:
@@ -33,7 +40,8 @@ def add_torch_npu(has: str, **members: object) -> ModuleType:
     names = {name.partition(".")[0] for name in built_in_ops()}
     packets = {name: getattr(torch.ops.npu, name) for name in names}
     version = torch.__version__.partition("+")[0]
-    return add_module("torch_npu", has, __version__=version, **packets, **members)
+    members |= {"__version__": version, **packets, **VENDOR_DTYPE_CODES}
+    return add_module("torch_npu", has, **members)
 
 
 def add_module(name: str, has: str, /, **members: object) -> ModuleType:
@@ -53,6 +61,23 @@ def add_module(name: str, has: str, /, **members: object) -> ModuleType:
     if parent:
         setattr(sys.modules[parent], child, module)
     return module
+
+
+def says_what_it_lacks(name: str) -> Callable[[type[T]], type[T]]:
+    """Decorate the class that stands in for `name`, so that it and its objects raise as modules do.
+
+    A class takes its own missing names to its metaclass, so this returns a subclass with a new one.
+    """
+
+    def look_up(owner: object, attribute: str) -> NoReturn:
+        raise AttributeError(_lacks(f"{name}.{attribute}", HAS))
+
+    def decorate(cls: type[T]) -> type[T]:
+        metaclass = type("StandInClass", (type(cls),), {"__getattr__": look_up})
+        names = {key: getattr(cls, key) for key in ("__module__", "__qualname__", "__doc__")}
+        return metaclass(cls.__name__, (cls,), {**names, "__getattr__": look_up})
+
+    return decorate
 
 
 def _has_reference(name: str) -> bool:

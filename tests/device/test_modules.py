@@ -2,6 +2,8 @@
 
 import importlib.metadata
 import importlib.util
+import re
+import sys
 
 import pytest
 import torch
@@ -40,6 +42,43 @@ def test_missing_name_raises_an_error_that_says_so(code, error, name):
     with pytest.raises(error, match=f"stand-in has no {name}. .* needs the torch_npu wheel"):
         exec(f"import torch, torch_npu; {code}")
     assert importlib.util.find_spec("torch_npu.profiler") is None
+
+
+@pytest.mark.parametrize(
+    ("owner", "attribute"),
+    [
+        ("torch.npu.current_stream()", "npu_stream"),
+        ("torch.Event()", "npu_event"),
+        ("torch.npu.Event", "recorded_time"),
+        ("torch.npu.get_device_properties(0)", "cube_core_num"),
+        ("torch.npu.config", "lacking"),
+        ("torch.npu.matmul", "cube_math_type"),
+        ("torch.Generator('npu')", "lacking"),
+        ("torch.npu.amp.GradScaler()", "get_npu_overflow_flag"),
+        ("torch.distributed.ProcessGroupHCCL", "get_hccl_comm"),
+        ("torch.distributed.ProcessGroupHCCL.Options()", "op_timeout"),
+    ],
+)
+def test_missing_attribute_raises_an_error_that_says_so(owner, attribute):
+    value = eval(owner)
+    assert not hasattr(value, attribute)
+    with pytest.raises(AttributeError, match=rf"stand-in has no \S+\.{attribute}\. .* wheel"):
+        getattr(value, attribute)
+
+
+def test_every_class_of_torch_npu_says_what_it_lacks():
+    modules = [module for name, module in sys.modules.items() if re.match(r"torch_npu\b", name)]
+    classes = {x for module in modules for x in vars(module).values() if isinstance(x, type)}
+    assert torch.npu.Stream in classes
+    for cls in classes:
+        with pytest.raises(AttributeError, match="stand-in has no"):
+            _ = cls.lacking
+
+
+def test_torch_npu_has_the_vendors_dtype_codes():
+    import torch_npu
+
+    assert (torch_npu.hifloat8, torch_npu.float4_e2m1fn_x2) == (290, 296)
 
 
 def test_users_op_appears_on_torch_npu(counted):

@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from npu_sharding.library import declare
+
 NPU_1 = torch.device("npu:1")
 
 #: Each takes two [4, 4] tensors. They cover views, writes, `out=`, lists and several results.
@@ -228,6 +230,46 @@ def test_allocation_keeps_torchs_errors_and_deterministic_mode(device):
         assert torch.empty(3, device=device).isnan().all()
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+ONE_BYTE_FLOATS = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu]
+
+
+@pytest.mark.parametrize("dtype", ONE_BYTE_FLOATS)
+def test_fp8_casts_equal_the_cpus(dtype):
+    x = torch.tensor([[0.3, 1.0, 7.0], [20.0, 0.06, 3.0]])
+    expected = x.to(dtype).float()
+    for cast in (x.npu().to(dtype), x.to("npu", dtype), x.npu().t().to(dtype).t()):
+        assert (cast.dtype, cast.device) == (dtype, NPU_1)
+        assert torch.equal(cast.float().cpu(), expected)
+
+
+@pytest.mark.parametrize("dtype", [*ONE_BYTE_FLOATS, torch.float4_e2m1fn_x2])
+def test_one_byte_floats_keep_their_bytes_and_strides(dtype):
+    codes = torch.arange(6, dtype=torch.uint8).view(2, 3)
+    x = codes.npu().view(dtype).t()
+    moved = [x, x.contiguous(), x.clone(), x.new_empty(3, 2).copy_(x), x.cpu().npu(), x.to(2)]
+    assert [y.stride() for y in moved] == [(1, 3), (2, 1), (1, 3), (2, 1), (1, 3), (1, 3)]
+    for y in moved:
+        assert y.dtype == dtype
+        assert torch.equal(y.view(torch.uint8).cpu(), codes.t())
+
+
+def test_fused_op_gets_and_gives_the_strides_of_fp8_tensors():
+    seen = []
+
+    def reference(x):
+        seen.append(x.stride())
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype).copy_(x)
+
+    op = declare("npu_fp8_copy(Tensor x) -> Tensor", "y")
+    op.spec("x: *b -> y: *b", split="b")
+    op.reference(reference)
+    x = torch.ones(4, 3, device="npu").to(torch.float8_e4m3fn)
+    # The stride of a dim of size 1 tells a kernel whether its operand is transposed.
+    results = [torch.ops.npu.npu_fp8_copy(view) for view in (x.t(), x[:1].t(), x[:, :1].t())]
+    assert seen == [y.stride() for y in results] == [(1, 3)] * 3
+    assert results[0].float().sum() == 12
 
 
 def test_pinned_memory():

@@ -6,8 +6,8 @@ import sys
 from functools import cache
 
 from .. import modules, patches
+from ..modules import HAS
 from . import autocast, guard, hccl, internals, kernels, npu_module, sdpa
-from .npu_module import HAS
 
 
 @cache

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .. import counters
 from ..machine import settings
+from ..modules import says_what_it_lacks
 from . import internals
 
 if TYPE_CHECKING:
@@ -46,12 +47,14 @@ _MOVED = {
 _MOVED_ON_950 = {torch.float8_e8m0fnu}
 
 
+@says_what_it_lacks("ProcessGroupHCCL")
 class ProcessGroupHCCL(ProcessGroupGloo):
     """One group's backend for `npu` tensors."""
 
     #: Otherwise torch would make subgroups by splitting, which gives plain gloo backends.
     supports_splitting = False
 
+    @says_what_it_lacks("ProcessGroupHCCL.Options")
     class Options(BackendOptions):
         """They tune the real backend's speed, and are ignored here."""
 

@@ -12,13 +12,12 @@ import torch
 from torch import Tensor
 
 from .. import machine
-from ..modules import add_module
+from ..modules import HAS, add_module, says_what_it_lacks
 from . import memory, random, streams
 from .streams import DeviceLike
 
 F = TypeVar("F", bound=Callable[..., object])
 
-HAS = "It has the ops that `npu-sharding list` shows, and the parts of torch.npu in docs/chips.md."
 #: The version of CANN whose limits the ops' pages describe.
 CANN_VERSION = "9.1.0"
 
@@ -37,6 +36,7 @@ def _member_of(submodule: str = "") -> Callable[[F], F]:
 # Devices
 
 
+@says_what_it_lacks("torch_npu.npu.get_device_properties()")
 @dataclass(frozen=True)
 class DeviceProperties:
     name: str
@@ -61,6 +61,7 @@ def set_device(device: DeviceLike) -> None:
 
 
 @_member_of()
+@says_what_it_lacks("torch_npu.npu.device")
 class device:
     """Makes a device the current one for a `with` block."""
 
@@ -184,6 +185,7 @@ def set_rng_state_all(new_states: Iterable[Tensor]) -> None:
 # Mixed precision
 
 
+@says_what_it_lacks("torch_npu.npu.amp.GradScaler")
 class GradScaler(torch.amp.GradScaler):
     """`torch.npu.amp.GradScaler`."""
 
@@ -191,6 +193,7 @@ class GradScaler(torch.amp.GradScaler):
         super().__init__("npu", *args, **kwargs)
 
 
+@says_what_it_lacks("torch_npu.npu.amp.autocast")
 class autocast(torch.autocast):
     """`torch.npu.amp.autocast`."""
 
@@ -202,6 +205,11 @@ class autocast(torch.autocast):
 
 def ignore(*args: object, **kwargs: object) -> None:
     """Stand for a function that only tunes a chip's speed or its allocator, or marks a trace."""
+
+
+def _settings(name: str, **defaults: bool) -> SimpleNamespace:
+    """Return settings for a chip's formats and rounding. A program may set any, to no effect."""
+    return says_what_it_lacks(f"torch_npu.npu.{name}")(SimpleNamespace)(**defaults)
 
 
 def add_modules() -> ModuleType:
@@ -240,10 +248,9 @@ def add_modules() -> ModuleType:
         set_autocast_enabled=partial(torch.set_autocast_enabled, "npu"),
         get_autocast_dtype=partial(torch.get_autocast_dtype, "npu"),
         set_autocast_dtype=partial(torch.set_autocast_dtype, "npu"),
-        # Settings for a chip's formats and rounding. A program may set any, and none has an effect.
-        config=SimpleNamespace(allow_internal_format=False),
-        matmul=SimpleNamespace(allow_hf32=False),
-        conv=SimpleNamespace(allow_hf32=True),
+        config=_settings("config", allow_internal_format=False),
+        matmul=_settings("matmul", allow_hf32=False),
+        conv=_settings("conv", allow_hf32=True),
     )
     for name in ("memory", "random"):
         add_module(f"torch_npu.npu.{name}", HAS, **_members[name])

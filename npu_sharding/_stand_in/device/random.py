@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, TypeVar
 import torch
 from torch import Tensor
 
+from ..modules import says_what_it_lacks
 from . import internals, memory
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ _DEFAULT_SEED = CpuGenerator().initial_seed()
 _OFFSET_PER_OP = 4
 
 
+@says_what_it_lacks("torch.Generator('npu')")
 class Generator(CpuGenerator):
     """What `torch.Generator("npu")` returns. To torch's C++ code it is a CPU generator."""
 

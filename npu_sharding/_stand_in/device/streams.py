@@ -9,6 +9,7 @@ from functools import cache
 import torch
 
 from .. import counters
+from ..modules import says_what_it_lacks
 from . import internals, memory
 
 DeviceLike = torch.device | str | int | None
@@ -18,6 +19,7 @@ _stream_ids = itertools.count(1)
 _current: dict[int, torch.Stream] = {}
 
 
+@says_what_it_lacks("torch_npu.npu.Stream")
 class Stream(torch.Stream):
     """`torch.npu.Stream`."""
 
@@ -55,6 +57,7 @@ class Stream(torch.Stream):
         counters.add(counters.SYNCHRONIZATIONS, "Stream.synchronize")
 
 
+@says_what_it_lacks("torch_npu.npu.Event")
 class Event(torch.Event):
     """`torch.npu.Event`. Its times are the host's."""
 
@@ -86,6 +89,7 @@ class Event(torch.Event):
         return 1000 * (end_event._seconds - self._seconds)
 
 
+@says_what_it_lacks("torch_npu.npu.StreamContext")
 class StreamContext:
     """`torch.npu.stream`: makes a stream the current one of its device. None changes nothing."""
 
