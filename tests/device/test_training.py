@@ -233,3 +233,33 @@ def test_compile_with_aot_eager_and_in_place_of_inductor(counted):
             assert ours == pytest.approx(expected, rel=1e-4)
             assert counted("ops")["npu::npu_rms_norm_backward"] == 4
     assert sum("Inductor cannot compile" in str(warning.message) for warning in caught) == 1
+
+
+def test_compiler_does_not_trace_the_kernels_of_ops_that_run_eagerly():
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append([node.name for node in graph.graph.nodes if node.op == "call_method"])
+        return graph
+
+    @torch.compiler.disable(recursive=False)
+    def eager(x):
+        return torch.cat([x, torch.zeros(2, device="npu")]).half().lgamma().cpu().clone().to("npu")
+
+    @torch.compile(backend=backend)
+    def run(x):
+        return eager(x).neg()
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Dynamo does not know how to trace")
+        assert run(torch.ones(1, device="npu")).tolist() == [0, -torch.inf, -torch.inf]
+    assert graphs == [["neg"]]
+
+
+def test_compiled_function_may_make_a_stream():
+    @torch.compile(backend="eager")
+    def run(x):
+        with torch.npu.stream(torch.npu.Stream()):
+            return x * 2
+
+    assert run(torch.ones(1, device="npu")).item() == 2

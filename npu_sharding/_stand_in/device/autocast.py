@@ -99,6 +99,7 @@ def _cast(value: Any, dtype: torch.dtype) -> object:
     return value.to(dtype) if _can_cast(value) else value
 
 
+@internals.never_compiled
 def _kernel(name: str, /, *args: Any, **kwargs: Any) -> object:
     op = find_aten_op(name)
     with internals.without_keys(_KEYS):

@@ -269,6 +269,7 @@ _REFUSED = ("allgather_coalesced_", "recv_any_source_")
 OPS = (*_COLLECTIVES, *_REFUSED)
 
 
+@internals.never_compiled
 def _kernel(op: ops.Op, torchs_kernel: Any, keys: torch.DispatchKeySet, *args: Any) -> object:
     signature = ops.signature_of(op)
     arguments = dict(zip(signature.parameters, args, strict=False))

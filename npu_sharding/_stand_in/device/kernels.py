@@ -21,6 +21,7 @@ from ...op_specs._chips import CpuTensors, cpu_tensors
 from .. import counters
 from . import allocation, memory, missing_on_cpu, storage_ops, synchronizations
 from .host_kernel import HostKernel
+from .internals import never_compiled
 
 KEY = "PrivateUse1"
 _COMPOSITE = "CompositeExplicitAutograd"
@@ -66,10 +67,10 @@ def register(existing: frozenset[str]) -> None:
         cpu_kernel = torch.library.get_kernel(f"aten::{name}", "CPU")
         _aten.impl(name, cpu_kernel.call_boxed, KEY, with_keyset=True)
     for name, kernel in storage_ops.KERNELS.items():
-        _aten.impl(name, kernel, KEY)
+        _aten.impl(name, never_compiled(kernel), KEY)
     for name, kernel in missing_on_cpu.DECOMPOSED.items():
-        _aten.impl(name, kernel, KEY)
-        _aten.impl(name, kernel, f"Autograd{KEY}")
+        for key in (KEY, f"Autograd{KEY}"):
+            _aten.impl(name, never_compiled(kernel), key)
     _aten.impl("_to_copy", _to_copy, KEY)
     special = {*storage_ops.SAME_AS_ON_CPU, *storage_ops.KERNELS, *missing_on_cpu.DECOMPOSED}
     special |= {*_LEFT_TO_TORCH, "_to_copy"}
@@ -100,6 +101,7 @@ def _made_on_first_call(name: str) -> Kernel:
     """To read a thousand schemas would take a second in each process."""
     kernel: Kernel | None = None
 
+    @never_compiled
     def first_call(*args: object, **kwargs: object) -> object:
         nonlocal kernel
         if kernel is None:
@@ -112,6 +114,7 @@ def _made_on_first_call(name: str) -> Kernel:
 _any_to_copy = _made_on_first_call("_to_copy")
 
 
+@never_compiled
 def _to_copy(tensor: Tensor, dtype: torch.dtype | None = None, **options: object) -> object:
     """Cast without the CPU kernel where we can, since its allocation would enter Python again."""
     if options or dtype is None or not (dtype.is_floating_point and tensor.is_contiguous()):
@@ -120,6 +123,7 @@ def _to_copy(tensor: Tensor, dtype: torch.dtype | None = None, **options: object
     return memory.devices[tensor.device].adopt(result.copy_(memory.on_host(tensor)))
 
 
+@never_compiled
 def _fallback(op: ops.Op, *args: object, **kwargs: object) -> object:
     return _fallback_kernel(op)(*args, **kwargs)
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from . import allocation
+from .internals import never_compiled
 
 _pinned: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
 
@@ -21,6 +22,7 @@ def kernel_of(name: str) -> Callable[..., object]:
         return _pinned_copy
     allocate = allocation.empty_strided if name == "empty_strided" else allocation.empty
 
+    @never_compiled
     def kernel(
         *args: object,
         pin_memory: bool | None = None,
@@ -37,10 +39,12 @@ def kernel_of(name: str) -> Callable[..., object]:
     return kernel
 
 
+@never_compiled
 def _is_pinned(tensor: Tensor, device: torch.device | None = None) -> bool:
     return tensor.untyped_storage() in _pinned
 
 
+@never_compiled
 def _pinned_copy(tensor: Tensor, device: torch.device | None = None) -> Tensor:
     copy = tensor.clone()
     _pinned.add(copy.untyped_storage())

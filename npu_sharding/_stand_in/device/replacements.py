@@ -33,6 +33,7 @@ def to_current_device(name: str) -> Function:
     composite = internals.DispatchKey.CompositeImplicitAutograd
     without_index = torch.device("npu")
 
+    @internals.never_compiled
     def kernel(tensor: Tensor, *args: object, **kwargs: object) -> Tensor:
         if args and args[0] == without_index:
             args = (memory.device_of().device, *args[1:])
@@ -108,6 +109,7 @@ def event_class(original: type) -> type:
     return class_that_makes(original, make)
 
 
+@internals.never_compiled
 def can_replace_data(tensor: Tensor, new: Tensor) -> bool:
     """Whether `tensor.data = new` is allowed, where one of them is an `npu` tensor."""
     is_subclass = [internals.has_python_dispatch(x) for x in (tensor, new)]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..machine import settings
+from . import internals
 
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -29,6 +30,7 @@ def register() -> None:
         _aten.impl(_SDPA, _attention, key)
 
 
+@internals.never_compiled
 def _attention(
     query: Tensor,
     key: Tensor,

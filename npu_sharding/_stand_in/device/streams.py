@@ -14,6 +14,8 @@ from . import internals, memory
 
 DeviceLike = torch.device | str | int | None
 
+#: torch.compile recurses without end on `int` of this enum, so `Stream` does not call that.
+_DEVICE_TYPE = int(internals.DEVICE_TYPE)
 _stream_ids = itertools.count(1)
 #: By the device's index. A device that is missing is on its default stream.
 _current: dict[int, torch.Stream] = {}
@@ -28,7 +30,7 @@ class Stream(torch.Stream):
             cls,
             stream_id=next(_stream_ids) if stream_id < 0 else stream_id,
             device_index=memory.device_of(device).index,
-            device_type=int(internals.DEVICE_TYPE),
+            device_type=_DEVICE_TYPE,
         )
 
     def __init__(self, device: DeviceLike = None, priority: int = 0, stream_id: int = -1) -> None:
