@@ -13,8 +13,10 @@ from torch.utils.checkpoint import checkpoint
 
 import npu_sharding
 from devtools.processes import torchrun
+from npu_sharding._stand_in import machine
 from npu_sharding._stand_in.strict import reason_to_skip
 from npu_sharding._tools.cli.commands import main
+from npu_sharding.op_specs._chips import CHIPS
 
 HAS_WHEEL = "torch_npu._C" in sys.modules
 without_wheel = pytest.mark.skipif(HAS_WHEEL, reason="the real torch_npu is installed")
@@ -49,15 +51,23 @@ def test_torch_npu_has_the_ops_and_no_device():
 
 
 @without_wheel
+def test_torch_npu_has_the_vendors_dtype_codes():
+    npu_sharding.stand_in()
+    import torch_npu
+
+    assert (torch_npu.int4, torch_npu.float8_e8m0fnu) == (285, 293)
+
+
+@without_wheel
 def test_an_op_that_we_lack_is_named():
     npu_sharding.stand_in()
     import torch_npu
 
-    assert not hasattr(torch_npu, "npu_quant_matmul")
-    with pytest.raises(AttributeError, match=r"stand-in has no torch_npu\.npu_quant_matmul"):
-        torch_npu.npu_quant_matmul()
-    with pytest.raises(ImportError, match="npu_quant_matmul"):
-        from torch_npu import npu_quant_matmul  # noqa: F401
+    assert not hasattr(torch_npu, "npu_lacking")
+    with pytest.raises(AttributeError, match=r"stand-in has no torch_npu\.npu_lacking"):
+        torch_npu.npu_lacking()
+    with pytest.raises(ImportError, match="npu_lacking"):
+        from torch_npu import npu_lacking  # noqa: F401
 
 
 @pytest.mark.slow
@@ -66,6 +76,11 @@ def test_transformers_finds_no_npu():
     probe = pytest.importorskip("transformers.utils").is_torch_npu_available.__wrapped__
     assert not probe()
     assert not probe(check_device=True)
+
+
+def test_stand_in_knows_the_chips_of_the_ops_pages_by_their_devices_names():
+    assert tuple(machine.DEVICE_NAMES) == CHIPS
+    assert tuple(map(machine.chip_name, machine.DEVICE_NAMES.values())) == CHIPS
 
 
 def test_the_last_call_decides_the_chip():
@@ -115,6 +130,7 @@ def test_check_runs_on_the_chips_kernels(capsys):
         ("Ascend910B3", "8.3.RC1", "attention's 'sink' needs CANN 8.5, and this is 8.3."),
         ("Ascend910B3", "8.5.0", None),
         ("Ascend910B3", "", None),
+        ("Ascend910_957b", "9.0.0", "attention's 'sink' needs Ascend A2 or A3."),
         ("Ascend950PR", "9.0.0", "attention's 'sink' needs Ascend A2 or A3."),
     ],
 )

@@ -7,7 +7,6 @@ to the CPU.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 from typing import NoReturn
@@ -17,12 +16,13 @@ from torch import Tensor
 
 from ..._adapter import hooks, ops, registry
 from ..._adapter.internals import below_autograd, has_kernel
+from ..._notation.form import Kernel
 from ...op_specs._chips import CpuTensors, cpu_tensors
 from .. import counters
-from . import missing_on_cpu, storage_ops, synchronizations
+from . import allocation, memory, missing_on_cpu, storage_ops, synchronizations
 from .host_kernel import HostKernel
+from .internals import never_compiled
 
-Kernel = Callable[..., object]
 KEY = "PrivateUse1"
 _COMPOSITE = "CompositeExplicitAutograd"
 _SERVING_THE_CPU = ("CPU", _COMPOSITE, f"{_COMPOSITE}NonFunctional")
@@ -67,12 +67,13 @@ def register(existing: frozenset[str]) -> None:
         cpu_kernel = torch.library.get_kernel(f"aten::{name}", "CPU")
         _aten.impl(name, cpu_kernel.call_boxed, KEY, with_keyset=True)
     for name, kernel in storage_ops.KERNELS.items():
-        _aten.impl(name, kernel, KEY)
+        _aten.impl(name, never_compiled(kernel), KEY)
     for name, kernel in missing_on_cpu.DECOMPOSED.items():
-        _aten.impl(name, kernel, KEY)
-        _aten.impl(name, kernel, f"Autograd{KEY}")
+        for key in (KEY, f"Autograd{KEY}"):
+            _aten.impl(name, never_compiled(kernel), key)
+    _aten.impl("_to_copy", _to_copy, KEY)
     special = {*storage_ops.SAME_AS_ON_CPU, *storage_ops.KERNELS, *missing_on_cpu.DECOMPOSED}
-    special |= _LEFT_TO_TORCH
+    special |= {*_LEFT_TO_TORCH, "_to_copy"}
     for name in wheel_kernels():
         qualified = f"aten::{name}"
         if name not in special and qualified in existing and not _is_taken_apart(qualified):
@@ -100,6 +101,7 @@ def _made_on_first_call(name: str) -> Kernel:
     """To read a thousand schemas would take a second in each process."""
     kernel: Kernel | None = None
 
+    @never_compiled
     def first_call(*args: object, **kwargs: object) -> object:
         nonlocal kernel
         if kernel is None:
@@ -109,6 +111,19 @@ def _made_on_first_call(name: str) -> Kernel:
     return first_call
 
 
+_any_to_copy = _made_on_first_call("_to_copy")
+
+
+@never_compiled
+def _to_copy(tensor: Tensor, dtype: torch.dtype | None = None, **options: object) -> object:
+    """Cast without the CPU kernel where we can, since its allocation would enter Python again."""
+    if options or dtype is None or not (dtype.is_floating_point and tensor.is_contiguous()):
+        return _any_to_copy(tensor, dtype=dtype, **options)
+    result = allocation.empty_strided(tensor.shape, tensor.stride(), dtype)
+    return memory.devices[tensor.device].adopt(result.copy_(memory.on_host(tensor)))
+
+
+@never_compiled
 def _fallback(op: ops.Op, *args: object, **kwargs: object) -> object:
     return _fallback_kernel(op)(*args, **kwargs)
 

@@ -8,9 +8,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, UntypedStorage
 
-from . import internals
+from . import allocation
+from .internals import never_compiled
 
-_CPU_KEYS = internals.DispatchKeySet(internals.DispatchKey.CPU)
 _pinned: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
 
 
@@ -20,8 +20,9 @@ def kernel_of(name: str) -> Callable[..., object]:
         return _is_pinned
     if name == "_pin_memory":
         return _pinned_copy
-    allocate = torch.library.get_kernel(f"aten::{name}", "CPU").call_boxed
+    allocate = allocation.empty_strided if name == "empty_strided" else allocation.empty
 
+    @never_compiled
     def kernel(
         *args: object,
         pin_memory: bool | None = None,
@@ -30,7 +31,7 @@ def kernel_of(name: str) -> Callable[..., object]:
         **kwargs: object,
     ) -> Tensor:
         """Every allocation on the CPU passes here. Its device and layout are the defaults."""
-        tensor = allocate(_CPU_KEYS, *args, **kwargs)
+        tensor = allocate(*args, **kwargs)
         if pin_memory:
             _pinned.add(tensor.untyped_storage())
         return tensor
@@ -38,10 +39,12 @@ def kernel_of(name: str) -> Callable[..., object]:
     return kernel
 
 
+@never_compiled
 def _is_pinned(tensor: Tensor, device: torch.device | None = None) -> bool:
     return tensor.untyped_storage() in _pinned
 
 
+@never_compiled
 def _pinned_copy(tensor: Tensor, device: torch.device | None = None) -> Tensor:
     copy = tensor.clone()
     _pinned.add(copy.untyped_storage())

@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 from ..._adapter import ops
 from ..._adapter.internals import is_tracing
 from ..machine import settings
-from . import memory, random
+from . import internals, memory, random
 
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -45,6 +45,7 @@ def _use_device_generator(op: ops.Op) -> None:
     signature = ops.signature_of(op)
     run = torch.library.get_kernel(op, "PrivateUse1").call_boxed
 
+    @internals.never_compiled
     def kernel(
         keys: torch.DispatchKeySet, query: Tensor, *args: object, **kwargs: object
     ) -> object:
@@ -58,6 +59,7 @@ def _use_device_generator(op: ops.Op) -> None:
     _npu.impl(op, kernel, "PrivateUse1", with_keyset=True)
 
 
+@internals.never_compiled
 def _attention(
     query: Tensor,
     key: Tensor,

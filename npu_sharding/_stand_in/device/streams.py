@@ -9,15 +9,19 @@ from functools import cache
 import torch
 
 from .. import counters
+from ..modules import says_what_it_lacks
 from . import internals, memory
 
 DeviceLike = torch.device | str | int | None
 
+#: torch.compile recurses without end on `int` of this enum, so `Stream` does not call that.
+_DEVICE_TYPE = int(internals.DEVICE_TYPE)
 _stream_ids = itertools.count(1)
 #: By the device's index. A device that is missing is on its default stream.
 _current: dict[int, torch.Stream] = {}
 
 
+@says_what_it_lacks("torch_npu.npu.Stream")
 class Stream(torch.Stream):
     """`torch.npu.Stream`."""
 
@@ -26,7 +30,7 @@ class Stream(torch.Stream):
             cls,
             stream_id=next(_stream_ids) if stream_id < 0 else stream_id,
             device_index=memory.device_of(device).index,
-            device_type=int(internals.DEVICE_TYPE),
+            device_type=_DEVICE_TYPE,
         )
 
     def __init__(self, device: DeviceLike = None, priority: int = 0, stream_id: int = -1) -> None:
@@ -55,6 +59,7 @@ class Stream(torch.Stream):
         counters.add(counters.SYNCHRONIZATIONS, "Stream.synchronize")
 
 
+@says_what_it_lacks("torch_npu.npu.Event")
 class Event(torch.Event):
     """`torch.npu.Event`. Its times are the host's."""
 
@@ -86,6 +91,7 @@ class Event(torch.Event):
         return 1000 * (end_event._seconds - self._seconds)
 
 
+@says_what_it_lacks("torch_npu.npu.StreamContext")
 class StreamContext:
     """`torch.npu.stream`: makes a stream the current one of its device. None changes nothing."""
 
