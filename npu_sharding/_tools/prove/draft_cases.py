@@ -12,9 +12,13 @@ from ..._adapter.registry_entry import dtensor_supports
 from ..._errors import ShardingError, SpecError
 from ..._notation.cases import holds
 from ..._notation.form import Form
+from ..._notation.parser import parse_names
 from ..._notation.signature import Arguments
 from .advice import linear_advice
 from .all_rules import check_all_rules
+from .draft_blocks import find_blocks
+from .draft_pattern import DraftPattern
+from .draft_ragged import generalize_blocks
 from .draft_sizes import generalize_sizes, holds_on
 from .draft_splits import find_splits, index_inputs
 from .draft_when import irrelevant_numbers, unwritable_arguments, when_for
@@ -26,19 +30,21 @@ from .trials import Trial
 
 
 class ValidatedSample:
-    """One of the user's calls, with its gradients.
+    """One of the user's calls, or a longer one that `is_made_up` from it, with its gradients.
 
     Raises:
         ShardingError: if no rule could be proven on the call, or if it differs from the reference.
     """
 
-    def __init__(self, under_test: OpUnderTest, call: Arguments) -> None:
+    def __init__(self, under_test: OpUnderTest, call: Arguments, is_made_up: bool = False) -> None:
         under_test.require_plain_tensors(call)
         if not under_test.tensors(call):
             raise ShardingError("the sample has no tensor, so there is nothing to split.")
         self.sample = Sample.from_user_call(under_test, call)
         report = Report(under_test.signature.name)
         self.gradients = gradients_of(self.sample, report)
+        if is_made_up:  # among so many values, a quantiser may round one unlike its reference
+            return
         check_against_reference(self.sample, self.gradients, report, under_test.reference)
         if report.failures:
             first = report.failures[0]
@@ -79,17 +85,19 @@ def draft_cases(under_test: OpUnderTest, calls: Sequence[Arguments]) -> list[Dra
         new = ValidatedSample(under_test, call)
         case = next((case for case in cases if new.is_covered_by(case.form)), None)
         if case is None:
-            form = _form_for(new.sample, calls)
-            cases.append(DraftedCase(_with_passing_rules(form, [new]) or form, [new]))
-        else:
+            cases.append(_case_for(new, calls))
+        elif new.passes(case.form):
             case.samples.append(new)
-            if not new.passes(case.form):
-                case.form = _form_for_all_samples(case, _form_for(new.sample, calls))
+        else:
+            other = _case_for(new, calls)
+            case.samples += other.samples
+            case.form = _form_for_all_samples(case, other.form)
     return cases
 
 
-def _form_for(sample: Sample, calls: Sequence[Arguments]) -> Form:
+def _case_for(validated: ValidatedSample, calls: Sequence[Arguments]) -> DraftedCase:
     """Draft a case from one sample."""
+    sample = validated.sample
     under_test = sample.under_test
     searched = sample.in_fp32
     if under_test.reference:
@@ -100,11 +108,24 @@ def _form_for(sample: Sample, calls: Sequence[Arguments]) -> Form:
             on_cpu = under_test.to_device("cpu", searched.arguments)
             searched = Sample(under_test._replace(op=as_op), on_cpu)
 
-    pattern = replace(find_splits(searched), sample=sample)
-    form = generalize_sizes(pattern).form()
+    found = find_splits(DraftPattern(searched, {}, {}))
+    in_blocks = find_blocks(found)
+    if in_blocks is not None and (longer := find_splits(in_blocks).on_sample(sample)):
+        # The user's sample may be too short to show that a rule is wrong, so the longer one stays.
+        samples = [ValidatedSample(under_test, longer.sample.arguments, is_made_up=True), validated]
+        if form := _with_passing_rules(_form_for(longer, calls), samples):
+            return DraftedCase(form, samples)
+    form = _form_for(replace(found, sample=sample), calls)
+    return DraftedCase(_with_passing_rules(form, [validated]) or form, [validated])
+
+
+def _form_for(found: DraftPattern, calls: Sequence[Arguments]) -> Form:
+    sample = found.sample
+    pattern = generalize_blocks(generalize_sizes(found))
+    form = pattern.form()
     linear = tuple(advice.form.linear[-1] for advice in linear_advice(Trial(sample, form)))
-    when = when_for(sample, calls)
-    return replace(form, linear=linear, when=_without_keys(when, list(form.sizes)))
+    when = _without_keys(when_for(sample, calls), [*form.sizes, *pattern.block_arguments])
+    return replace(form, linear=linear, when=when)
 
 
 def _without_keys(when: Mapping[str, object], names: Sequence[str]) -> dict[str, object]:
@@ -123,7 +144,13 @@ def _form_for_all_samples(case: DraftedCase, new_form: Form) -> Form:
             "no one pattern fits two of the samples, though their other arguments "
             "are equal. Draft them apart, and tell the cases apart with when=."
         )
-    return max(candidates, key=lambda form: len(form.split.split()))
+    return max(candidates, key=lambda form: len(_split_entries(form)))
+
+
+def _split_entries(form: Form) -> list[str]:
+    """An entry may have a space in it, as `k/(2 block_size)` has."""
+    entries, _ = parse_names(form.split)
+    return list(entries)
 
 
 def _with_passing_rules(form: Form, samples: Sequence[ValidatedSample]) -> Form | None:
@@ -137,7 +164,7 @@ def _with_passing_rules(form: Form, samples: Sequence[ValidatedSample]) -> Form 
     kept = replace(form, split="", linear=())
     if not passes(kept):
         return None
-    for name in form.split.split():
+    for name in _split_entries(form):
         candidate = replace(kept, split=f"{kept.split} {name}".strip())
         if passes(candidate):
             kept = candidate

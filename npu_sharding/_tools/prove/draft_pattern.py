@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from torch import Tensor
 
 from ..._notation.expansion import Factors
 from ..._notation.form import Form
-from ..._notation.pattern import item_name
+from ..._notation.pattern import ANY, Axis, item_name
 from ..._notation.signature import Arguments, set_item
+from ..._notation.sizes import ceil_div
 from .compare import OutputKey
-from .harsher_data import resample
+from .harsher_data import add_noise_if_constant, apply_change, resample
 from .sample_call import Sample
 
 #: Sizes by name: an int for a dim, and a tuple for a run such as "*b".
@@ -60,6 +61,8 @@ class DraftPattern:
             and its other dims have `()`.
         sizes: the size that each name has in the sample.
         split: the names that split.
+        counts: the dims that count blocks, each with the factors of its block: `(64,)` for `k/64`.
+        block_sizes: the same for each name that has blocks. It splits at multiples of that block.
     """
 
     sample: Sample
@@ -67,6 +70,8 @@ class DraftPattern:
     sizes: Mapping[str, int]
     split: tuple[str, ...] = ()
     reductions: tuple[Reduction, ...] = ()
+    counts: Mapping[DimRef, Factors] = field(default_factory=dict)
+    block_sizes: Mapping[str, Factors] = field(default_factory=dict)
 
     def with_dims(
         self, dims: Mapping[DimRef, Factors], sizes: Mapping[str, int] | None = None
@@ -80,6 +85,39 @@ class DraftPattern:
         candidates += list("stmkefgpqruvw")
         candidates += [f"d{i}" for i in range(len(self.sizes) + 1)]
         return next(name for name in candidates if name not in self.sizes)
+
+    def renamed(self, old: str, new: str) -> DraftPattern:
+        def rename(name: str) -> str:
+            return new if name == old else name
+
+        dims = {
+            ref: tuple(new if factor == old else factor for factor in factors)
+            for ref, factors in self.dims.items()
+        }
+        return replace(
+            self,
+            dims=dims,
+            sizes={rename(name): size for name, size in self.sizes.items()},
+            split=tuple(map(rename, self.split)),
+            reductions=tuple(r._replace(dim_name=rename(r.dim_name)) for r in self.reductions),
+            block_sizes={rename(name): block for name, block in self.block_sizes.items()},
+        )
+
+    def block_of(self, name: str, arguments: Arguments) -> int:
+        """Return the number at whose multiples a name that has blocks splits, in this call."""
+        return math.lcm(
+            *(_product(block, arguments) for block in self._counted_blocks(name)),
+            _product(self.block_sizes[name], arguments),
+        )
+
+    def _counted_blocks(self, name: str) -> list[Factors]:
+        return [block for ref, block in self.counts.items() if self.dims[ref] == (name,)]
+
+    @property
+    def block_arguments(self) -> list[str]:
+        """The int arguments that give the size of a block."""
+        blocks = (*self.counts.values(), *self.block_sizes.values())
+        return [factor for block in blocks for factor in block if isinstance(factor, str)]
 
     def factors(self, owner: OutputKey | str) -> list[Factors]:
         """Return the factors of each word of a shape. A run is one word."""
@@ -106,9 +144,14 @@ class DraftPattern:
         inputs += [f"{name}?: *?" for name in sample.signature.tensors if name not in present]
         return Form(
             f"{', '.join(inputs)} -> {', '.join(self._output_texts())}".rstrip(),
-            split=" ".join(self.split),
+            split=" ".join(map(self._split_text, self.split)),
             sizes={name: self._shape_text(name) for name in self.size_arguments},
         )
+
+    def _split_text(self, name: str) -> str:
+        """Return `k/32` for a name whose blocks no tensor counts, and any other name as it is."""
+        block = self.block_sizes.get(name, ())
+        return name if block in self._counted_blocks(name) else _word((name,), block)
 
     def _label(self, key: OutputKey | str) -> str:
         """Return an input's own name, or a name such as `y` or `y1` for an output."""
@@ -122,9 +165,10 @@ class DraftPattern:
 
     def _shape_text(self, owner: OutputKey | str) -> str:
         words = []
-        for factors in self.factors(owner):
-            word = " ".join(map(str, factors))
-            words.append(f"({word})" if len(factors) > 1 else word)
+        for dim, size in enumerate(shapes_of(self.sample)[owner]):
+            ref = DimRef(owner, dim)
+            if factors := self.dims.get(ref, (size,)):
+                words.append(_word(factors, self.counts.get(ref, ())))
         return " ".join(words)
 
     def _operand_text(self, owner: OutputKey | str) -> str:
@@ -161,25 +205,72 @@ class DraftPattern:
         """Return a sample in which these names have other sizes, or None if the op refuses it."""
         return self.sample.with_arguments(self.resized_arguments(sizes, self.sample.arguments))
 
+    def on_sample(self, sample: Sample) -> DraftPattern | None:
+        """Return the pattern on this call, brought into its shapes. None if the op refuses them.
+
+        A tensor of one element would grow into a constant one, so that gets noise.
+        """
+        arguments = self.resized_arguments({}, sample.arguments)
+        for name, index, tensor in sample.signature.each_tensor(arguments):
+            if tensor is not sample.tensors[item_name(name, index)]:
+                set_item(arguments, name, index, apply_change(add_noise_if_constant, tensor))
+        resized = sample.with_arguments(arguments)
+        if resized is None or not self.fits(resized, {}):
+            return None
+        return replace(self, sample=resized)
+
+    def fits(self, sample: Sample, sizes: Mapping[str, int]) -> bool:
+        """Whether the outputs of a resized call have the sizes that their named dims must have."""
+        shapes, own_shapes = shapes_of(sample), shapes_of(self.sample)
+        for ref, factors in self.dims.items():
+            shape = shapes.get(ref.owner, ())
+            if len(shape) != len(own_shapes[ref.owner]):
+                return False
+            if factors and not _is_run(factors) and factors != (ANY,):
+                size = self._size_at(ref, {**self.sizes, **sizes}, sample.arguments)
+                if shape[ref.dim] != size:
+                    return False
+        return True
+
     def resized_arguments(self, sizes: Sizes, arguments: Arguments) -> Arguments:
         """Bring arguments into the pattern's shapes at these sizes. A `#b` gets the size of `b`."""
-        all_sizes = {**self.sizes, **sizes}
         resized = dict(arguments)
         for name, index, tensor in self.sample.signature.each_tensor(arguments):
-            shape = self._shape_at(item_name(name, index), all_sizes)
+            shape = self._shape_at(item_name(name, index), sizes, arguments)
             if shape != tensor.shape and tensor.numel() > 0:
                 set_item(resized, name, index, resample(tensor, shape))
         for name in self.size_arguments:
-            shape = self._shape_at(name, all_sizes)
+            shape = self._shape_at(name, sizes, arguments)
             resized[name] = shape[0] if isinstance(resized[name], int) else list(shape)
         return resized
 
-    def _shape_at(self, owner: str, sizes: Sizes) -> tuple[int, ...]:
+    def _shape_at(self, owner: str, sizes: Sizes, arguments: Arguments) -> tuple[int, ...]:
+        dim_sizes = {name: size for name, size in sizes.items() if isinstance(size, int)}
+        run = next((size for size in sizes.values() if isinstance(size, tuple)), None)
         shape: list[int] = []
-        for factors in self.factors(owner):
-            values = [sizes[f.lstrip("#")] if isinstance(f, str) else f for f in factors]
-            if isinstance(values[0], tuple):  # a run, which is never packed with other factors
-                shape += values[0]
-            else:
-                shape.append(math.prod(value for value in values if isinstance(value, int)))
+        for dim, size in enumerate(shapes_of(self.sample)[owner]):
+            ref = DimRef(owner, dim)
+            factors = self.dims.get(ref)
+            if factors and not _is_run(factors):
+                shape.append(self._size_at(ref, {**self.sizes, **dim_sizes}, arguments))
+            elif factors is None or run is None:
+                shape.append(size)
+            elif factors:  # the run's first dim stands for all of them
+                shape += run
         return tuple(shape)
+
+    def _size_at(self, ref: DimRef, sizes: Mapping[str, int], arguments: Arguments) -> int:
+        block = _product(self.counts.get(ref, ()), arguments)
+        return ceil_div(_product(self.dims[ref], sizes), block)
+
+
+def _is_run(factors: Factors) -> bool:
+    return str(factors[0]).startswith("*")
+
+
+def _product(factors: Factors, values: Mapping[str, int]) -> int:
+    return math.prod(values[f.lstrip("#")] if isinstance(f, str) else f for f in factors)
+
+
+def _word(factors: Factors, block: Factors) -> str:
+    return str(Axis("dim", factors, block=block))

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 import torch
@@ -21,7 +21,7 @@ from ..._notation.parser import parse
 from ..._notation.pattern import item_name
 from ..._notation.signature import set_item
 from .advice import try_split
-from .compare import abs_differences
+from .compare import abs_differences, abs_values, compare
 from .draft_pattern import DimRef, DraftPattern, Reduction, shapes_of
 from .sample_call import Sample
 from .trials import Trial
@@ -29,6 +29,8 @@ from .trials import Trial
 #: For each input dim, so many groups of dims are ranked, and so many of the best are tried.
 _MAX_GROUPS_RANKED = 4096
 _MAX_GROUPS_TRIED = 16
+#: A dim that does not split anywhere is tried in at most so many blocks.
+MAX_BLOCKS_TRIED = 64
 
 
 def index_inputs(sample: Sample) -> list[str]:
@@ -36,8 +38,9 @@ def index_inputs(sample: Sample) -> list[str]:
     return [name for name, t in sample.tensors.items() if t.dtype in (torch.int32, torch.int64)]
 
 
-def find_splits(sample: Sample) -> DraftPattern:
-    """Return a pattern that names the dims that split. All other dims keep the sample's sizes."""
+def find_splits(pattern: DraftPattern) -> DraftPattern:
+    """Name those of a pattern's unnamed dims that split. The others keep the sample's sizes."""
+    sample = pattern.sample
     shapes = shapes_of(sample)
     # An integer input may index a dim that it does not have, and the sample's values may not show
     # it. So without a reference, only dims that all such inputs have are split.
@@ -50,7 +53,6 @@ def find_splits(sample: Sample) -> DraftPattern:
     ]
     followers = {ref: _result_dims_that_follow(sample, ref) for ref in input_dims}
 
-    pattern = DraftPattern(sample, {}, {})
     tried: set[frozenset[DimRef]] = set()
     # Dims that some result follows go first.
     for start in sorted(input_dims, key=lambda ref: not followers[ref]):
@@ -196,12 +198,12 @@ def _finest_split(
         for ref, size in sizes.items():
             factors = (parts_of[ref], name, size // parts_of[ref] // num_blocks)
             dims[ref] = tuple(factor for factor in factors if factor != 1)
-        return _if_it_splits(pattern.with_dims(dims, {name: num_blocks}), dims, name)
+        return if_it_splits(pattern.with_dims(dims, {name: num_blocks}), dims, name)
 
     finest = try_blocks(most_blocks)
     if finest is not None:
         return finest
-    for num_blocks in range(2, min(most_blocks, 65)):
+    for num_blocks in range(2, min(most_blocks, MAX_BLOCKS_TRIED + 1)):
         if most_blocks % num_blocks != 0:
             continue
         finer = try_blocks(num_blocks)
@@ -260,7 +262,7 @@ def _output_dims_that_shrink(
     return output_sizes
 
 
-def _if_it_splits(
+def if_it_splits(
     pattern: DraftPattern, dims: Mapping[DimRef, Factors], name: str
 ) -> DraftPattern | None:
     """Test the split of one name. If it holds, add it to the pattern with its reductions."""
@@ -269,10 +271,68 @@ def _if_it_splits(
         advice = try_split(Trial(pattern.sample, only_this_dim.form()), name)
     except (SpecError, ShardingError):
         return None
-    if advice is None:
+    if advice is None or _mixes_with_first_index(pattern.sample, dims, name):
         return None
     advised = parse(advice.form.pattern)
     reductions = list(pattern.reductions)
     for operand in (*advised.inputs, *advised.outputs):
         reductions += [Reduction(operand.label, name, word) for _, word in operand.reductions]
     return replace(pattern, split=(*pattern.split, name), reductions=tuple(reductions))
+
+
+# What one huge value changes. A block's values may share a scale that is a power of 2. It changes
+# no bit of an 8-bit float until it is so large that the float underflows, as on no random data.
+
+
+def _mixes_with_first_index(sample: Sample, dims: Mapping[DimRef, Factors], name: str) -> bool:
+    """Whether huge values at index 0 of a named dim change the results at its other indices."""
+    if sample.under_test.reference:  # its structure has shown that
+        return False
+    changed = _with_huge_first_slices(sample, dims)
+    if changed is None:
+        return False
+    for ref, factors in dims.items():
+        old, new = sample.expected.get(ref.owner), changed.expected.get(ref.owner)
+        if old is None or new is None or old.shape != new.shape:
+            continue
+        position = factors.index(name)
+        unpacked = [-1 if factor == name else int(factor) for factor in factors]
+        old, new = (t.unflatten(ref.dim, unpacked).movedim(ref.dim + position, 0) for t in (old, new))
+        if not compare(new[1:], old[1:], sample.tolerance(old)).ok:
+            return True
+    return False
+
+
+def extent_of_first_index(sample: Sample, ref: DimRef) -> int:
+    """Return how far along a dim the results change, if its index 0 gets huge values."""
+    size = shapes_of(sample)[ref.owner][ref.dim]
+    changed = _with_huge_first_slices(sample, [ref])
+    if changed is None:
+        return 0
+    extent = 0
+    for key, new in changed.expected.items():
+        old = sample.expected.get(key)
+        if not (isinstance(old, Tensor) and isinstance(new, Tensor) and old.shape == new.shape):
+            continue
+        moved = (abs_differences(new, old) > 0).nonzero()
+        for dim in range(old.ndim):
+            if old.shape[dim] == size and len(moved) > 0:
+                extent = max(extent, int(moved[:, dim].max()) + 1)
+    return extent
+
+
+def _with_huge_first_slices(sample: Sample, refs: Collection[DimRef]) -> Sample | None:
+    """Return None if none of the dims is of a float input, or if the op refuses the values."""
+    dims = {ref.owner: ref.dim for ref in refs}
+    changes = dict(sample.arguments)
+    has_changed = False
+    for name, index, tensor in sample.signature.each_tensor(sample.arguments):
+        dim = dims.get(item_name(name, index))
+        if dim is None or not tensor.is_floating_point() or tensor.numel() == 0:
+            continue
+        huge = min(2.0**24 * (1 + float(abs_values(tensor).max())), torch.finfo(tensor.dtype).max)
+        values = tensor.detach().to(torch.float64, copy=True)
+        values.select(dim, 0).fill_(huge)
+        set_item(changes, name, index, values.to(tensor.dtype).requires_grad_(tensor.requires_grad))
+        has_changed = True
+    return sample.with_arguments(changes) if has_changed else None
