@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 if sys.argv[1:2] == ["run"]:
     importlib.import_module("._stand_in.launcher", __name__).exit_if_this_is_the_launcher()
 
-# ruff: noqa: E402
 from ._adapter.missing_rule import explain_missing_rules as _explain_missing_rules
 from ._adapter.registry import disable, enable
 from ._api import spec

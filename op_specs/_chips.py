@@ -26,7 +26,7 @@ from torch import Tensor
 from npu_sharding import TensorInfo
 from npu_sharding.library import Operator
 
-from ._common import Call
+from ._common import Call, TensorLike
 
 T = TypeVar("T")
 Condition = Callable[..., object]
@@ -158,6 +158,25 @@ def ndim_between(name: str, least: int, most: int, *, manual_only: bool = False)
         return least <= call[name].ndim <= most
 
     return Limit(f"an input of {least} to {most} dims", is_kept, manual_only=manual_only)
+
+
+def passes(require: Callable[..., None], call: Call) -> bool:
+    """Whether a page's check raises no ValueError for a call. This is for a `when=` of `limits`.
+
+    The reference refuses any other call and says why, so the limits need not cope with those.
+    """
+    try:
+        _call_by_name(require, call)
+    except ValueError:
+        return False
+    return True
+
+
+def is_transposed_view(tensor: TensorLike) -> bool:
+    """Whether its last two dims are swapped in memory. A `TensorInfo` never counts as that."""
+    if not isinstance(tensor, Tensor) or tensor.ndim < 2 or tensor.is_contiguous():
+        return False
+    return tensor.stride()[-2:] == (1, tensor.shape[-2])
 
 
 def strict_kernel(

@@ -64,11 +64,11 @@ def _states(out: Sequence[Tensor]) -> Results:
 
 
 def _samples() -> Samples:
-    scalars = dict(beta1=0.9, beta2=0.95, lr=0.1, weight_decay=0.1, epsilon=1e-8)
-    powers = dict(beta1_power=0.9, beta2_power=0.95)
-    tensors = dict(grad=torch.randn(5, 6), max_grad_norm=torch.rand(5, 6))
+    scalars = {"beta1": 0.9, "beta2": 0.95, "lr": 0.1, "weight_decay": 0.1, "epsilon": 1e-8}
+    powers = {"beta1_power": 0.9, "beta2_power": 0.95}
+    tensors = {"grad": torch.randn(5, 6), "max_grad_norm": torch.rand(5, 6)}
     out = [torch.randn(5, 6), torch.randn(5, 6), torch.rand(5, 6)]
-    return [dict(**scalars, **powers, **tensors, amsgrad=True, maximize=False, out=out)]
+    return [{**scalars, **powers, **tensors, "amsgrad": True, "maximize": False, "out": out}]
 
 
 adam_w.spec(

@@ -49,8 +49,8 @@ def _refuse_dtensors() -> NoReturn:
     )
 
 
-all_to_all_gmm.spec(_refuse_dtensors)
-gmm_all_to_all.spec(_refuse_dtensors)
+all_to_all_gmm.spec(_refuse_dtensors, samples=list)
+gmm_all_to_all.spec(_refuse_dtensors, samples=list)
 
 # The formulas
 

@@ -82,11 +82,11 @@ def _has_float_tokens(tokens: TensorLike) -> bool:
 
 
 def _samples() -> Samples:
+    """Both have scales, since without them a chip leaves that result unwritten."""
     counts = torch.tensor([[2, 1], [1, 3]])
-    quantised = torch.randint(-128, 128, (7, 6), dtype=torch.int8)
     return [
-        (randn_bf16(7, 6), counts),
-        dict(tokens=quantised, expert_token_num_per_rank=counts, per_token_scales=torch.rand(7)),
+        {"tokens": tokens, "expert_token_num_per_rank": counts, "per_token_scales": torch.rand(7)}
+        for tokens in (randn_bf16(7, 6), torch.randint(-128, 128, (7, 6), dtype=torch.int8))
     ]
 
 

@@ -106,9 +106,18 @@ class GlobalCall:
     @cached_property
     def returns(self) -> Sequence[Any] | None:
         """What the fake kernel returns. It is lazy, since most plans do not need it."""
-        if self.group_mesh_dims:  # it would take the global shapes for those of one rank
+        if not self.group_mesh_dims:
+            return self.meta_runner.returns(self.arguments)
+
+        # A kernel that communicates takes and gives one rank's part of some tensors.
+        returns = self.meta_runner.returns(self.shard_arguments(self.binding.sizes))
+        if returns is None:
             return None
-        return self.meta_runner.returns(self.arguments)
+        whole = list(returns)
+        for slot in self.expanded.outputs:
+            if slot.fused_axis is not None and isinstance(info := whole[slot.key], TensorInfo):
+                whole[slot.key] = dense_like(info, slot.shape(self.binding.sizes))
+        return whole
 
     @cached_property
     def outputs(self) -> list[list[TensorInfo]]:

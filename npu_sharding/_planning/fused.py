@@ -25,13 +25,19 @@ def _row_multiples(call: GlobalCall) -> Iterator[tuple[str, int]]:
     if call.group_size == 1:
         return
     for slot in call.expanded.inputs + call.expanded.outputs:
-        collective = slot.operand.collective
-        if collective and collective.dim:
-            yield collective.dim, call.group_size * call.expanded.block_of(collective.dim)
+        collective, axis = slot.operand.collective, slot.fused_axis
+        if collective and axis is not None:
+            yield collective.dim, call.group_size * slot.blocks[axis]
 
 
-def require_equal_shards(call: GlobalCall) -> None:
-    """Raise if the whole call's rows do not divide among the communicator's ranks."""
+def require_fitting_ranks(call: GlobalCall) -> None:
+    """Raise unless the call counts the communicator's ranks, and its rows divide among them."""
+    collective = call.expanded.checked.collective
+    if collective and collective.size and call.arguments[collective.size] != call.group_size:
+        raise ShardingError(
+            f"{call.signature.name}: '{collective.size}' is {call.arguments[collective.size]}, and "
+            f"the kernel's mesh dim has {call.group_size} ranks. Pass that number."
+        )
     for dim, multiple in _row_multiples(call):
         size = call.binding.sizes[dim]
         if not guard_or_false(size % multiple == 0):

@@ -454,12 +454,12 @@ class Plan:
     def _why_spec_refuses(self) -> str | None:
         """Ask the form's `where=` about each distinct shard."""
         call, where = self.call, self.call.form.where
-        if where is None or not self.splits:
+        if where is None or not (self.splits or call.group_mesh_dims):
             return None
         for sizes, arguments in zip(self._distinct_shards(), self.shard_calls(), strict=True):
             if not call_by_name(where, call.whole_for(where) | arguments):
                 shard = ", ".join(f"{dim} = {size}" for dim, size in sizes.items())
-                return f"the spec's condition refuses a shard with {shard}"
+                return f"the spec's condition refuses a shard with {shard or 'whole dims'}"
         return None
 
     def _why_body_refuses(self) -> str | None:

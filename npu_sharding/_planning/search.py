@@ -45,7 +45,7 @@ def choose(call: GlobalCall, allowed: Callable[[Plan], bool] | None = None) -> P
     With `allowed`, the plan is one that this function accepts, and redistributes only inputs.
     """
     _check_partials(call)
-    fused.require_equal_shards(call)
+    fused.require_fitting_ranks(call)
     if call.expanded.items > 1:
         return _plan_item_by_item(call)
     if allowed or not call.form.sequence:

@@ -1,4 +1,4 @@
-"""Make the modules that stand in for the wheel's. They and their classes say when they lack a name."""
+"""Make the modules that stand in for the wheel's. They and their classes name what they lack."""
 
 from __future__ import annotations
 

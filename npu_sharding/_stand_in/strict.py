@@ -48,13 +48,11 @@ def reason_to_skip_op(chip: str | None, device: str, op: ops.Op) -> str | None:
 
 
 def chip_at_hand(chip: str | None, device: str) -> str | None:
-    """Return the chip that was named, or the model of the NPU. A3 has the limits of A2."""
+    """Return the model of the NPU; or, on another device or an unknown model, the named chip."""
     if not device.startswith("npu"):
         return chip
-    model = sys.modules["torch_npu"].npu.get_device_name()
-    if machine.chip_name(model) == "950":
-        return "950"
-    return chip or machine.DEFAULT_CHIP
+    model = machine.chip_name(sys.modules["torch_npu"].npu.get_device_name())
+    return model if model in machine.DEVICE_NAMES else chip or machine.DEFAULT_CHIP
 
 
 def _cann_version(npu: ModuleType) -> tuple[int, int] | None:

@@ -24,7 +24,7 @@ from ..quant_matmul.operands import (
 # What a call says
 
 
-def operands_of(call: Call) -> tuple[Operand[TensorLike], Operand[TensorLike]]:
+def operands_of(call: Call) -> tuple[Operand[Any], Operand[Any]]:
     x1 = Operand(call["input"], call["x1_scale"], call.get("x1_dtype"), call.get("x1_scale_dtype"))
     x2 = Operand(call["x2"], call["x2_scale"], call.get("x2_dtype"), call.get("x2_scale_dtype"))
     return x1, x2

@@ -17,11 +17,13 @@ from .._chips import (
     A2_AND_A3,
     ONLY_950,
     Limit,
+    is_transposed_view,
     limits,
     ndim_between,
     not_empty,
     only_on,
     optional_feature,
+    passes,
     refused_on,
     strict_kernel,
 )
@@ -68,26 +70,14 @@ def _runs_aiv_kernel(call: Call) -> bool:
     return "y_dtype" in call or call["comm_mode"] not in (None, "ai_cpu")
 
 
-def _is_transposed(tensor: TensorLike) -> bool:
-    if not isinstance(tensor, Tensor) or tensor.ndim < 2 or tensor.is_contiguous():
-        return False
-    return tensor.stride()[-2:] == (1, tensor.shape[-2])
-
-
 def _has_dense_operands(input: TensorLike, x2: TensorLike) -> bool:
     if not (isinstance(input, Tensor) and isinstance(x2, Tensor)):
         return True
-    return input.is_contiguous() and (x2.is_contiguous() or _is_transposed(x2))
+    return input.is_contiguous() and (x2.is_contiguous() or is_transposed_view(x2))
 
 
 def _is_valid(call: Call) -> bool:
-    """The reference raises for any other call, and says why."""
-    require = require_valid_quant_call if "y_dtype" in call else require_valid_base_call
-    try:
-        require(**call)
-    except ValueError:
-        return False
-    return True
+    return passes(require_valid_quant_call if "y_dtype" in call else require_valid_base_call, call)
 
 
 def _limits(ops: Sequence[Operator], *added: Limit, when: Callable[[Call], bool] = bool) -> None:
@@ -103,7 +93,7 @@ _limits(
 )
 _limits(
     _BASE + _TWINS,
-    Limit("no transposed view as 'input'", lambda input: not _is_transposed(input)),
+    Limit("no transposed view as 'input'", lambda input: not is_transposed_view(input)),
     Limit("contiguous operands, or a transposed 'x2'", _has_dense_operands, manual_only=True),
     Limit("comm_turn=0", lambda comm_turn: comm_turn == 0, manual_only=True),
     not_empty("input", "x2")._replace(chips=A2_AND_A3),
@@ -201,7 +191,7 @@ def _scales_suit_format(**call: object) -> bool:
 def _mx_scale_is_laid_out_like_x2(x2: TensorLike, x2_scale: TensorLike) -> bool:
     if not (isinstance(x2, Tensor) and isinstance(x2_scale, Tensor)) or x2_scale.ndim != 3:
         return True
-    return (x2_scale.transpose(0, 1) if _is_transposed(x2) else x2_scale).is_contiguous()
+    return (x2_scale.transpose(0, 1) if is_transposed_view(x2) else x2_scale).is_contiguous()
 
 
 _limits(
@@ -273,7 +263,7 @@ limits(
     Limit("all tensors in fp16, or all in bf16", _is_all_fp16_or_all_bf16),
     ndim_between("x1", 2, 3),
     Limit("comm_turn=0", lambda comm_turn: comm_turn == 0),
-    Limit("no transposed view as 'x1'", lambda x1: not _is_transposed(x1), manual_only=True),
+    Limit("no transposed view as 'x1'", lambda x1: not is_transposed_view(x1), manual_only=True),
     not_empty("x1", "x2"),
     when=lambda **call: not quantised_all_reduce(**call),
 )

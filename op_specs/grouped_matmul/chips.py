@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .._chips import FLOAT_DTYPES, Limit, limits, strict_kernel, unwritten
+from .._chips import FLOAT_DTYPES, Limit, is_transposed_view, limits, strict_kernel, unwritten
 from .._common import TensorLike, is_float
 from .call import group_sizes_of, groups_inner_dim, has_one_output
 from .spec import grouped_matmul, grouped_matmul_by_list
@@ -21,12 +21,6 @@ def _is_unquantised(x: _Tensors, weight: _Tensors) -> bool:
     return bool(x) and all(is_float(tensor.dtype) for tensor in (*x, *weight))
 
 
-def _is_transposed(tensor: TensorLike) -> bool:
-    if not isinstance(tensor, Tensor) or tensor.ndim < 2 or tensor.is_contiguous():
-        return False
-    return tensor.stride()[-2:] == (1, tensor.shape[-2])
-
-
 def _bias_has_its_dtype(x: _Tensors, bias: _Tensors | None) -> bool:
     wanted = torch.float16 if x[0].dtype == torch.float16 else torch.float32
     return all(tensor.dtype == wanted for tensor in bias or ())
@@ -34,7 +28,7 @@ def _bias_has_its_dtype(x: _Tensors, bias: _Tensors | None) -> bool:
 
 def _has_short_innermost_dims(x: _Tensors, weight: _Tensors) -> bool:
     for tensor in (*x, *weight):
-        innermost = -2 if _is_transposed(tensor) else -1
+        innermost = -2 if is_transposed_view(tensor) else -1
         if tensor.ndim > 0 and tensor.shape[innermost] >= 65536:
             return False
     return True
@@ -91,18 +85,22 @@ limits(
     *GROUP_LIMITS,
     Limit(
         "no transposed view as 'x'",
-        lambda x, group_type: group_type == 2 or not any(map(_is_transposed, x)),
+        lambda x, group_type: group_type == 2 or not any(map(is_transposed_view, x)),
     ),
     Limit(
         "an 'x' with strides (1, rows) for group_type=2",
         lambda x, group_type: group_type != 2 or _has_column_major_x(x),
+    ),
+    Limit(
+        "no transposed view as 'weight' for group_type=2",
+        lambda weight, group_type: group_type != 2 or not any(map(is_transposed_view, weight)),
     ),
     when=_is_unquantised,
 )
 limits(
     grouped_matmul_by_list,  # it ignores `group_type`
     *GROUP_LIMITS,
-    Limit("no transposed view as 'x'", lambda x: not any(map(_is_transposed, x))),
+    Limit("no transposed view as 'x'", lambda x: not any(map(is_transposed_view, x))),
     when=_is_unquantised,
 )
 

@@ -61,21 +61,14 @@ def _derivative(
         grads["x"] = [_row_product(grad, [w.mT for w in weight], *groups)]
     if weight_needs_grad:
         stacked = inner_product(x[0].mT, grad, *groups)
-        grads["weight"] = [stacked] if weight[0].ndim == 3 else _unbind(stacked)
+        grads["weight"] = [stacked] if weight[0].ndim == 3 else unstack([stacked], 2)
     if bias:
         # Ones times the gradient add up each group's rows. A single row of ones would not count as
         # the transposed view that the chips want, so there are two.
         ones = grad.new_ones(grad.shape[0], 2, dtype=bias[0].dtype).mT
         stacked = inner_product(ones, grad.to(ones.dtype), *groups).mean(1)
-        grads["bias"] = [stacked] if bias[0].ndim == 2 else _unbind(stacked)
+        grads["bias"] = [stacked] if bias[0].ndim == 2 else unstack([stacked], 1)
     return grads
-
-
-def _unbind(stacked: Tensor) -> list[Tensor]:
-    if not isinstance(stacked, DTensor):
-        return list(stacked)
-    # DTensor has no `unbind` before torch 2.10, and in 2.7 no `split` of a `Partial`.
-    return [stacked[group : group + 1].squeeze(0) for group in range(len(stacked))]
 
 
 def _row_product(

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from .._common import Call, round_like, upcast
 from ..quant_matmul.operands import product_shape
@@ -109,4 +110,10 @@ def cat_groups(groups: list[Tensor], rows: int) -> Tensor:
 
 def unstack(tensors: list[Tensor], ndim: int) -> list[Tensor]:
     """Return a tensor of `ndim` dims for each group, also from a list of one stacked tensor."""
-    return list(tensors[0]) if tensors[0].ndim > ndim else tensors
+    if tensors[0].ndim == ndim:
+        return tensors
+    (stacked,) = tensors
+    if not isinstance(stacked, DTensor):
+        return list(stacked)
+    # DTensor has no `unbind` before torch 2.10, and in 2.7 no `split` of a `Partial`.
+    return [stacked[group : group + 1].squeeze(0) for group in range(len(stacked))]

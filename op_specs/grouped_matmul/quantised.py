@@ -124,9 +124,11 @@ def inner_products(
 ) -> Tensor:
     """Return x @ weight for each group of the inner dim, stacked, in fp32."""
     products = []
+    scales: tuple[Tensor | None, Tensor | None]
     for group, inner in enumerate(_slices(sizes)):
         if scaling in GROUP_SIZES:
-            assert x.scale is not None and weight.scale is not None
+            assert x.scale is not None
+            assert weight.scale is not None
             first = inner.start // _INNER_BLOCK[scaling] + group
             blocks = slice(first, first + count_blocks(sizes[group], _INNER_BLOCK[scaling]))
             scales = x.scale[:, blocks], weight.scale[blocks]

@@ -7,14 +7,15 @@ No operand or scale may stay `Partial`.
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import product
 
 import torch
 
 from npu_sharding import Form
 
-from .._common import Call, Samples
+from .._common import Call, Samples, TensorLike
 from ..quant.formats import E2M1, E4M3, E5M2, FP4, INT8
-from ..quant_matmul.operands import GROUP_SIZES, Scaling, packed_dims, unpacked_shapes
+from ..quant_matmul.operands import GROUP_SIZES, Scaling, packed_dims, unpacked_shapes, with_ndims
 from ..quant_matmul.samples import (
     BF16_CODE,
     E2M1_CODE,
@@ -34,6 +35,11 @@ def _has_inner_mx(**call: object) -> bool:
 def _has_inner_blocks(**call: object) -> bool:
     """The groups lie along `k`, and the scales are floats for blocks of 128."""
     return groups_inner_dim(call) and scaling_in(call) is Scaling.BLOCKS
+
+
+def _has_one_scale_for_each_group(scale: list[TensorLike]) -> bool:
+    """The weight's scale is [G]."""
+    return scale[0].ndim == 1
 
 
 def _has_vector_scales(**call: object) -> bool:
@@ -77,29 +83,32 @@ def _by_rows(
     return Form(pattern, when=when, split="n k", where=where)
 
 
-def _by_inner_dim(when: Callable[..., bool], scales: str) -> Form:
+def _by_inner_dim(
+    when: Callable[..., bool], scales: str, where: Callable[..., bool] | None = None
+) -> Form:
     pattern = f"x: m k, weight: k n, {scales}, group_list: g -> y: g m n"
-    return Form(pattern, when=when, split="m n")
+    return Form(pattern, when=when, split="m n", where=where)
+
+
+def _by_inner_dim_with_vectors(x_scale: str, weight_scale: str) -> Form:
+    has_ndims = with_ndims(per_token_scale=len(x_scale.split()), scale=len(weight_scale.split()))
+
+    def has_inner_vectors(**call: object) -> bool:
+        return groups_inner_dim(call) and has_ndims(**call)
+
+    has_inner_vectors.__doc__ = f"The groups lie along `k`, {has_ndims.__doc__}"
+    scales = f"per_token_scale?: {x_scale}, scale: {weight_scale}"
+    return _by_inner_dim(has_inner_vectors, scales, _shard_is_not_read_as_blocks)
 
 
 _MX_SCALES = "per_token_scale: m k/64 2, scale: g k/64 n 2"
 
-# Where `m` or `n` is a run, it has one dim. A scale of [G] can then lack it.
 CASES = [
     _by_inner_dim(_has_inner_mx, "per_token_scale: m s 2, scale: s n 2"),
     _by_inner_dim(_has_inner_blocks, "per_token_scale: m s, scale: s n/128"),
-    Form(
-        "x: *m k, weight: k *n, per_token_scale?: g *#m, scale: g *#n, group_list: g -> y: g *m *n",
-        when={"group_type": 2},
-        split="m n",
-        where=_shard_is_not_read_as_blocks,
-    ),
-    Form(
-        "x: m k, weight: g k *n, per_token_scale?: -, scale: g *#n, bias?: g *n | sum k,"
-        " group_list: g -> y: m *n | sum k",
-        when=_has_vector_scales,
-        split="n k",
-    ),
+    *(_by_inner_dim_with_vectors(*scales) for scales in product(("g", "g #m"), ("g", "g #n"))),
+    _by_rows(_has_one_scale_for_each_group, "x: m k, weight: g k n, per_token_scale?: -, scale: g"),
+    _by_rows(_has_vector_scales, "x: m k, weight: g k n, per_token_scale?: -, scale: g #n"),
     _by_rows(_has_blocks, "x: m k, weight: g k n, per_token_scale: m k/128, scale: g k/128 n/128"),
     _by_rows(_has_8_bit_operands, f"x: m k, weight: g k n, {_MX_SCALES}"),
     _by_rows(  # here `k` counts bytes

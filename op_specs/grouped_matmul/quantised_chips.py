@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._chips import A2_AND_A3, FLOAT_DTYPES, ONLY_950, Limit, limits, optional_feature
+from .._chips import A2_AND_A3, FLOAT_DTYPES, ONLY_950, Limit, limits, optional_feature, passes
 from .._common import TensorLike
 from ..quant.formats import FP4
 from ..quant_matmul.operand_limits import (
@@ -35,11 +35,7 @@ def _has_reference(**call: object) -> bool:
     """The reference refuses any other quantised call, so the limits of those are not recorded."""
     if not call["scale"]:
         return False
-    try:
-        require_valid_call(**call)
-    except ValueError:
-        return False
-    return is_covered_and_quantised(call)
+    return passes(require_valid_call, call) and is_covered_and_quantised(call)
 
 
 def _has_inner_dim(x: _Tensors, weight: _Tensors) -> bool:
@@ -97,8 +93,8 @@ def _is_int8(**call: object) -> bool:
 
 
 def _has_int8_scale_shapes(**call: Any) -> bool:
-    x, weight = operands_of(call)
-    return x.scale_shape in (None, [x.values.shape[0]]) and weight.scale.ndim <= 2
+    x, _ = operands_of(call)
+    return x.scale_shape in (None, [x.values.shape[0]]) and call["scale"][0].ndim <= 2
 
 
 def _has_a_scale_for_each_column(weight: _Tensors, scale: _Tensors) -> bool:

@@ -163,13 +163,13 @@ def _group_inner_dim(x: Tensor, y: Tensor, group_list: Tensor, group_list_type: 
 
 
 def _local_inner_product(x: Tensor, y: Tensor, group_list: Tensor, group_list_type: int) -> Tensor:
-    """The chips want an `x` with strides of exactly (1, rows). For an empty `x` they launch
-    nothing, and leave the result unwritten."""
+    """The chips want an `x` with strides of exactly (1, rows), and no transposed `y`. For an
+    empty `x` they launch nothing, and leave the result unwritten."""
     rows, inner = x.shape
     if inner == 0:
         return x.new_zeros(group_list.shape[0], rows, y.shape[1])
     column_major = x.mT.contiguous().as_strided((rows, inner), (1, rows))
-    return _group_inner_dim(column_major, y, group_list, group_list_type)
+    return _group_inner_dim(column_major, y.contiguous(), group_list, group_list_type)
 
 
 _opaque_inner_product = torch.library.custom_op(

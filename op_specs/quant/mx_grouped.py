@@ -57,7 +57,8 @@ def _require_valid_call(x: TensorLike, group_index: TensorLike, **call: Any) -> 
 
 
 def _samples() -> Samples:
-    ends = torch.tensor([3, 3, 70], dtype=torch.int32)
+    """With these ends every row of the scales has a group, so a chip writes them all."""
+    ends = torch.tensor([3, 70], dtype=torch.int32)
     return [
         {"x": randn_bf16(70, 6), "group_index": ends, "dst_type": torch.float8_e4m3fn},
         {"x": randn_bf16(70, 8), "group_index": ends, "dst_type": 296},

@@ -8,6 +8,7 @@ whole, since `group_list` holds global positions along it.
 
 from __future__ import annotations
 
+from itertools import product
 from typing import Any
 
 import torch
@@ -16,19 +17,19 @@ from torch import Tensor
 from npu_sharding import Form
 from npu_sharding.library import declare
 
-from .._chips import ONLY_950, Limit, limits, only_on
+from .._chips import ONLY_950, Limit, limits, only_on, passes
 from .._common import Call, Samples, TensorLike, require_floats
 from ..grouped_matmul.call import group_sizes as sizes_of_groups
 from ..grouped_matmul.quantised import inner_products, require_inner_mx_or_vectors
 from ..quant.formats import E4M3, FP4, HIFLOAT8
-from .formula import dequantised_product
+from .formula import scaled_product
 from .operand_limits import (
     have_scales_transposed_alike,
     is_only_transposed,
     is_transposed,
     operand_limits,
 )
-from .operands import Operand, Scaling, scaling_of
+from .operands import Operand, Scaling, scaling_of, with_ndims
 from .samples import E8M0_CODE, HIFLOAT8_CODE, float_scale, mx_scale, quantised
 
 _DTYPE_ARGUMENTS = (
@@ -65,7 +66,7 @@ def _require_8_bit_matrices(call: Call, groups: list[int]) -> None:
 
 
 def _require_valid_matmul(**call: Any) -> None:
-    """The operands are 8-bit matrices with MX or 1-D scales, and `input` has their product's shape."""
+    """The operands are 8-bit matrices with MX or 1-D scales, and `input` fits their product."""
     _require_8_bit_matrices(call, groups=[])
     scaling = scaling_of(*_operands_of(call), call["group_sizes"])
     if scaling in (Scaling.BLOCKS, Scaling.SQUARE_BLOCKS):
@@ -139,10 +140,13 @@ add_quant_gmm.spec(
             " -> y: g m n",
             when=_has_mx_scales,
         ),
-        # `m` and `n` are runs of one dim here, so that a scale of [G] may lack them.
-        Form(
-            "input: g *m *n, x1: *m k, x2: k *n, x1_scale: g *#m, x2_scale: g *#n, group_list: g"
-            " -> y: g *m *n"
+        *(
+            Form(
+                f"input: g m n, x1: m k, x2: k n, x1_scale: {x1_scale}, x2_scale: {x2_scale},"
+                " group_list: g -> y: g m n",
+                when=with_ndims(x1_scale=len(x1_scale.split()), x2_scale=len(x2_scale.split())),
+            )
+            for x1_scale, x2_scale in product(("g", "g #m"), ("g", "g #n"))
         ),
     ],
     split="m n",
@@ -156,7 +160,8 @@ add_quant_gmm.spec(
 
 @add_quant_matmul.formula
 def _add(**call: Any) -> Tensor:
-    return call["input"].add_(dequantised_product(*_operands_of(call), call["group_sizes"]))
+    x1, x2 = _operands_of(call)
+    return call["input"].add_(scaled_product(x1, x2, scaling_of(x1, x2, call["group_sizes"])))
 
 
 @add_quant_gmm.formula
@@ -180,12 +185,7 @@ add_quant_gmm.no_derivative()
 
 
 def _is_valid(**call: Any) -> bool:
-    """The reference refuses any other call, and says why."""
-    try:
-        (_require_valid_gmm if "group_list" in call else _require_valid_matmul)(**call)
-    except ValueError:
-        return False
-    return True
+    return passes(_require_valid_gmm if "group_list" in call else _require_valid_matmul, call)
 
 
 def _has_mxfp8_or_hifloat8(**call: object) -> bool:

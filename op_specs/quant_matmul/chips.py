@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from .._chips import A2_AND_A3, FLOAT_DTYPES, ONLY_950, Limit, limits, optional_feature
+from .._chips import A2_AND_A3, FLOAT_DTYPES, ONLY_950, Limit, limits, optional_feature, passes
 from .._common import TensorLike
 from ..quant.formats import FP4
 from .call import operands_of, require_valid_call, result_dtype, scaling_in, uncovered_feature
@@ -23,11 +23,7 @@ BF16, FP16, FP32, INT32 = torch.bfloat16, torch.float16, torch.float32, torch.in
 
 def _has_reference(**call: object) -> bool:
     """The reference refuses any other call, so the limits of those are not recorded."""
-    try:
-        require_valid_call(**call)
-    except ValueError:
-        return False
-    return uncovered_feature(call) is None
+    return passes(require_valid_call, call) and uncovered_feature(call) is None
 
 
 def _has_scales_transposed_alike(**call: object) -> bool:

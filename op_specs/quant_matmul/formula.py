@@ -2,35 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from .._common import is_float, upcast
 from ..quant.formats import E8M0, FP4, INT8, decode
-from .operands import GROUP_SIZES, Operand, Scaling, packed_dims, scaling_of
-
-__all__ = ["Operand", "Scaling", "dequantised_product", "scaling_of"]
-
-
-def dequantised_product(
-    x1: Operand[Tensor],
-    x2: Operand[Tensor],
-    group_sizes: Sequence[int] | None = None,
-    bias: Tensor | None = None,
-) -> Tensor:
-    """Return (x1 * its scale) @ (x2 * its scale) + bias in fp32, or raise ValueError.
-
-    An integer bias is added before the scales are applied, which must then be 1-D.
-    """
-    return scaled_product(x1, x2, scaling_of(x1, x2, group_sizes), bias)
+from .operands import GROUP_SIZES, Operand, Scaling, packed_dims
 
 
 def scaled_product(
     x1: Operand[Tensor], x2: Operand[Tensor], scaling: Scaling, bias: Tensor | None = None
 ) -> Tensor:
-    """As `dequantised_product`, for operands that are known to have this scaling."""
+    """Return (x1 * its scale) @ (x2 * its scale) + bias in fp32, for operands of this scaling.
+
+    An integer bias is added before the scales are applied, which must then be 1-D.
+    """
     require_bias_fits(scaling, None if bias is None else bias.dtype)
     has_float_bias = bias is not None and bias.is_floating_point()
     if scaling in GROUP_SIZES:
@@ -41,7 +27,7 @@ def scaled_product(
             y = y * upcast(x2.scale)
         if x1.scale is not None:
             y = y * upcast(x1.scale).unsqueeze(-1)
-    return y + bias if has_float_bias else y
+    return y + bias if bias is not None and has_float_bias else y
 
 
 def require_bias_fits(scaling: Scaling, bias_dtype: torch.dtype | None) -> None:
@@ -61,7 +47,8 @@ def unscaled_product(x1: Operand[Tensor], x2: Operand[Tensor], bias: Tensor | No
 
 
 def _product_in_blocks(x1: Operand[Tensor], x2: Operand[Tensor], scaling: Scaling) -> Tensor:
-    assert x1.scale is not None and x2.scale is not None
+    assert x1.scale is not None
+    assert x2.scale is not None
     x1_dim, x2_dim = packed_dims(x1, x2) if x1.format in FP4 else (-1, -1)
     left, right = decode(x1.values, x1.format, x1_dim), decode(x2.values, x2.format, x2_dim)
     if scaling is Scaling.MX:  # the last dim of each holds two neighbours along K

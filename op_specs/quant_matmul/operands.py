@@ -15,10 +15,10 @@ along the dim that is innermost in memory, so the tensor has half of M, K or N t
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -71,6 +71,21 @@ def dtype_named(code: int | torch.dtype) -> torch.dtype | None:
     return code if isinstance(code, torch.dtype) else DTYPES.get(code)
 
 
+def with_ndims(**ndims: int) -> Callable[..., bool]:
+    """Return a `when=` for scales of these ndims. Each may be absent, or the one item of a list."""
+
+    def scales_have_ndims(**call: Any) -> bool:
+        for name, ndim in ndims.items():
+            scales = call[name] if isinstance(call[name], (list, tuple)) else [call[name]]
+            if any(scale is not None and scale.ndim != ndim for scale in scales):
+                return False
+        return True
+
+    listed = ", and ".join(f"`{name}` is {ndim}-D" for name, ndim in ndims.items())
+    scales_have_ndims.__doc__ = f"{listed}."
+    return scales_have_ndims
+
+
 def has_other_formats(x1: Operand[TensorLike], x2: Operand[TensorLike]) -> bool:
     """Whether these are formats for inference, which the chips have and the references lack.
 
@@ -94,7 +109,8 @@ def packed_dims(x1: Operand[TensorLike], x2: Operand[TensorLike]) -> tuple[int, 
     The chips read that from the strides, which say nothing of a dim of size 1. The MX scales hold
     M and N whole, so they tell it for every shape.
     """
-    assert x1.scale is not None and x2.scale is not None
+    assert x1.scale is not None
+    assert x2.scale is not None
     packs_m = x1.scale.shape[-3] != x1.values.shape[-2]
     packs_n = x2.scale.shape[-2] != x2.values.shape[-1]
     return -2 if packs_m else -1, -1 if packs_n else -2

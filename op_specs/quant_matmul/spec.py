@@ -2,7 +2,7 @@
 
 The batch dims, the rows `m` and the columns `n` split, and the inner dim `k` gives a partial sum,
 to which one rank adds the bias. A dim that a scale spans splits only between its blocks, and a dim
-of fp4 only between bytes. An integer result keeps `k` whole. No operand or scale may stay `Partial`.
+of fp4 only between bytes. An integer result keeps `k` whole. No operand or scale stays `Partial`.
 A call with `offset`, `y_scale`, a bias for each batch or a format for inference is not covered.
 """
 
@@ -116,7 +116,7 @@ def _in_blocks(scaling: Scaling, when: Callable[..., bool], inputs: str) -> Form
 def _samples() -> Samples:
     """Each weight is a transposed view, as in a linear layer's forward pass."""
     mx = {"scale_dtype": E8M0_CODE, "pertoken_scale_dtype": E8M0_CODE, "group_sizes": [1, 1, 32]}
-    calls = [
+    calls: list[Call] = [
         {
             "x1": quantised(INT8, 2, 5, 7),
             "x2": quantised(INT8, 6, 7).mT,

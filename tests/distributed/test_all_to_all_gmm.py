@@ -159,5 +159,5 @@ def test_dtensors_are_refused_on_every_rank(mesh, op):
     call = good_call(mesh)
     weight = place(mesh, torch.ones(8, 3, 5), S(0))
     for x in call["gmm_x"], place(mesh, torch.ones(32, 3), S(0)):
-        with pytest.raises(ShardingError, match="Pass local tensors.* or use npu_sharding.moe"):
+        with pytest.raises(ShardingError, match=r"Pass local tensors.* or use npu_sharding.moe"):
             getattr(npu, op)(**call | {"gmm_x": x, "gmm_weight": weight})

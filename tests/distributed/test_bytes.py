@@ -8,11 +8,13 @@ from support.calls import (
     CALLS,
     MAIN_CALLS,
     accepted_placements,
+    communicates,
     ids,
     is_refused_by_chip,
     leaf,
     npu,
     routing,
+    usual_placements,
 )
 from support.placing import P, R, S, place, strided, whole
 
@@ -101,13 +103,11 @@ def test_planned_bytes_are_the_bytes_sent(make_mesh, shape):
     mesh, rng = make_mesh(*shape), random.Random(0)
     total = 0
     for name, (function, make) in CALLS.items():
-        if is_refused_by_chip(name):
+        if communicates(name) or is_refused_by_chip(name):  # a reference sends its sums in fp32
             continue
         for _ in range(2 if name in MAIN_CALLS else 1):
-            tensors, placements = make(), []
-            for t in tensors:
-                choices = [R, *map(S, range(t.ndim)), *[P] * t.is_floating_point()]
-                placements.append(rng.choices(choices, k=mesh.ndim))
+            tensors = make()
+            placements = [rng.choices(usual_placements(t), k=mesh.ndim) for t in tensors]
             placements = accepted_placements(name, placements)
             args = [place(mesh, t.detach(), *p) for t, p in zip(tensors, placements, strict=True)]
             with Wire() as wire, debug.traffic() as planned:

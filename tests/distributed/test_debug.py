@@ -11,7 +11,16 @@ import torch
 from support import faults
 from support import quantised_ops as q
 from support import user_ops as my
-from support.calls import CALLS, MAIN_CALLS, is_refused_by_chip, leaf, npu
+from support.calls import (
+    CALLS,
+    MAIN_CALLS,
+    accepted_placements,
+    communicates,
+    is_refused_by_chip,
+    leaf,
+    npu,
+    usual_placements,
+)
 from support.placing import P, R, S, place
 
 from devtools.wire import Wire
@@ -76,14 +85,17 @@ def test_clean_run_raises_no_alarm_and_is_unchanged(make_mesh, tmp_path, dtype):
     assert hooks.call_hooks == []
 
 
-def test_every_op_passes_the_watch_in_bf16(mesh, tmp_path):
-    calls = [call for name, call in MAIN_CALLS.items() if not is_refused_by_chip(name)]
+def test_every_op_passes_the_watch_in_bf16(make_mesh, tmp_path):
+    names = [name for name in MAIN_CALLS if not is_refused_by_chip(name)]
     with debug.check_accuracy(tmp_path) as watch:
-        for function, make in calls:
-            first, *rest = make(torch.bfloat16)
-            first = place(mesh, first, P if first.is_floating_point() else R)
-            function(first, *(place(mesh, t, S(0)) for t in rest))
-    assert watch.counts.total() == watch.counts["PASS"] >= len(calls), str(watch)
+        for name in names:
+            mesh = make_mesh(2, 2) if communicates(name) else make_mesh(4)
+            function, make = CALLS[name]
+            first, *rest = tensors = make(torch.bfloat16)
+            placements = [P if P in usual_placements(first) else R, *[S(0)] * len(rest)]
+            placements = accepted_placements(name, [[p] * mesh.ndim for p in placements])
+            function(*(place(mesh, t, *p) for t, p in zip(tensors, placements, strict=True)))
+    assert watch.counts.total() == watch.counts["PASS"] >= len(names), str(watch)
 
 
 def test_watch_and_replay_keep_transposed_fp8(mesh, tmp_path):

@@ -10,12 +10,15 @@ from support.calls import (
     CALLS,
     MAIN_CALLS,
     accepted_placements,
+    chip_of_call,
+    communicates,
     is_refused_by_chip,
     transposes_an_input,
+    usual_placements,
 )
 from support.device_kernels import device_kernels
 from support.marks import only_with_full
-from support.placing import P, R, S, place, strided, torch_before
+from support.placing import P, R, place, strided, torch_before
 from torch.distributed.tensor import DTensor, Partial
 from torch.utils._pytree import tree_map_only
 
@@ -34,15 +37,11 @@ class PlacedGradient(torch.autograd.Function):
         return place(grad.device_mesh, gather(grad), *ctx.placements), None
 
 
-def common_placements(tensor):
-    return [R, *map(S, range(tensor.ndim)), *[P] * tensor.is_floating_point()]
-
-
 def any_placements(tensor, mesh, rng, exotic):
-    choices = common_placements(tensor)
+    choices = usual_placements(tensor)
     if exotic:
         choices += [strided(dim, rng.choice([2, 3])) for dim in range(tensor.ndim)]
-        if tensor.is_floating_point():  # one kind for a tensor: a mix of max and sum is refused
+        if P in choices:  # one kind for a tensor: a mix of max and sum is refused
             choices = [c for c in choices if c != P] + [
                 Partial(rng.choice(["sum", "avg", "max", "min"]))
             ] * 2
@@ -77,7 +76,7 @@ def place_exactly(mesh, tensor, placements):
 
 def run(name, mesh, combinations, rng, dtype=torch.float32):
     if is_refused_by_chip(name):
-        pytest.skip("Ascend 950 refuses this call")
+        pytest.skip("the run's chip refuses this call")
     function, make = CALLS[name]
 
     def with_placed_gradients(*tensors):
@@ -89,7 +88,7 @@ def run(name, mesh, combinations, rng, dtype=torch.float32):
         return tree_map_only(DTensor, placed, function(*tensors))
 
     tensors = make(dtype)
-    with device_kernels(is_950="dropping" not in name):
+    with device_kernels(is_950="dropping" not in name, chip=chip_of_call(name)):
         for placements in combinations(tensors):
             placements = accepted_placements(name, placements)
             args = [place_exactly(mesh, t, p) for t, p in zip(tensors, placements, strict=True)]
@@ -105,7 +104,7 @@ def count_for(config, *, quick, usual, full):
     return full if config.getoption("full") else usual
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", [name for name in CALLS if not communicates(name)])
 def test_on_one_mesh_dim(mesh, name, pytestconfig):
     """A seeded few of all combinations of Replicate, Shard and Partial."""
     rng = random.Random(name)
@@ -115,7 +114,7 @@ def test_on_one_mesh_dim(mesh, name, pytestconfig):
         count = count_for(pytestconfig, quick=1, usual=1, full=24)
 
     def combinations(tensors):
-        choices = [common_placements(tensor) for tensor in tensors]
+        choices = [usual_placements(tensor) for tensor in tensors]
         return [[[p] for p in row] for row in distinct_rows(choices, count, rng)]
 
     run(name, mesh, combinations, rng)
@@ -165,8 +164,11 @@ OTHER_SETTINGS = {
 def calls_and_settings():
     """Each main call gets one setting, and keeps it when ops are added. --full gives all to all."""
     for name in CALLS:
-        usual = random.Random(name).choice(list(OTHER_SETTINGS)) if name in MAIN_CALLS else None
-        for setting in OTHER_SETTINGS:
+        settings = [s for s, (shape, _) in OTHER_SETTINGS.items() if 2 in shape]
+        if not communicates(name):
+            settings = list(OTHER_SETTINGS)
+        usual = random.Random(name).choice(settings) if name in MAIN_CALLS else None
+        for setting in settings:
             yield (name, setting) if setting == usual else only_with_full(name, setting)
 
 

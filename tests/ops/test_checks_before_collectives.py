@@ -11,15 +11,16 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from support.calls import ENTRIES_WITH_RULES
 from support.device_kernels import chip_kernels
 
 import npu_sharding
 from devtools.fake_mesh import fake_mesh, placed
 from npu_sharding import ShardingError
-from npu_sharding._adapter import registry
+from npu_sharding._tools.prove.communication import alone
 from npu_sharding._tools.prove.samples import samples_of
 
-ENTRIES = [entry for op, entry in registry.entries.items() if op.namespace == "npu"]
+ENTRIES = [entry for entry in ENTRIES_WITH_RULES if entry.op.namespace == "npu"]
 DTYPES = torch.float16, torch.float32, torch.float64, torch.int32, torch.int64, torch.bool
 DTYPES += torch.float8_e4m3fn, torch.complex64
 #: The refusals that a plan cannot foresee, since it sees no values and no strides; and SwiGLU's of
@@ -125,7 +126,8 @@ def kernel_error(entry, call):
     for fills in itertools.islice(itertools.product(fillings, repeat=len(names)), 9):
         filled = {name: fill(call[name]) for name, fill in zip(names, fills, strict=True)}
         try:
-            entry.op(**signature.map_tensors(torch.clone, call) | filled)
+            with alone():
+                entry.op(**signature.map_tensors(torch.clone, call) | filled)
         except Exception as error:
             first = first or error
         else:
@@ -139,6 +141,8 @@ def planning_problem(entry, call, mesh, error):
     sharded = signature.map_tensors(lambda t: placed(mesh, t), call)
     if not list(signature.each_tensor(call)):
         return None
+    if entry.spec.communicates:
+        sharded["hcom"] = mesh.get_group().group_name
     try:
         explanation = npu_sharding.explain(entry.op, **sharded | {n: call[n] for n in plain})
     except ShardingError:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from support.calls import leaf, npu, routing
+from support.calls import ENTRIES_WITH_RULES, is_quantised, leaf, npu, routing
 from support.device_kernels import chip_kernels, stand_in_kernels
 from torch.distributed.tensor import Shard
 from torch.utils._pytree import tree_leaves
@@ -18,6 +18,7 @@ from devtools.fake_mesh import fake_mesh, placed
 from npu_sharding._adapter import registry
 from npu_sharding._stand_in.strict import reason_to_skip, reason_to_skip_op
 from npu_sharding._tools.cli.commands import main
+from npu_sharding._tools.prove.communication import alone
 from npu_sharding._tools.prove.samples import samples_of
 from npu_sharding.op_specs._chips import limits_of
 
@@ -614,18 +615,19 @@ def test_cast_into_the_same_dtype_copies_nothing():
 
 
 @pytest.mark.parametrize("chip", ALL)
-@pytest.mark.parametrize("entry", registry.entries.values(), ids=lambda e: e.spec.signature.name)
+@pytest.mark.parametrize("entry", ENTRIES_WITH_RULES, ids=lambda e: e.spec.signature.name)
 def test_every_sample_gives_the_references_values_on_every_chip(entry, chip):
     """So `check --device npu` asks nothing of a chip that it refuses or leaves unwritten."""
     if reason_to_skip_op(chip, "cpu", entry.op):
         pytest.skip("the chip lacks this op")
     with chip_kernels(chip):
         samples = [s for s in samples_of(entry) if not reason_to_skip(chip, "cpu", entry.op, s)]
-    assert any(t.dtype == torch.bfloat16 for t in tree_leaves(samples) if torch.is_tensor(t)) or (
-        entry.op.namespace != "npu"
-    )
+    tensors = [t for t in tree_leaves(samples) if torch.is_tensor(t)]
+    has_trainers_dtype = is_quantised(tensors) or any(t.dtype == torch.bfloat16 for t in tensors)
+    # An optimizer's state is fp32, and by their manual A2 and A3 transpose no bf16.
+    assert has_trainers_dtype or re.search("^npu_sharding|adam_w|confusion", entry.op.name())
     for sample in samples:
-        with torch.no_grad():
+        with torch.no_grad(), alone():
             expected = entry.op(**entry.spec.signature.map_tensors(torch.clone, sample))
             with chip_kernels(chip):
                 actual = entry.op(**sample)

@@ -132,7 +132,7 @@ def test_the_chips_dtypes():
 
     with chip_kernels("950"):
         assert call(torch.bfloat16).tolist() == call(torch.int16).tolist() == [1] * 6
-        with pytest.raises(RuntimeError, match="refuses .* fp16, bf16, fp32 or integers"):
+        with pytest.raises(RuntimeError, match=r"refuses .* fp16, bf16, fp32 or integers"):
             call(torch.bool)
     with stand_in_kernels("A2"), pytest.warns(UserWarning, match="no bf16"):
         call(torch.bfloat16)

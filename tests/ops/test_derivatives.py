@@ -5,13 +5,14 @@ from contextlib import nullcontext
 import pytest
 import torch
 from support import wheels
-from support.calls import CALLS, MAIN_CALLS, leaf, npu
+from support.calls import CALLS, MAIN_CALLS, communicates, is_quantised, leaf, npu
 from torch.autograd import forward_ad
 
 from devtools.fake_mesh import fake_mesh, placed
 from npu_sharding import SpecError, library
 from npu_sharding._adapter import registry
 from npu_sharding._adapter.autograd import make_kernel
+from npu_sharding.op_specs._common import is_float
 
 REFUSAL = r"npu.* has no [\w -]*(derivative|gradient)|derivative for .*npu.* is not implemented"
 #: The derivative of each of these is a call of the same op. Any other's second derivative raises.
@@ -32,11 +33,14 @@ def first_output(result):
 
 
 def is_differentiable(name):
-    """An op that writes to its input does not count, nor a call that returns integers."""
-    if op_of(name).endswith("_"):
+    """An op that writes to its input or communicates does not count, nor a quantised call."""
+    if op_of(name).endswith(("_", ".out")):
         return False
     function, make = CALLS[name]
-    return "cast" not in name or first_output(function(*make())).is_floating_point()
+    tensors = make()
+    if is_quantised(tensors) or communicates(name):
+        return False
+    return is_float(first_output(function(*tensors)).dtype)
 
 
 def is_forward_only(name):

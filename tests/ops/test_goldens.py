@@ -4,13 +4,13 @@ from pathlib import Path
 
 import expecttest
 import pytest
+from support.calls import ENTRIES_WITH_RULES
 
 from npu_sharding import TensorInfo
-from npu_sharding._adapter import registry
 from npu_sharding._notation.rules import format_rules
 from npu_sharding._tools.prove.samples import samples_of
 
-BUILT_IN = [e for op, e in registry.entries.items() if op.namespace in ("npu", "npu_sharding")]
+BUILT_IN = [e for e in ENTRIES_WITH_RULES if e.op.namespace in ("npu", "npu_sharding")]
 
 
 @pytest.mark.parametrize("entry", BUILT_IN, ids=lambda e: e.spec.signature.name)

@@ -4,19 +4,18 @@ from dataclasses import replace
 
 import pytest
 import torch
+from support.calls import ENTRIES_WITH_RULES, chip_for
 from support.device_kernels import chip_kernels
-from torch.utils._pytree import tree_leaves
 
 from npu_sharding import ShardingError, SpecError
-from npu_sharding._adapter import registry
 from npu_sharding._notation.pattern import Pattern
 from npu_sharding._tools.prove.sample_call import OpUnderTest, Sample
 from npu_sharding._tools.prove.samples import check_samples, samples_of
+from npu_sharding._tools.prove.simulate import run_whole
 from npu_sharding._tools.prove.trials import Trial
+from npu_sharding.op_specs._common import is_float
 
-each_op = pytest.mark.parametrize(
-    "entry", registry.entries.values(), ids=lambda e: e.spec.signature.name
-)
+each_op = pytest.mark.parametrize("entry", ENTRIES_WITH_RULES, ids=lambda e: e.spec.signature.name)
 
 #: Edits that leave the spec right. So does a `linear=` that `is_additive` confirms.
 HARMLESS = {
@@ -28,9 +27,15 @@ HARMLESS = {
 
 @each_op
 def test_spec_holds(entry):
-    with chip_kernels("A2"):
-        report = check_samples(entry)
-    assert report.ok, report
+    """Each sample runs on kernels as strict as those of a chip that takes it."""
+    for chip in {chip_for(entry, sample) for sample in samples_of(entry)}:
+
+        def skip(op, sample, chip=chip):
+            return None if chip_for(entry, sample) == chip else "it is for another chip"
+
+        with chip_kernels(chip):
+            report = check_samples(entry, skip=skip)
+        assert report.ok, report
 
 
 def edits(trial):
@@ -101,18 +106,25 @@ def new_rules(edited, original):
 def is_additive(entry, arguments, edit):
     """Whether the edit is "linear NAME", and the op on two terms of that input adds up."""
     name = edit.removeprefix("linear ")
-    if not torch.is_tensor(arguments.get(name)) or not arguments[name].is_floating_point():
+    whole = arguments.get(name)
+    is_list = isinstance(whole, list)
+    whole = whole[0] if is_list else whole
+    if not torch.is_tensor(whole) or not is_float(whole.dtype):
         return False
-    arguments = entry.spec.signature.map_tensors(
-        lambda t: t.detach().float() if t.is_floating_point() else t, arguments
+    signature = entry.spec.signature
+    arguments = signature.map_tensors(
+        lambda t: t.detach().float() if is_float(t.dtype) else t, arguments
     )
 
     def outputs(value):
-        results = tree_leaves(entry.op(**arguments | {name: value}))
-        return torch.cat([y.flatten() for y in results if torch.is_tensor(y)])
+        changed = arguments | {name: [value] if is_list else value}
+        results = run_whole(entry.op, signature, changed).values()
+        return torch.cat([y.flatten() for y in results if torch.is_tensor(y) and y.itemsize > 1])
 
-    whole, term = arguments[name], torch.randn_like(arguments[name])
-    return torch.allclose(outputs(term) + outputs(whole - term), outputs(whole), atol=1e-4)
+    whole = whole.detach().float()
+    terms = outputs(term := torch.randn_like(whole)), outputs(whole - term)
+    bound = 1e-4 + 2 * torch.finfo(terms[0].dtype).eps * (terms[0].abs() + terms[1].abs())
+    return bool(((sum(terms) - outputs(whole)).abs() <= bound).all())
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from support.calls import CALLS, npu
+from support.calls import CALLS, ENTRIES_WITH_RULES, npu
 from support.placing import S, torch_before
 from support.wheels import WHEEL, declared_operators
 from torch.distributed.tensor import distribute_tensor
@@ -44,7 +44,7 @@ def test_the_sweeps_call_every_op():
         for function, make in CALLS.values():
             function(*make())
     called = {op.name() for op in registry.entries if op in recorder.functions}
-    with_a_spec = [op.name() for op in registry.entries if op.namespace == "npu"]
+    with_a_spec = [entry.op.name() for entry in ENTRIES_WITH_RULES if entry.op.namespace == "npu"]
     assert called == {name.replace("npu::_", "npu::") for name in with_a_spec}
 
 

@@ -3,16 +3,17 @@
 import sys
 from contextlib import nullcontext
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support.calls import CALLS, leaf, npu, routing
+from support.calls import CALLS, ENTRIES_WITH_RULES, leaf, npu, routing
 from support.device_kernels import chip_kernels
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
-from npu_sharding._adapter import registry
+from npu_sharding._adapter import communicators
 from npu_sharding._tools.prove.samples import samples_of
 
 # torch_npu's formulas hand an undefined gradient on to kernels that take none.
@@ -373,8 +374,19 @@ def test_gradcheck(name):
     assert gradcheck(differentiable, inputs, fast_mode=True)
 
 
+def two_equal_ranks():
+    """The samples of ops that communicate are for two ranks. The other one has this one's data."""
+    ranks = SimpleNamespace(
+        size=2,
+        all_gather=lambda rows: torch.cat((rows, rows)),
+        reduce_scatter=lambda rows: 2 * rows[: len(rows) // 2],
+        all_reduce=lambda tensor: 2 * tensor,
+    )
+    return communicators.replaced(ranks)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("entry", registry.entries.values(), ids=lambda e: e.spec.signature.name)
+@pytest.mark.parametrize("entry", ENTRIES_WITH_RULES, ids=lambda e: e.spec.signature.name)
 def test_opcheck(entry):
     if entry.schema and "torch_npu" in sys.modules:
         pytest.skip("torch_npu's own schema and Meta kernel")
@@ -391,9 +403,9 @@ def test_opcheck(entry):
         checks.pop()
     if "backward" in entry.spec.signature.name or "_grad" in entry.spec.signature.name:
         sample = entry.spec.signature.map_tensors(torch.Tensor.detach, sample)
-    assert set(torch.library.opcheck(entry.op, (), sample, test_utils=checks).values()) == {
-        "SUCCESS"
-    }
+    with two_equal_ranks():
+        outcomes = torch.library.opcheck(entry.op, (), sample, test_utils=checks)
+    assert set(outcomes.values()) == {"SUCCESS"}
 
 
 def test_backward_op_has_no_derivative_and_says_so():
@@ -402,7 +414,7 @@ def test_backward_op_has_no_derivative_and_says_so():
 
 
 @pytest.mark.skipif("torch_npu" in sys.modules, reason="torch_npu's own Meta kernels")
-@pytest.mark.parametrize("entry", registry.entries.values(), ids=lambda e: e.spec.signature.name)
+@pytest.mark.parametrize("entry", ENTRIES_WITH_RULES, ids=lambda e: e.spec.signature.name)
 def test_fake_kernel_gives_the_references_shapes_and_dtypes_on_every_sample(entry):
     def described(arguments):
         outputs = (t for t in tree_leaves(entry.op(**arguments)) if not isinstance(t, int))
@@ -410,4 +422,5 @@ def test_fake_kernel_gives_the_references_shapes_and_dtypes_on_every_sample(entr
 
     for sample in samples_of(entry):
         metas = entry.spec.signature.map_tensors(lambda t: t.to("meta"), sample)
-        assert described(metas) == described(sample)
+        with two_equal_ranks():
+            assert described(metas) == described(sample)

@@ -3,6 +3,7 @@
 `CALLS` has a call for each sample of each op's spec, so a new op needs no line here.
 """
 
+import random
 import re
 from collections.abc import Callable
 from functools import cache
@@ -16,11 +17,13 @@ from torch.utils._pytree import tree_leaves
 from npu_sharding import TensorInfo
 from npu_sharding._adapter import dtensors, registry
 from npu_sharding._notation.rules import rules_of
+from npu_sharding._tools.prove.communication import alone
 from npu_sharding._tools.prove.samples import samples_of
-from npu_sharding.op_specs._chips import broken_limits
+from npu_sharding.op_specs._chips import broken_limits, missing_feature
+from npu_sharding.op_specs._common import is_float
 
 from .device_kernels import CHIP, chip_kernels
-from .placing import R
+from .placing import P, R, S
 
 npu = torch.ops.npu
 
@@ -61,6 +64,19 @@ def is_transposed(tensor):
     return tensor.ndim > 1 and not tensor.is_contiguous() and tensor.mT.is_contiguous()
 
 
+def is_quantised(tensors):
+    return any(tensor.itemsize == 1 and tensor.dtype != torch.bool for tensor in tensors)
+
+
+def short_name(op):
+    return op.name().removeprefix("npu::")
+
+
+def chip_for(entry, sample):
+    """Return A2, unless only Ascend 950 has what the sample needs."""
+    return "950" if missing_feature("A2", None, short_name(entry.op), sample) else "A2"
+
+
 def swept_tensors(entry, sample):
     """Return the name, the index in its list and the value of each tensor that a sweep places."""
     read = (entry.spec.reads or "").split()
@@ -75,8 +91,12 @@ def dtypes_to_try(tensors, dtype):
     """Yield a dtype for each of a sample's tensors, starting with the nearest to `dtype`.
 
     What the sample has in fp32 beside bf16, such as a bias, stays in fp32 or follows the rest.
-    Where the chips take no fp32 at all, fp16 has the tightest tolerance.
+    Where the chips take no fp32 at all, fp16 has the tightest tolerance. Quantised operands
+    leave their scales no choice.
     """
+    if is_quantised(tensors):
+        yield [tensor.dtype for tensor in tensors]
+        return
     has_bf16 = any(tensor.dtype == torch.bfloat16 for tensor in tensors)
     for main in (dtype, torch.float16):
         if has_bf16:
@@ -89,9 +109,12 @@ def call_of_sample(entry, sample):
     op, signature = entry.op, entry.spec.signature
     swept = swept_tensors(entry, sample)
     large = [name for name, _, tensor in signature.each_tensor(sample) if is_large(tensor)]
-    # Placing a tensor makes it contiguous, so the function takes the base of a transposed view.
-    slots = [(name, index, is_transposed(tensor)) for name, index, tensor in swept]
-    bases = [tensor.mT if is_transposed(tensor) else tensor for _, _, tensor in swept]
+    # The function takes the base of a transposed view. A quantised call gets its tensors as they
+    # are, since to keep their layout through a redistribution is the planner's job.
+    keeps_layouts = is_quantised([tensor for _, _, tensor in swept])
+    slots = [(name, i, is_transposed(tensor) and not keeps_layouts) for name, i, tensor in swept]
+    bases = [t.mT if slot[2] else t for slot, (_, _, t) in zip(slots, swept, strict=True)]
+    chip = chip_for(entry, sample)
     naming_the_dtype = [name for name, value in sample.items() if value is torch.bfloat16]
     output_count = OUTPUTS_WITH_VALUES.get(signature.name)
 
@@ -115,25 +138,35 @@ def call_of_sample(entry, sample):
     def make(dtype=torch.float32):
         for dtypes in dtypes_to_try(bases, dtype):
             tensors = tuple(map(copy_of, bases, dtypes))
-            broken = broken_limits("A2", op.name().removeprefix("npu::"), arguments_with(tensors))
+            broken = broken_limits(chip, short_name(op), arguments_with(tensors))
             if not broken:
                 return tensors
         raise AssertionError(
-            f"A2 refuses a sample of {op} in each dtype. It takes {broken[0].text}."
+            f"{chip} refuses a sample of {op} in each dtype. It takes {broken[0].text}."
         )
 
     def function(*tensors):
         result = op(**arguments_with(tensors))
         return result[:output_count] if output_count else result
 
-    return Call(function, make)
+    def function_that_communicates(*tensors):
+        """Its communicator is a mesh dim of two ranks, as the samples have it."""
+        if not isinstance(tensors[0], DTensor):
+            with alone():
+                return function(*tensors)
+        mesh = tensors[0].device_mesh
+        mesh_dims = [i for i, size in enumerate(mesh.shape) if size == 2]
+        mesh_dim = random.Random(str([t.placements for t in tensors])).choice(mesh_dims)
+        return op(**arguments_with(tensors) | {"hcom": mesh.get_group(mesh_dim).group_name})
+
+    return Call(function_that_communicates if entry.spec.communicates else function, make)
 
 
 def named_samples():
     """Name them "rms_norm", "rms_norm, sample 2" and so on. Each comes with its op's entry."""
     samples = {}
     for op, entry in registry.entries.items():
-        name = op.name().removeprefix("npu::")
+        name = short_name(op)
         # torch_npu's inner ops start with "_", and run as part of its public ones.
         if op.namespace != "npu" or name.startswith("_"):
             continue
@@ -163,6 +196,20 @@ def first_sample_of_each_case():
     return names
 
 
+def communicates(name):
+    """Such a call needs a mesh dim of two ranks."""
+    return name in SAMPLES and SAMPLES[name][0].spec.communicates
+
+
+def chip_of_call(name):
+    return chip_for(*SAMPLES[name]) if name in SAMPLES else "A2"
+
+
+def usual_placements(tensor):
+    """No 8-bit float is ever `Partial`."""
+    return [R, *map(S, range(tensor.ndim)), *[P] * is_float(tensor.dtype)]
+
+
 def transposes_an_input(name):
     return name in SAMPLES and any(is_transposed(t) for _, _, t in swept_tensors(*SAMPLES[name]))
 
@@ -170,27 +217,30 @@ def transposes_an_input(name):
 def accepted_placements(name, placements):
     """Return the placements of a call's tensors, with `Replicate` for each that must be refused.
 
-    A tensor that the op writes to is never redistributed, so it has to fit a rule as it is.
+    A tensor that the op writes to is never redistributed, so it has to fit a rule as it is. The
+    items of a list that it writes to all get the first one's placements.
     """
     if name not in SAMPLES:
         return placements
     entry, sample = SAMPLES[name]
     accepted = []
     for (key, index, tensor), given in zip(swept_tensors(entry, sample), placements, strict=True):
-        if entry.spec.signature.parameters[key].mutated:
+        if entry.spec.signature.parameters[key].mutated and index:
+            given = accepted[-1]
+        elif entry.spec.signature.parameters[key].mutated:
             binding = binding_of(entry, sample)
             slots = [(slot.key, slot.index) for slot in binding.expanded.inputs]
-            in_rules = [rule.inputs[slots.index((key, index))] for rule in rules_of(binding)]
+            position = slots.index((key, index))
+            rules = [*rules_of(binding), *(r.averaged() for r in rules_of(binding) if r.is_linear)]
+            in_rules = [rule.inputs[position] for rule in rules]
             given = [p if fits_a_rule(p, tensor.ndim, in_rules) else R for p in given]
         accepted.append(given)
     return accepted
 
 
 def fits_a_rule(placement, ndim, in_rules):
-    """A rule for a sum also takes an average, and one for a `Shard` also a strided shard."""
+    """A rule for a `Shard` also takes a strided shard."""
     info = dtensors.to_placement_info(placement, ndim)
-    if info.reduce_op == "avg":
-        return info._replace(reduce_op="sum") in in_rules
     return info in in_rules or info._replace(split_factor=1) in in_rules
 
 
@@ -282,6 +332,8 @@ EXTRA_CALLS = {
         lambda: (leaf(5, 9), torch.tensor([3, -100, 0, 8, -100]), torch.rand(9) + 0.5),
     ),
 }
+#: An op that takes no DTensors has no samples.
+ENTRIES_WITH_RULES = [entry for entry in registry.entries.values() if samples_of(entry)]
 SAMPLES = named_samples()
 CALLS = {name: call_of_sample(entry, sample) for name, (entry, sample) in SAMPLES.items()}
 CALLS |= {name: extra_call(*call) for name, call in EXTRA_CALLS.items()}
@@ -291,8 +343,8 @@ MAIN_CALLS = {name: CALLS[name] for name in [*first_sample_of_each_case(), *EXTR
 
 @cache
 def is_refused_by_chip(name):
-    """Whether the run is on Ascend 950, which refuses this call on whole tensors. A2 takes all."""
-    if CHIP != "950":
+    """Whether the run is on a chip that refuses this call on whole tensors."""
+    if CHIP is None or chip_of_call(name) == CHIP:
         return False
     function, make = CALLS[name]
     with chip_kernels(CHIP), torch.random.fork_rng(devices=[torch.npu.current_device()]):
@@ -301,7 +353,7 @@ def is_refused_by_chip(name):
             if outputs:
                 outputs[0].sum().backward()
         except RuntimeError as error:
-            if "Ascend 950 refuses" not in str(error):
+            if f"Ascend {CHIP} refuses" not in str(error):
                 raise
             return True
     return False

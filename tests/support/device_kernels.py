@@ -31,10 +31,10 @@ def stand_in_kernels(chip):
         yield
 
 
-def device_kernels(is_950=False):
-    """The kernels of the run's chip, or else A2's. `is_950` takes unpermute's from Ascend 950,
-    where they are stricter."""
-    wrappers = strict_wrappers(CHIP or "A2")
+def device_kernels(is_950=False, chip="A2"):
+    """The kernels of the run's chip, or else of `chip`. `is_950` takes unpermute's from Ascend
+    950, where they are stricter."""
+    wrappers = strict_wrappers(CHIP or chip)
     if is_950:
         for name, wrapper in strict_wrappers("950").items():
             if "unpermute" in name:

@@ -82,7 +82,7 @@ def matmul(scaling, formats, m, k, n, layout="NT", batch=((), ()), bias=None, re
     """A call of npu_quant_matmul.
 
     Args:
-        scaling: a key of `GROUP_SIZES`, or the lengths of the two 1-D scales. The first may be None.
+        scaling: a key of `GROUP_SIZES`, or the two 1-D scales' lengths. The first may be None.
         formats: one for both operands, or one for each.
         layout: for each operand, "T" if it is a transposed view.
         bias: its dtype, if there is one.

@@ -270,8 +270,8 @@ class HostKernel:
 
 def _device_of_all(tensors: list[Tensor | None]) -> Device | None:
     """Return the `npu` device that all are on, if there is one."""
-    found = {None if tensor is None else tensor.device for tensor in tensors}
-    return devices.get(found.pop()) if len(found) == 1 else None
+    found = {None if tensor is None else devices.get(tensor.device) for tensor in tensors}
+    return found.pop() if len(found) == 1 else None
 
 
 def _on_host_with_requires_grad(tensor: Tensor) -> Tensor:

@@ -20,7 +20,9 @@ def kernel_of(name: str) -> Callable[..., object]:
         return _is_pinned
     if name == "_pin_memory":
         return _pinned_copy
-    allocate = allocation.empty_strided if name == "empty_strided" else allocation.empty
+    allocate: Callable[..., Tensor] = (
+        allocation.empty_strided if name == "empty_strided" else allocation.empty
+    )
 
     @never_compiled
     def kernel(

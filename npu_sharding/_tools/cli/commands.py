@@ -31,7 +31,8 @@ from ..._stand_in.strict import (
     wrapped_kernels,
 )
 from ..explain import describe
-from ..prove.samples import check_samples
+from ..prove.communication import NEEDS_REAL_RANKS, needs_real_ranks
+from ..prove.samples import check_samples, samples_of
 from ..watch.replay import replay
 from ..watch.replay_file import ReplayError
 from .drafting import draft_from_options
@@ -99,7 +100,7 @@ def _check(options: argparse.Namespace, loader: TargetLoader) -> Outcome:
     skip = partial(reason_to_skip, options.chip, device)
     for number, entry in enumerate(entries, 1):
         print(f"[{number}/{len(entries)}] {entry.spec.signature.name}", file=sys.stderr, flush=True)
-        if reason := reason_to_skip_op(options.chip, device, entry.op):
+        if reason := _reason_to_skip_entry(entry, options.chip, device):
             skipped[entry.spec.signature.name] = reason
             continue
         with wrapped_kernels(strict_wrappers(chip) if chip else {}):
@@ -118,6 +119,14 @@ def _check(options: argparse.Namespace, loader: TargetLoader) -> Outcome:
         "skipped": skipped,
     }
     return Outcome(EXIT_OK if ok else EXIT_FAULT_FOUND, "\n".join(lines), data)
+
+
+def _reason_to_skip_entry(entry: RegistryEntry, chip: str | None, device: str) -> str | None:
+    if needs_real_ranks(entry, device):
+        return f"{NEEDS_REAL_RANKS}."
+    if entry.schema and entry.spec.samples and not samples_of(entry):
+        return "it takes no DTensors, so it has no rule to prove."
+    return reason_to_skip_op(chip, device, entry.op)
 
 
 def _draft(options: argparse.Namespace, loader: TargetLoader) -> Outcome:

@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 from types import ModuleType
 
-from ..._adapter import ops, registry
+from ..._adapter import deferred, ops, registry
 from ..._adapter.registry_entry import RegistryEntry
 from ..._entry_points import GROUP
 from ..._errors import SpecError, suggest
@@ -49,6 +49,7 @@ class TargetLoader:
         entries_before = list(registry.entries.values())
         try:
             module = import_source(source)
+            deferred.attach_defined()
         except SpecError:
             raise
         except SystemExit as error:

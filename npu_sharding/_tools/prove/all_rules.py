@@ -24,6 +24,9 @@ def check_all_rules(trial: Trial, gradients: Gradients | None, is_thorough: bool
         failures = trial.refute(rule, with_harsher_data=is_thorough)
         if gradients is not None and failures == []:  # None means that it was not tried
             failures = _gradient_failures(trial, rule, gradients)
+        if not failures and (plan := trial.plan_for_cut_block(rule)):
+            trial.report.basis.append("shards that cut a block")
+            failures = trial.failures(plan)
         if failures:
             report.failures += failures
         else:

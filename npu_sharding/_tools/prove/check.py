@@ -12,15 +12,18 @@ from ..._notation.signature import Arguments, set_item
 from ..names import entry_for_call
 from .advice import advice_for
 from .all_rules import check_all_rules
+from .communication import NEEDS_REAL_RANKS, alone, needs_real_ranks
 from .findings import Failure, Report, caught, is_out_of_memory
 from .gradients import BackwardRecorder, gradients_of
+from .harsher_data import laid_out_like
 from .reference import check_against_reference
 from .sample_call import OpUnderTest, Sample, seeded
 from .trials import Trial
 from .variations import Coverage, try_variations
 
-#: The most indices of a split dim that are kept when a large sample is cropped.
+#: The most indices of a split dim that are kept when a large sample is cropped; or blocks of it.
 _CROPPED_SIZE = 24
+_CROPPED_BLOCKS = 6
 
 
 def check(op: Callable[..., object], /, *args: object, **kwargs: object) -> Report:
@@ -60,7 +63,10 @@ def check_call(
     """Check one call. `coverage` gathers which variations were tried, over all samples."""
     OpUnderTest.of(entry).require_plain_tensors(arguments)
     report = Report(entry.spec.signature.name)
-    with seeded(), _errors_into(report, report.op):
+    with seeded(), alone(), _errors_into(report, report.op):
+        for tensor in OpUnderTest.of(entry).tensors(arguments).values():
+            if needs_real_ranks(entry, tensor.device):
+                raise ShardingError(f"{NEEDS_REAL_RANKS}. Pass CPU tensors.")
         trial = _trial_for(
             entry, Sample.from_user_call(OpUnderTest.of(entry, arguments), arguments), report
         )
@@ -135,13 +141,14 @@ def _cropped(entry: RegistryEntry, trial: Trial) -> Trial | None:
     sizes = dict(trial.binding.sizes)
     for rule in trial.rules:
         for dim in rule.dims:
-            sizes[dim] = min(sizes[dim], _CROPPED_SIZE)
+            block = trial.block_of(rule)
+            sizes[dim] = min(sizes[dim], _CROPPED_SIZE if block == 1 else _CROPPED_BLOCKS * block)
     call = trial.replicated_call()
     arguments = sample.arguments | call.size_arguments(sizes)
     for i, slot in enumerate(call.expanded.inputs):
         tensor = sample.tensors[slot.name]
         corner = tuple(slice(size) for size in call.input_shape(i, sizes))
-        values = tensor.detach()[corner].contiguous().clone()
+        values = laid_out_like(tensor, tensor.detach()[corner]).clone()
         set_item(arguments, slot.key, slot.index, values.requires_grad_(tensor.requires_grad))
 
     nbytes = sum(tensor.nbytes for tensor in sample.under_test.tensors(arguments).values())

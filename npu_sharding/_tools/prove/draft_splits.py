@@ -297,7 +297,9 @@ def _mixes_with_first_index(sample: Sample, dims: Mapping[DimRef, Factors], name
             continue
         position = factors.index(name)
         unpacked = [-1 if factor == name else int(factor) for factor in factors]
-        old, new = (t.unflatten(ref.dim, unpacked).movedim(ref.dim + position, 0) for t in (old, new))
+        old, new = (
+            t.unflatten(ref.dim, unpacked).movedim(ref.dim + position, 0) for t in (old, new)
+        )
         if not compare(new[1:], old[1:], sample.tolerance(old)).ok:
             return True
     return False

@@ -13,6 +13,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ..._notation.signature import TensorInfo
+from ..._runtime.redistribution import in_dim_order
+
 Change = Callable[[Tensor], Tensor]
 
 #: A kernel that accepts this data must be right on it. A body is not tried on it, since it may rely
@@ -50,7 +53,7 @@ def changes_for(tensors: Collection[Tensor]) -> Iterator[tuple[str, Change]]:
 
 
 def apply_change(change: Change, tensor: Tensor) -> Tensor:
-    """Return a changed copy, with the tensor's dtype, device and `requires_grad`.
+    """Return a changed copy, with the tensor's dtype, device, dim order and `requires_grad`.
 
     `change` gets a CPU copy that it may overwrite. A float of under 32 bits is upcast to fp32.
     """
@@ -59,7 +62,14 @@ def apply_change(change: Change, tensor: Tensor) -> Tensor:
     if tensor.numel() > 0:
         with torch.device("cpu"):
             values = change(values)
-    return values.to(tensor).requires_grad_(tensor.requires_grad)
+    return laid_out_like(tensor, values.to(tensor)).requires_grad_(tensor.requires_grad)
+
+
+def laid_out_like(model: Tensor, values: Tensor) -> Tensor:
+    """Give new values the dim order of the tensor that they replace. To some ops it has meaning."""
+    if values.ndim != model.ndim:
+        return values.contiguous()
+    return in_dim_order(values, TensorInfo.of(model).dim_order())
 
 
 def add_noise_if_constant(tensor: Tensor) -> Tensor:
@@ -73,7 +83,7 @@ def resample(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     device = "meta" if tensor.is_meta else "cpu"
     picks = torch.randint(tensor.numel(), (math.prod(shape),), device=device).to(tensor.device)
     values = tensor.detach().flatten()[picks]
-    return values.view(tuple(shape)).requires_grad_(tensor.requires_grad)
+    return laid_out_like(tensor, values.view(tuple(shape))).requires_grad_(tensor.requires_grad)
 
 
 def is_integer(tensor: Tensor) -> bool:

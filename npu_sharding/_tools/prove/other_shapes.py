@@ -14,10 +14,11 @@ import torch
 from torch import Tensor
 
 from ..._notation.checked import check_form
-from ..._notation.expansion import Factors, Slot, expand_axes
+from ..._notation.expansion import Factors, Slot, expand_axes, expand_blocks
 from ..._notation.form import Form
 from ..._notation.pattern import ANY, Axis, Operand
 from ..._notation.signature import Arguments, get_item, set_item
+from ..._notation.sizes import ceil_div
 from . import harsher_data
 from .trials import Trial
 
@@ -231,9 +232,12 @@ def _candidate_shapes(form: Form, name: str, trial: Trial) -> Iterator[list[list
     for default_size in dict.fromkeys([_DEFAULT_SIZE, *binding.sizes.values()]):
         shapes = []
         for operand, index in items:
-            dims, _ = expand_axes(operand.axes, checked, runs | _of_list_item(runs, index))
+            item_runs = runs | _of_list_item(runs, index)
+            dims, _ = expand_axes(operand.axes, checked, item_runs)
             sizes = binding.sizes | _of_list_item(binding.sizes, index)
-            shapes.append([_dim_size(factors, sizes, default_size) for factors in dims])
+            lengths = [_dim_size(factors, sizes, default_size) for factors in dims]
+            blocks = expand_blocks(operand.axes, checked, item_runs, trial.sample.arguments)
+            shapes.append(list(map(ceil_div, lengths, blocks)))
         yield shapes
 
 

@@ -19,6 +19,7 @@ from ..._notation.pattern import item_name
 from ..._notation.signature import Arguments, Signature
 from ..._notation.spec import Spec
 from . import harsher_data
+from .communication import alone
 from .compare import (
     Difference,
     OutputKey,
@@ -148,7 +149,7 @@ class Sample:
         copies = self.signature.map_tensors(leaf_copy, arguments)
         rng_states = self._rng_states()
         try:
-            with torch.no_grad():
+            with torch.no_grad(), alone():
                 results = results_of(self.signature, copies, under_test.op(**copies))
         except Exception as error:
             raise ShardingError(f"the op raises on the whole sample: {error}") from error

@@ -100,8 +100,7 @@ class Simulation:
         self.op = op
         self.plan = plan
         self.arguments = arguments
-        collective = plan.call.expanded.checked.collective
-        if collective and collective.size:
+        if (collective := plan.call.expanded.checked.collective) and collective.size:
             self.arguments = arguments | {collective.size: plan.call.group_size}
         self.mesh = plan.call.mesh
         self.signature = plan.call.signature

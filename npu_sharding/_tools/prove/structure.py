@@ -17,9 +17,11 @@ from typing import NamedTuple
 import torch
 
 from ..._notation.signature import Arguments, get_item, set_item
+from ..._notation.sizes import ceil_div
 from ..._planning.plan import Plan
 from ..._runtime.local_call import slot_number
 from .compare import OutputKey
+from .harsher_data import laid_out_like
 from .propagation import BRANCHES_ON_SIZE, Propagation
 from .tracing import READ, Trace
 
@@ -49,7 +51,7 @@ def find_violation(
     """
     (rule,) = plan.rules
     signature = plan.call.signature
-    size = max(4, plan.call.binding.sizes[rule.dim]) if rule.dim else 0
+    size = max(4, plan.call.binding.sizes[rule.dim] // _block_of(plan)) if rule.dim else 0
 
     def trace_on(indices: range) -> Trace:
         return Trace(reference, signature, _slice_call(plan, arguments, indices))
@@ -79,24 +81,31 @@ def find_violation(
     return _misplaced_result(plan, whole_trace, propagation)
 
 
+def _block_of(plan: Plan) -> int:
+    return math.lcm(*map(plan.call.expanded.block_of, plan.rules[0].dims))
+
+
 def _slice_call(plan: Plan, arguments: Arguments, indices: range, device: str = "cpu") -> Arguments:
-    """Return a copy of the call that has only these indices of the split dim.
+    """Return a copy of the call that has only these indices of the split dim, or these blocks.
 
     Indices past the dim's end wrap around, so the copy may also be longer than the sample.
     """
     (rule,) = plan.rules
     call = plan.call
-    sizes = call.binding.sizes | dict.fromkeys(rule.dims, len(indices))
+    block = _block_of(plan)
+    sizes = call.binding.sizes | dict.fromkeys(rule.dims, len(indices) * block)
     sliced = arguments | call.size_arguments(sizes)
     for slot, placement in zip(call.expanded.inputs, rule.inputs, strict=True):
         tensor = get_item(arguments, slot.key, slot.index).detach().to(device, copy=True)
         if placement.kind == "S":
             # The tensor's dim may be packed, with other factors before and after the split one.
             dim = placement.dim
-            size = call.binding.sizes[rule.dims[0]]
+            size = ceil_div(call.binding.sizes[rule.dims[0]], slot.blocks[dim])
+            step = block // slot.blocks[dim]
             unpacked = tensor.unflatten(dim, (placement.split_factor, size, -1))
-            index = torch.arange(indices.start, indices.stop, device=device) % size
-            tensor = unpacked.index_select(dim + 1, index).flatten(dim, dim + 2)
+            index = torch.arange(indices.start * step, indices.stop * step, device=device) % size
+            values = unpacked.index_select(dim + 1, index).flatten(dim, dim + 2)
+            tensor = laid_out_like(tensor, values) if call.is_quantised else values
         set_item(sliced, slot.key, slot.index, tensor)
     return sliced
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -16,9 +17,11 @@ from ..._notation.checked import check_form
 from ..._notation.expansion import Slot
 from ..._notation.form import Form
 from ..._notation.rules import REPLICATE, PlacementInfos, Rule, rules_of
+from ..._notation.sizes import ceil_div
 from ..._planning.call import GlobalCall
-from ..._planning.chunks import MeshShape, distinct_sizes
+from ..._planning.chunks import MeshShape, distinct_sizes, starts_at_blocks
 from ..._planning.plan import Plan
+from ..._planning.search import choose
 from .compare import is_wide_float
 from .findings import Failure, Report, caught
 from .harsher_data import VARIED_INTEGERS
@@ -61,6 +64,10 @@ class Trial:
         """
         return min((self.binding.sizes[dim] for dim in rule.dims), default=2)
 
+    def block_of(self, rule: Rule) -> int:
+        """Return the number at whose multiples the shards of a rule's dims must start."""
+        return math.lcm(*map(self.binding.expanded.block_of, rule.dims))
+
     def note(self, rule: Rule, text: str) -> None:
         self.report.notes.append(f"'{rule.name}' of {self.sample.signature.name} {text}")
 
@@ -80,14 +87,63 @@ class Trial:
 
         The inputs are already placed as the rules need them, so nothing is redistributed.
         """
+        plans = (Plan(call, all_rules) for call, all_rules in self._calls_for(rules, mesh))
+        return next((plan for plan in plans if plan.why_invalid() is None), None)
+
+    def _calls_for(
+        self, rules: Sequence[Rule], mesh: MeshShape
+    ) -> Iterator[tuple[GlobalCall, Sequence[Rule]]]:
+        """Yield calls whose inputs are placed as the rules need them, each with all of its rules.
+
+        A kernel that communicates needs a mesh dim for that. If no rule is for one, one is added.
+        """
+        collective = self.binding.expanded.checked.collective
+        num_ranks = self.sample.arguments[collective.size] if collective and collective.size else 2
+        if collective and not any(rule.fused for rule in rules):
+            for fused_rule in self.rules:
+                if fused_rule.fused:
+                    yield from self._calls_for([*rules, fused_rule], (*mesh, num_ranks))
+            return
+
         placements = tuple(zip(*(rule.inputs for rule in rules), strict=True))
-        plan = Plan(self._global_call(mesh, placements), rules)
-        return None if plan.why_invalid() else plan
+        call = replace(
+            self._global_call(mesh, placements),
+            communicator_dims=tuple(i for i, rule in enumerate(rules) if rule.fused),
+        )
+        if collective and collective.size and call.group_size != num_ranks:
+            changed = {collective.size: call.group_size}
+            if self.sample.with_arguments(self.sample.arguments | changed) is None:
+                return
+            call = replace(call, arguments=call.arguments | changed)
+        yield call, rules
+
+    def plan_for_cut_block(self, rule: Rule) -> Plan | None:
+        """Return the planner's choice for shards of a rule that start inside a block.
+
+        Return None if there are no such shards, or if the op writes to one of them.
+
+        Raises:
+            ShardingError: if the planner refuses the call.
+        """
+        parameters = self.sample.signature.parameters
+        inputs = zip(self.binding.expanded.inputs, rule.inputs, strict=True)
+        if rule.fused or any(parameters[x.key].mutated and p.kind == "S" for x, p in inputs):
+            return None
+        size, block = self.size(rule), self.block_of(rule)
+        for num_ranks in range(2, min(size, _MAX_RANKS_TO_SEPARATE) + 1):
+            if not starts_at_blocks(size, [(1, num_ranks)], block):
+                for call, _ in self._calls_for([rule], (num_ranks,)):
+                    return choose(call)
+        return None
 
     def plans_of(self, rule: Rule) -> Iterator[Plan]:
-        """Yield the plans on 1-D meshes that test a rule."""
-        is_linear = rule.dim is None
-        candidates = self._linear_candidates(rule) if is_linear else self._split_candidates(rule)
+        """Yield the plans that test a rule, on a mesh dim of several sizes."""
+        if rule.dim is not None:
+            candidates = self._split_candidates(rule)
+        elif rule.is_linear and not rule.fused:
+            candidates = self._linear_candidates(rule)
+        else:
+            candidates = [(rule, 2), (rule, 4)]
         for variant, num_ranks in candidates:
             if num_ranks > 3 and not self._fits_in_memory(rule, num_ranks):
                 self.note(rule, f"was not tried on {num_ranks} ranks. Add a smaller sample.")
@@ -108,7 +164,10 @@ class Trial:
     def _split_candidates(self, rule: Rule) -> list[tuple[Rule, int]]:
         """Return rules and numbers of ranks that give even, uneven, empty and strided shards."""
         is_packed = any(map(self.binding.must_divide, rule.dims))
-        candidates = [(rule, num_ranks) for num_ranks in _mesh_sizes(self.size(rule), is_packed)]
+        mesh_sizes = _mesh_sizes(self.size(rule), is_packed, self.block_of(rule))
+        if rule.fused:  # a communicator is of a few sizes only, and no shard may be empty
+            return [(rule, num_ranks) for num_ranks in sorted({2, 4, *mesh_sizes})]
+        candidates = [(rule, num_ranks) for num_ranks in mesh_sizes]
         if not rule.body or (self.form.body and self.form.body.strided):
             candidates.append((rule.strided(2), 2))
         return candidates
@@ -128,7 +187,8 @@ class Trial:
     def plans_of_pairs(self, rules: Sequence[Rule]) -> Iterator[Plan]:
         """Yield a plan on a 2-D mesh for each pair of the rules, and for each rule with itself."""
         mesh = (2, 2) if self.sample.is_large else (2, 3)
-        for pair in itertools.combinations_with_replacement(rules, 2):
+        in_order = sorted(rules, key=lambda rule: rule.fused)  # a kernel's shards lie innermost
+        for pair in itertools.combinations_with_replacement(in_order, 2):
             plan = self.plan(pair, mesh) or self.plan(pair, (2, 2))
             if plan is not None:
                 yield plan
@@ -149,7 +209,10 @@ class Trial:
             if failures := self.failures(plan):
                 return failures
         if first_plan is None or self.size(rule) < 2:
-            self.note(rule, "was not tried: this sample is too small for it.")
+            if (block := self.block_of(rule)) > 1:
+                self.note(rule, f"was not tried on a sample with too few blocks of {block}.")
+            else:
+                self.note(rule, "was not tried: this sample is too small for it.")
             return None
 
         fp32_sample = self.sample.in_fp32
@@ -172,9 +235,12 @@ class Trial:
 
     def structure_failures(self, plan: Plan) -> list[Failure]:
         """Follow the rule of a 1-D plan through the ATen ops of the reference, if there is one."""
-        (rule,) = plan.rules
+        rule = plan.rules[0]
         reference = self.sample.under_test.reference
-        if reference is None:
+        if reference is None or rule.first_rank_only:  # that rule holds if the split one does
+            return []
+        if plan.call.group_mesh_dims:
+            self.note(rule, "rests on values alone, since the reference communicates.")
             return []
         if rule.body:
             self.note(rule, "rests on values alone, as every body does.")
@@ -237,7 +303,7 @@ class Trial:
         declared = sum(transfer.bytes for transfer in plan.body_transfers())
         if plan.why_unmeasured:
             self.report.notes.append(f"{sample.signature.name}: {plan.why_unmeasured}.")
-        elif simulation.sent_bytes != declared:
+        elif simulation.sent_bytes != declared and not plan.call.group_mesh_dims:
             problem = (
                 f"its body sends {simulation.sent_bytes} bytes, and all_reduces= says {declared}"
             )
@@ -274,13 +340,20 @@ def _format_placements(slots: Sequence[Slot], placements: Sequence[PlacementInfo
     )
 
 
-def _mesh_sizes(size: int, is_packed: bool) -> list[int]:
-    """Return the numbers of ranks on which to split a dim of this size.
+def _mesh_sizes(size: int, is_packed: bool, block: int) -> list[int]:
+    """Return the numbers of ranks on which to split a dim of this size, between its blocks.
 
     They include the fewest ranks that give even shards, uneven shards, and an empty shard.
     """
+
+    def shard_length(num_ranks: int) -> int:
+        return ceil_div(size, num_ranks)
+
+    def fitting(end: int) -> Iterator[int]:
+        return (n for n in range(2, end) if shard_length(n) % block == 0)
+
     fewest_ranks: dict[str, int] = {}
-    for num_ranks in range(2, size + 3):
+    for num_ranks in fitting(size + 3):
         shard_sizes = distinct_sizes(size, [(1, num_ranks)])
         if 0 in shard_sizes:
             fewest_ranks.setdefault("empty", num_ranks)
@@ -293,15 +366,12 @@ def _mesh_sizes(size: int, is_packed: bool) -> list[int]:
     mesh_sizes = set(fewest_ranks.values())
 
     if is_packed:  # it only splits evenly, so add the mesh that gives each rank one index
-        return sorted(mesh_sizes | {max(size, 2)})
+        return sorted(mesh_sizes | {max(size // block, 2)})
 
     # An op that mixes neighbours, as in pairs, passes if every shard starts at a multiple of 2.
-    # So add meshes until the shards' lengths have no common divisor.
-    def shard_length(num_ranks: int) -> int:
-        return (size + num_ranks - 1) // num_ranks
-
+    # So add meshes until the shards' lengths have no common divisor but the block.
     common_divisor = math.gcd(*map(shard_length, mesh_sizes))
-    for num_ranks in range(2, _MAX_RANKS_TO_SEPARATE):
+    for num_ranks in fitting(_MAX_RANKS_TO_SEPARATE):
         smaller = math.gcd(common_divisor, shard_length(num_ranks))
         if smaller < common_divisor:
             mesh_sizes.add(num_ranks)

@@ -12,6 +12,7 @@ from ..._adapter.registry_entry import RegistryEntry
 from ..._errors import ShardingError, SpecError
 from ..._notation.form import Form
 from ..._notation.signature import Arguments
+from ..._notation.sizes import ceil_div
 from . import harsher_data, other_shapes
 from .findings import Failure, Report, caught
 from .other_values import other_values, randomness_switches
@@ -104,7 +105,7 @@ def try_variations(entry: RegistryEntry, trial: Trial, coverage: Coverage) -> No
 def _variations(trial: Trial, forms: Sequence[Form]) -> Iterator[Variation]:
     yield from _scalar_variations(trial, forms)
     yield from _optional_tensor_variations(trial, forms)
-    for variation in (*_run_variations(trial), *_size_variations(trial)):
+    for variation in (*_run_variations(trial), *_size_variations(trial), *_block_variations(trial)):
         if trial.sample.survives_bad_indices:
             yield variation
         else:  # it stays in the list, so that the report names it as untried
@@ -181,6 +182,22 @@ def _size_variations(trial: Trial) -> Iterator[Variation]:
         size = trial.binding.sizes[dim]
         calls = map(partial(other_shapes.with_size, trial, dim), (3 * size, 2 * size))
         yield Variation(f"'{dim}' longer than {' and '.join(map(repr, others))}", calls)
+
+
+def _block_variations(trial: Trial) -> Iterator[Variation]:
+    """Give each dim in blocks two shards of an odd number of them, with a short last one.
+
+    That cut shows a block that is too small, whatever the sample's size is.
+    """
+    for dim in dict.fromkeys(dim for rule in trial.rules for dim in rule.dims):
+        block = trial.binding.expanded.block_of(dim)
+        if block == 1:
+            continue
+        count = ceil_div(trial.binding.sizes[dim] + 3, 2 * block) | 1
+        # If the op takes only whole blocks, or only even sizes, the size of 2 * count * block does.
+        sizes = [2 * count * block - missing for missing in (1, 0)]
+        calls = map(partial(other_shapes.with_size, trial, dim), sizes)
+        yield Variation(f"'{dim}' cut after an odd number of blocks", calls)
 
 
 # Trying one
