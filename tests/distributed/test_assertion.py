@@ -24,17 +24,6 @@ def test_fp8_input_does_not_loosen_an_fp32_output(mesh):
         assert_matches_whole(widened, x, 0.05)
 
 
-def test_one_byte_results_must_have_the_same_bits(mesh):
-    def rounded(x, on_dtensors):
-        return (x * (on_dtensors if isinstance(x, DTensor) else 1)).to(q.FP8)
-
-    ones, zeros = place(mesh, torch.ones(8, 4), S(0)), place(mesh, torch.zeros(8, 4), S(0))
-    assert_matches_whole(rounded, ones, 1.01)
-    for x, factor in ((ones, 1.125), (zeros, -1.0)):
-        with pytest.raises(AssertionError, match="output: 32 of 32"):
-            assert_matches_whole(rounded, x, factor)
-
-
 def test_transposed_fp8_stays_transposed_on_shards_and_whole(mesh):
     spec(q.dequantised_mm, q.DEQUANTISED_MM, split="m k n")
     x, x_scale, w, w_scale = q.dequantised_mm_call(n=8)

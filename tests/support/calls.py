@@ -94,14 +94,12 @@ def dtypes_to_try(tensors, dtype):
     Where the chips take no fp32 at all, fp16 has the tightest tolerance. Quantised operands
     leave their scales no choice.
     """
-    if is_quantised(tensors):
-        yield [tensor.dtype for tensor in tensors]
-        return
     has_bf16 = any(tensor.dtype == torch.bfloat16 for tensor in tensors)
-    for main in (dtype, torch.float16):
+    for main in () if is_quantised(tensors) else (dtype, torch.float16):
         if has_bf16:
             yield [main if t.dtype == torch.bfloat16 else t.dtype for t in tensors]
         yield [main if t.is_floating_point() else t.dtype for t in tensors]
+    yield [tensor.dtype for tensor in tensors]
 
 
 def call_of_sample(entry, sample):

@@ -127,9 +127,9 @@ def assert_matches_whole(op: Callable[..., T], /, *args: object, **kwargs: objec
     """Assert that `op` gives on these DTensors what it gives on the whole tensors.
 
     It compares every replica of every output, the local shapes, the inputs after the call, and
-    the gradient of each input that requires one. The tolerances follow the dtype, and results of
-    a one-byte dtype must be equal. Both calls run on copies, so the arguments stay as they are.
-    In the whole call, a kernel that communicates has one rank. Every rank of the mesh must call it.
+    the gradient of each input that requires one. The tolerances follow the dtype. Both calls run
+    on copies, so the arguments stay as they are. In the whole call, a kernel that communicates has
+    one rank. Every rank of the mesh must call it.
 
     Args:
         op: A function, a module, or a method of one. The parameters and buffers of that module,

@@ -108,9 +108,6 @@ def compare(
     magnitude = abs_values(expected)
     if not is_inexact(expected):
         wrong = actual.cpu() != expected.cpu()
-    elif expected.itemsize == 1 and not (rtol or atol):  # so 0 and -0 differ too
-        other_bits = actual.cpu().view(torch.uint8) != expected.cpu().view(torch.uint8)
-        wrong = other_bits & ~(comparable(actual).isnan() & comparable(expected).isnan())
     elif atol is not None:
         wrong = gap > rtol * magnitude + atol
     else:

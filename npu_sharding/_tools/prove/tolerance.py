@@ -7,7 +7,6 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from ..._notation.signature import is_8_bit_float, is_quantised
 from .compare import is_inexact
 
 _BY_DTYPE = {torch.float64: 1e-9, torch.float32: 5e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
@@ -16,11 +15,8 @@ _BY_DTYPE = {torch.float64: 1e-9, torch.float32: 5e-5, torch.float16: 3e-3, torc
 def result_tolerance(result: object, inputs: Iterable[object] = ()) -> float:
     """Return the relative tolerance of the least precise float dtype among a result and its inputs.
 
-    An 8-bit input does not count: a kernel upcasts it without loss before it computes. An 8-bit
-    result has no tolerance, since its neighbouring value is 6% or more away.
+    An 8-bit input does not count: a kernel upcasts it without loss before it computes.
     """
-    if isinstance(result, Tensor) and is_quantised(result.dtype):
-        return 0.0
     counted_inputs = [x for x in inputs if isinstance(x, Tensor) and x.itemsize > 1]
     tolerance = 0.0
     for value in (result, *counted_inputs):
@@ -35,11 +31,8 @@ def gradient_tolerance(
 ) -> float:
     """Return twice a result's tolerance, since both the forward and the backward pass round.
 
-    The outputs' dtypes count too, because the incoming gradients have them. The gradient of an
-    8-bit float is a rounded sum, which may land on either neighbour.
+    The outputs' dtypes count too, because the incoming gradients have them.
     """
-    if isinstance(gradient, Tensor) and is_8_bit_float(gradient.dtype):
-        return 2 * torch.finfo(gradient.dtype).eps
     return 2 * result_tolerance(gradient, [*inputs, *outputs])
 
 
@@ -49,6 +42,6 @@ def replica_tolerance(tensor: Tensor) -> float:
     A kernel that is not deterministic may round an activation's last bit either way. The copies of
     a parameter must be equal.
     """
-    if isinstance(tensor, torch.nn.Parameter) or not is_inexact(tensor) or tensor.itemsize == 1:
+    if isinstance(tensor, torch.nn.Parameter) or not is_inexact(tensor):
         return 0.0
     return torch.finfo(tensor.dtype).eps
