@@ -109,17 +109,18 @@ class Experts(nn.Module):
         rows, route = moe.dispatch(
             x, ids, scores.softmax(-1), num_experts=self.config.experts, mesh=self.mesh, min_rows=2
         )
-        up, down = route.local(self.up), route.local(self.down)
+        rows = npu.npu_swiglu(self.product(rows, self.up, route))
+        return moe.combine(self.product(rows, self.down, route), route)
+
+    def product(self, rows, weight, route):
+        """Multiply each row by its expert's matrix."""
         groups = {
             "group_list": route.counts,
             "group_list_type": 1,  # the list holds the groups' sizes
             "group_type": 0,  # the rows are grouped
             "split_item": 2,  # the result is one tensor
         }
-        (rows,) = npu.npu_grouped_matmul([rows], [up], **groups)
-        rows = npu.npu_swiglu(rows)
-        (rows,) = npu.npu_grouped_matmul([rows], [down], **groups)
-        return moe.combine(rows, route)
+        return npu.npu_grouped_matmul([rows], [route.local(weight)], **groups)[0]
 
 
 class Layer(nn.Module):

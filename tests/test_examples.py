@@ -64,6 +64,13 @@ def test_qwen3_moe():
     assert float(lines[-2].split()[1]) < float(lines[-21].split()[1]) / 4
 
 
+@pytest.mark.skipif(torch_before("2.13"), reason="nn.Linear takes no sharded sequence")
+def test_mxfp8_moe():
+    lines = torchrun(4, "examples/mxfp8_moe.py").stdout.splitlines()
+    assert "the gradients are those of one process" in lines[-1]
+    assert float(lines[-2].split()[1]) < float(lines[-11].split()[1]) / 10
+
+
 @needs("transformers")
 def test_llama():
     assert "logits match" in torchrun(3, "examples/smollm2.py", "--seeded", "--tokens", 4).stdout

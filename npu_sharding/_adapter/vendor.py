@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import sys
 
 import torch
 
@@ -32,6 +33,11 @@ def load() -> bool:
             "torch_npu to work on the CPU references alone."
         ) from error
     return not hasattr(module, "_stand_in_settings")  # that of `npu-sharding run` has no ops
+
+
+def wheel_is_imported() -> bool:
+    module_spec = getattr(sys.modules.get("torch_npu._C"), "__spec__", None)
+    return module_spec is not None and module_spec.origin != "stand-in"
 
 
 def newer_arguments(op: ops.Op, schema: str) -> dict[str, object]:

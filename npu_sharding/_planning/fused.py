@@ -68,12 +68,12 @@ def transfers(plan: Plan) -> list[Transfer]:
     call, found = plan.call, []
     ranks, sizes = call.group_size, plan.local_sizes()
     slots = call.expanded.inputs + call.expanded.outputs
-    dtypes = [info.dtype for info in call.inputs] + [infos[0].dtype for infos in call.outputs]
-    for slot, dtype in zip(slots, dtypes, strict=True):
+    tensors = [[info] for info in call.inputs] + call.outputs
+    for slot, infos in zip(slots, tensors, strict=True):
         collective = slot.operand.collective
-        if collective is None or ranks == 1:
+        if collective is None or ranks == 1 or not infos:
             continue
-        size = math.prod(call.kernel_shape(slot, slot.shape(sizes))) * dtype.itemsize
+        size = math.prod(call.kernel_shape(slot, slot.shape(sizes))) * infos[0].dtype.itemsize
         sent = (ranks - 1) * size if collective.dim else all_reduce_bytes(size, ranks)
         kind = collective.kind.replace("_", "-")
         found.append(Transfer(slot.name, kind, call.group_mesh_dims[-1], sent))

@@ -7,6 +7,7 @@ import sys
 
 import torch
 
+from .._adapter.vendor import wheel_is_imported
 from . import machine, modules, patches
 from .strict import set_wrappers, strict_wrappers
 
@@ -31,7 +32,7 @@ def stand_in(chip: str | None = None, device: bool = False) -> None:
     if chip is not None and chip not in machine.DEVICE_NAMES:
         known = ", ".join(map(repr, machine.DEVICE_NAMES))
         raise ValueError(f"chip={chip!r} is unknown. Pass {known} or None.")
-    has_wheel = modules.wheel_is_imported()
+    has_wheel = wheel_is_imported()
     if device:
         _add_device(has_wheel)
     elif "torch_npu" not in sys.modules:  # importing npu_sharding has imported a real one

@@ -22,11 +22,6 @@ T = TypeVar("T")
 HAS = "It has the ops that `npu-sharding list` shows, and the parts of torch.npu in docs/chips.md."
 
 
-def wheel_is_imported() -> bool:
-    module_spec = getattr(sys.modules.get("torch_npu._C"), "__spec__", None)
-    return module_spec is not None and module_spec.origin != "stand-in"
-
-
 def add_torch_npu_without_device() -> None:
     """Make `import torch_npu` and `torch.npu` work, with our ops and no device."""
     has = "It has the ops that `npu-sharding list` shows, and no device."

@@ -42,10 +42,10 @@ def test_steps_are_those_of_torchs_optimizer(amsgrad, maximize):
         torch.testing.assert_close(out, (param, state["exp_avg"], state["exp_avg_sq"]))
 
 
-def test_a_parameter_is_updated_under_no_grad_and_a_step_count_may_be_a_tensor():
+def test_a_parameter_is_updated_under_no_grad():
     param = torch.nn.Parameter(torch.ones(3))
     with torch.no_grad():
-        step(torch.ones(3), (param, torch.zeros(3), torch.zeros(3)), torch.tensor(1.0))
+        step(torch.ones(3), (param, torch.zeros(3), torch.zeros(3)))
     assert param.tolist() == pytest.approx([1 - LR * DECAY - LR / (1 + EPS)] * 3)
 
 

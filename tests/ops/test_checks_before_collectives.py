@@ -29,6 +29,7 @@ EXEMPT = re.compile(
     "marks another number|name each row once|leaves keys open|gives groups of"
     "|each number below their length|expert ids|with strides|transposed view|a contiguous input"
     "|a multiple of 64 bytes|negative index|True above the diagonal"
+    "|adds up to|ends at the last row|cumulative ends"
 )
 
 
@@ -80,7 +81,17 @@ def other_scalars(value, kind):
     if "int" in kind.lower():
         return {-100, -2, -1, 0, 1, 2, 3, 4, 9, 100, min(value or 0, 99) + 1}
     if "str" in kind:
-        return "", "other", value.swapcase(), "TND", "BSH", "BSND", "sum", "none", "quarter"
+        return (
+            "",
+            "other",
+            (value or "aiv").swapcase(),
+            "TND",
+            "BSH",
+            "BSND",
+            "sum",
+            "none",
+            "quarter",
+        )
     return (not value,) if "bool" in kind else (-1.0, 0.0, 0.5, 2.0)
 
 

@@ -22,6 +22,9 @@ HARMLESS = {
     # Given the statistics, each column of the values adds a term to the other gradients.
     "npu_fusion_attention_grad": {"split e"},
     "npu_fusion_attention_grad_v3": {"split e"},
+    # It would give a strided shard, which the planner never makes up.
+    "npu_confusion_transpose": {"split d2"},
+    "npu_confusion_transpose_backward": {"split d2"},
 }
 
 

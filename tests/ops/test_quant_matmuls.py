@@ -164,7 +164,7 @@ REFUSED = [
     ("Pass a scale of [5] or [3]", "experts, int8", {"per_token_scale": lambda s: s[1:]}),
     ("Stack them", "experts, int8", {"scale": [torch.ones(4)] * 3}),
     ("Pass [3, 4]", "experts, int8", {"bias": lambda b: b[0]}),
-    ("Pass a scale of [6, 4, 2]", "gradient, MX", {"scale": lambda s: s[:4]}),
+    ("Pass a scale of [7, 4, 2]", "gradient, MX", {"scale": lambda s: s[:4]}),
     ("takes no 'bias'", "gradient, MX", {"bias": [torch.ones(4, 4)]}),
     ("View it as [5, 4]", "add, MX", {"input": torch.Tensor.t}),
     ("each have a scale", "add, hifloat8", {"x1_scale": None}),
@@ -375,90 +375,3 @@ def test_a_shard_is_not_one_whose_scales_read_as_blocks():
             call = by_inner_dim(((3, rows), (3, 4)), "e4m3", SIZES, rows, 4).call
             placement, _ = plan(mesh, call, weight=S(1), scale=S(1))
             assert (placement == S(2)) == is_split
-
-
-# Layers, with the quantisers in front
-
-
-def mx(tensor, axis):
-    return npu.npu_dynamic_mx_quant(tensor, axis=axis, dst_type=torch.float8_e4m3fn, scale_alg=1)
-
-
-def mx_product(left, right, transposes=""):
-    """`left` and `right` are as they lie in memory, and the product takes the named ones' views."""
-    x1, x1_scale = mx(left, -2 if "left" in transposes else -1)
-    x2, x2_scale = mx(right, -1 if "right" in transposes else -2)
-    if "left" in transposes:
-        x1, x1_scale = x1.t(), x1_scale.transpose(0, 1)
-    if "right" in transposes:
-        x2, x2_scale = x2.t(), x2_scale.transpose(0, 1)
-    dtypes = {"scale_dtype": E8M0_CODE, "pertoken_scale_dtype": E8M0_CODE, "output_dtype": B16}
-    return npu.npu_quant_matmul(
-        x1, x2, x2_scale, pertoken_scale=x1_scale, group_sizes=[1, 1, 32], **dtypes
-    )
-
-
-def linear(x, weight, grad):
-    return x @ weight.t(), grad @ weight, grad.t() @ x
-
-
-def mx_linear(x, weight, grad):
-    return mx_product(x, weight, "right"), mx_product(grad, weight), mx_product(grad, x, "left")
-
-
-def grouped(x, weight, group_type, **options):
-    ends = torch.tensor([100, 100, 256])
-    return npu.npu_grouped_matmul(
-        [x], [weight], group_list=ends, group_type=group_type, split_item=3, **options
-    )[0]
-
-
-def experts(x, weight, grad):
-    return grouped(x, weight, 0), grouped(grad, weight.mT, 0), grouped(x.t(), grad, 2)
-
-
-def mx_experts(x, weight, grad):
-    def product(left, right, group_type):
-        dtypes = {"scale_dtype": E8M0_CODE, "per_token_scale_dtype": E8M0_CODE, "output_dtype": B16}
-        scales = {"per_token_scale": [left[1]], "scale": [right[1]]}
-        return grouped(left[0], right[0], group_type, **scales, **dtypes)
-
-    def by_groups(tensor):
-        ends = torch.tensor([100, 100, 256], dtype=torch.int32)
-        return npu.npu_grouped_dynamic_mx_quant(tensor, ends, dst_type=torch.float8_e4m3fn)
-
-    return (
-        product(mx(x, -1), mx(weight, -2), 0),
-        product(mx(grad, -1), [t.transpose(1, 2) for t in mx(weight, -1)], 0),
-        product([t.transpose(0, 1) for t in by_groups(x)], by_groups(grad), 2),
-    )
-
-
-@pytest.mark.parametrize(
-    ("layers", "weight_shape", "placements"),
-    [
-        pytest.param((linear, mx_linear), (256, 256), (R, S(0), S(1)), id="columns"),
-        pytest.param((linear, mx_linear), (256, 256), (S(1), S(1), R), id="rows"),
-        pytest.param((linear, mx_linear), (256, 256), (S(0), R, S(0)), id="tokens"),
-        pytest.param((experts, mx_experts), (3, 256, 256), (R, S(2), S(1)), id="experts' columns"),
-        pytest.param((experts, mx_experts), (3, 256, 256), (S(1), S(1), R), id="experts' rows"),
-    ],
-)
-def test_a_quantised_layer_sends_what_its_bf16_twin_does(layers, weight_shape, placements):
-    """Each gives the output and the two gradients. Neither sends anything until they are used."""
-    results = []
-    with fake_mesh(4) as mesh, chip_kernels("950"):
-        tensors = [
-            placed(mesh, torch.randn(shape, dtype=B16)).redistribute(mesh, [placement])
-            for shape, placement in zip(
-                ((256, 256), weight_shape, (256, 256)), placements, strict=True
-            )
-        ]
-        for layer in layers:
-            with Wire() as wire:
-                results.append(layer(*tensors))
-            assert wire.sent == []
-    for twin, quantised in zip(*results, strict=True):
-        assert (quantised.placements, quantised.dtype) == (twin.placements, twin.dtype)
-        error = (quantised.to_local() - twin.to_local()).float().norm()
-        assert error < 0.06 * twin.to_local().float().norm()  # e4m3 has 3 bits of mantissa

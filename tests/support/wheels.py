@@ -4,7 +4,7 @@ import re
 import sys
 
 import npu_sharding  # noqa: F401 (it imports the wheel)
-from npu_sharding._stand_in.modules import wheel_is_imported
+from npu_sharding._adapter.vendor import wheel_is_imported
 from npu_sharding.library import Operator
 
 _version = sys.modules["torch_npu"].__version__ if wheel_is_imported() else None

@@ -46,10 +46,10 @@ def run(command, folder, env=None):
     return log.read_text()
 
 
-def run_on_device(command, folder, env=None, devices=8):
+def run_on_device(command, folder, env=None, devices=8, chip="A2"):
     """Run `command` under `npu-sharding run`. Return what it printed, and each op's calls."""
     report = folder / "report.json"
-    launcher = [sys.executable, "-m", "npu_sharding", "run", "--chip", "A2"]
+    launcher = [sys.executable, "-m", "npu_sharding", "run", "--chip", chip]
     launcher += ["--devices", str(devices), "--report", str(report)]
     output = run([*launcher, "--", *command], folder, env)
     calls = json.loads(report.read_text())["ops"]

@@ -35,6 +35,9 @@ DEEPSEEK_OPS = SHARED_OPS | {
     "npu_swiglu",
     "npu_swiglu_backward",
 }
+MXFP8_OPS = {"npu_dynamic_mx_quant", "npu_grouped_dynamic_mx_quant", "npu_quant_matmul"}
+# e4m3 keeps 4 bits of each value. The run on the CPU is not quantised.
+MXFP8_LOSS_TOLERANCE, MXFP8_NORM_TOLERANCE = 5e-3, 5e-2
 
 
 @dataclass
@@ -70,12 +73,12 @@ def prepare(name, converters, folder, data_parallel_degree):
     return Job(options, losses, norms)
 
 
-def train(options, folder, *flags):
+def train(options, folder, *flags, chip="A2"):
     """Return the losses and the gradients' norms that the run logged, and each op's calls."""
     command = ["torchrun", "--master-addr", "127.0.0.1", "--master-port", commands.free_port()]
     command += ["--nproc-per-node", str(RANKS), "-m", "torchtitan_npu.entry", *flags]
     command += [f"--{name}={value}" for name, value in options.items()]
-    output, calls = commands.run_on_device(command, folder)
+    output, calls = commands.run_on_device(command, folder, chip=chip)
     # All ranks print the same figures, but a pipeline's earlier stages print a negative loss.
     steps = sorted(set(re.findall(r"step: +(\d+) +loss: +([\d.]+) +grad_norm: +([\d.]+)", output)))
     losses = [float(loss) for _, loss, _ in steps]
@@ -168,3 +171,27 @@ def test_deepseek_in_bfloat16_under_expert_tensor_and_ulysses_context_parallelis
     assert losses == pytest.approx(deepseek.losses, rel=DEEPSEEK_LOSS_TOLERANCE)
     assert norms == pytest.approx(deepseek.norms, rel=DEEPSEEK_NORM_TOLERANCE)
     assert set(calls) == DEEPSEEK_OPS
+
+
+def test_deepseek_in_mxfp8_under_expert_and_tensor_parallelism(tmp_path):
+    converters = f"{DEEPSEEK_CONVERTERS},quantize.linear.mx,quantize.grouped_mm.mx"
+    deepseek = prepare("deepseek_v3", converters, tmp_path, data_parallel_degree=2)
+    options = {
+        **deepseek.options,
+        "experimental.custom_import": "find_grouped_mm",
+        "training.mixed_precision_param": "bfloat16",
+        "parallelism.expert_parallel_degree": 4,
+        "parallelism.tensor_parallel_degree": 2,
+        "quantize.linear.mx.recipe_name": "mxfp8",
+        "quantize.linear.mx.filter_fqns": "output,router.gate",
+        "quantize.grouped_mm.mx.fqns": "experts",
+    }
+    losses, norms, calls = train(options, tmp_path / "run", chip="950")
+
+    assert losses == pytest.approx(deepseek.losses, rel=MXFP8_LOSS_TOLERANCE)
+    assert norms == pytest.approx(deepseek.norms, rel=MXFP8_NORM_TOLERANCE)
+    # On Ascend 950, the device's SDPA is the older pair of attention ops.
+    assert set(calls) == {op.removesuffix("_v3") for op in DEEPSEEK_OPS} | MXFP8_OPS
+    # Each quantised product has two quantised operands.
+    products = calls["npu_quant_matmul"] + calls["npu_grouped_matmul"]
+    assert calls["npu_dynamic_mx_quant"] + calls["npu_grouped_dynamic_mx_quant"] == 2 * products

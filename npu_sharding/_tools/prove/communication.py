@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..._adapter import communicators
 from ..._adapter.registry_entry import RegistryEntry
-from ..._stand_in.modules import wheel_is_imported
+from ..._adapter.vendor import wheel_is_imported
 from .rank_threads import SimulatedRank
 from .shards import reduce
 
