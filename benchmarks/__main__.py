@@ -9,7 +9,7 @@ import matplotlib.pyplot as plt
 import torch
 
 import npu_sharding
-from benchmarks import attention, host_time, planner_gap, references
+from benchmarks import attention, host_time, planner_gap, quantised, references
 from benchmarks.tables import table, timed
 from devtools.brute_force import shortest_route
 from devtools.processes import torchrun
@@ -96,6 +96,11 @@ def main():
         "MiB sent per rank by expert parallelism",
         ["row per expert", "ours", "ratio", "target"],
         [(usual, ours, ours / usual, 0.5)],
+    )
+    table(
+        "MiB sent per rank by tensor-parallel experts in MXFP8",
+        ["peer", "ours", "ours in bf16"],
+        [quantised.mebibytes()],
     )
     table(
         "Host time, ms",

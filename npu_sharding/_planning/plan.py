@@ -411,8 +411,11 @@ class Plan:
         if not (call.is_quantised or any(rule.is_linear for rule in self.rules)):
             return None  # `call.outputs` takes a run of the fake kernel
         slots = call.expanded.inputs + call.expanded.outputs
-        tensors = [[info] for info in call.inputs] + call.outputs
-        for slot, infos, placements in zip(slots, tensors, self.inputs + self.outputs, strict=True):
+        tensors = [[info] for info in call.inputs]
+        if call.returns is not None:  # without a fake kernel, an output's dtype is a guess
+            tensors += call.outputs
+        all_placements = self.inputs + self.outputs
+        for slot, infos, placements in zip(slots, tensors, all_placements, strict=False):
             is_partial = any(p.kind == "P" for p in effective(placements, call.mesh))
             if is_partial and any(is_8_bit_float(info.dtype) for info in infos):
                 return f"'{slot.name}' is an 8-bit float, which is never Partial"

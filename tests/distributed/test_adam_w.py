@@ -27,7 +27,8 @@ def compare_three_steps(param, place_gradient, amsgrad=False):
         grad = place_gradient(whole.grad)
         with Wire() as wire:
             results = npu.npu_apply_adam_w(*scalars, grad, v_max, amsgrad, False, out=out)
-        assert all(result is state for result, state in zip(results, out, strict=True))
+        for result, state in zip(results, out, strict=True):
+            assert torch.equal(result.to_local(), state.to_local())
         if amsgrad:
             v_max = torch.maximum(v_max, out[2])
     state = optimizer.state[whole]

@@ -145,7 +145,7 @@ def test_a_rank_finds_its_own_mistakes_before_it_sends(mesh, op):
         "both or neither": {"mm_x": torch.ones(2, 3)},
         "with trans_mm_weight=True": {"mm_x": torch.ones(2, 3), "mm_weight": torch.ones(5, 3)},
         "no such name": {"hcom": "no such name"},
-        "4 ranks": {"ep_world_size": 8, "gmm_weight": torch.ones(1, 3, 5)},
+        "is for 8 ranks": {"ep_world_size": 8, "gmm_weight": torch.ones(1, 3, 5)},
     }
     if mesh.get_local_rank() == 0:
         for message, mistake in mistakes.items():

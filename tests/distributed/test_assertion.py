@@ -33,10 +33,11 @@ def test_transposed_fp8_stays_transposed_on_shards_and_whole(mesh):
     assert_matches_whole(q.dequantised_mm, *rest)  # the op raises unless they are transposed
 
 
-def test_16_bit_terms_add_up_exactly(mesh):
+@pytest.mark.parametrize("shape", [(4,), (2, 2)], ids=str)
+def test_16_bit_terms_add_up_exactly(make_mesh, shape):
     spec(q.quantise, q.QUANTISE, split="b k")
     x = torch.randn(8, 100).bfloat16()
-    terms = place(mesh, x, P)
+    terms = place(make_mesh(*shape), x, *[P] * len(shape))
     assert torch.equal(terms.full_tensor(), x)
     assert_matches_whole(q.quantise, terms)
 

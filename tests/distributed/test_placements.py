@@ -18,7 +18,7 @@ from support.calls import (
 )
 from support.device_kernels import device_kernels
 from support.marks import only_with_full
-from support.placing import P, R, place, strided, torch_before
+from support.placing import P, place, strided, torch_before
 from torch.distributed.tensor import DTensor, Partial
 from torch.utils._pytree import tree_map_only
 
@@ -61,10 +61,6 @@ def place_exactly(mesh, tensor, placements):
         return placed
     with torch.no_grad():
         term = placed.to_local()
-        # Each replica has drawn terms of its own, which would round to another sum.
-        for mesh_dim, placement in enumerate(placements):
-            if placement == R:
-                dist.broadcast(term, group=mesh.get_group(mesh_dim), group_src=0)
         bound = term.float().abs()  # no sum of some of the terms is larger
         for mesh_dim in summed_mesh_dims:
             dist.all_reduce(bound, group=mesh.get_group(mesh_dim))

@@ -74,7 +74,7 @@ def test_inputs_placed_by_each_rule_give_the_whole_product(mesh, name):
                 y = run(dtensors)
             is_free.append(wire.sent == [] and y.placements != (R,))
             assert_result(y.full_tensor(), expected)
-    assert any(is_free) or name in ("blocks", "gradient, blocks")[1:]
+    assert any(is_free)
 
 
 @pytest.mark.parametrize(

@@ -3,17 +3,15 @@
 import sys
 from contextlib import nullcontext
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from support.calls import CALLS, ENTRIES_WITH_RULES, leaf, npu, routing
-from support.device_kernels import chip_kernels
+from support.device_kernels import chip_kernels, two_equal_ranks
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
-from npu_sharding._adapter import communicators
 from npu_sharding._tools.prove.samples import samples_of
 
 # torch_npu's formulas hand an undefined gradient on to kernels that take none.
@@ -372,17 +370,6 @@ def test_gradcheck(name):
         return outputs[::2] if name == "add_rms_norm" else outputs[0]
 
     assert gradcheck(differentiable, inputs, fast_mode=True)
-
-
-def two_equal_ranks():
-    """The samples of ops that communicate are for two ranks. The other one has this one's data."""
-    ranks = SimpleNamespace(
-        size=2,
-        all_gather=lambda rows: torch.cat((rows, rows)),
-        reduce_scatter=lambda rows: 2 * rows[: len(rows) // 2],
-        all_reduce=lambda tensor: 2 * tensor,
-    )
-    return communicators.replaced(ranks)
 
 
 @pytest.mark.slow

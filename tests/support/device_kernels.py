@@ -1,8 +1,12 @@
 """Switch to kernels that are as strict as a chip's, or to faulty ones, for one `with` block."""
 
 from contextlib import contextmanager
+from types import SimpleNamespace
 from unittest import mock
 
+import torch
+
+from npu_sharding._adapter import communicators
 from npu_sharding._stand_in.strict import (
     chip_at_hand,
     set_wrappers,
@@ -40,3 +44,14 @@ def device_kernels(is_950=False, chip="A2"):
             if "unpermute" in name:
                 wrappers[name] = wrapper
     return wrapped_kernels(wrappers)
+
+
+def two_equal_ranks():
+    """The samples of ops that communicate are for two ranks. The other one has this one's data."""
+    ranks = SimpleNamespace(
+        size=2,
+        all_gather=lambda rows: torch.cat((rows, rows)),
+        reduce_scatter=lambda rows: 2 * rows[: len(rows) // 2],
+        all_reduce=lambda tensor: 2 * tensor,
+    )
+    return communicators.replaced(ranks)

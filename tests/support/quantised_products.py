@@ -206,7 +206,7 @@ F32, I32, SIZES = torch.float32, torch.int32, [3, 0, 2]
 LONG_SIZES = [70, 0, 3, 130]
 #: Each makes an `Example` that Ascend 950 takes. A K of 253 has aligned shards, the last ragged.
 EXAMPLES = {
-    "MX": lambda: matmul("mx", "e4m3 e5m2", 5, 253, 6, bias=F32),
+    "MX": lambda: matmul("mx", "e4m3 e5m2", 5, 255, 6, bias=F32),
     "MX, batches": lambda: matmul("mx", "e4m3", 3, 128, 2, "NN", ((4, 1), (2,))),
     "MX, transposed x1": lambda: matmul("mx", "e5m2", 4, 256, 4, "TN", result=BF16),
     "MX, one block": lambda: matmul("mx", "e4m3", 4, 64, 4, "TT"),
@@ -226,7 +226,7 @@ EXAMPLES = {
     "experts, MX transposed": lambda: by_rows("mx", "e5m2 e4m3", SIZES, 256, 4, "NT"),
     "experts, fp4": lambda: by_rows("mx", "e2m1", SIZES, 256, 8, bias=F32),
     "experts, fp4 transposed": lambda: by_rows("mx", "e2m1", SIZES, 254, 5, "NT"),
-    "experts, blocks": lambda: by_rows("blocks", "e4m3", SIZES, 255, 256, "NT"),
+    "experts, blocks": lambda: by_rows("blocks", "e4m3", SIZES, 511, 256, "NT"),
     "experts, int8": lambda: by_rows(((5,), (3, 4)), "int8", SIZES, 7, 4, bias=I32, result=BF16),
     "experts, int8 columns": lambda: by_rows((None, (3, 4)), "int8", SIZES, 7, 4, result=BF16),
     "experts, hifloat8": lambda: by_rows(((3,), (3,)), "hifloat8", SIZES, 7, 4),
@@ -236,7 +236,7 @@ EXAMPLES = {
     "gradient, hifloat8": lambda: by_inner_dim(((3,), (3,)), "hifloat8", SIZES, 5, 4),
     # On 4 ranks by columns, each shard's scales would have the shapes of scales in blocks.
     "gradient, rows": lambda: by_inner_dim(((3, 3), (3, 4)), "e4m3", SIZES, 3, 4),
-    "add, MX": lambda: added(matmul("mx", "e4m3", 5, 253, 4, "TN")),
+    "add, MX": lambda: added(matmul("mx", "e4m3", 5, 255, 4, "TN")),
     "add, hifloat8": lambda: added(matmul((1, 1), "hifloat8", 5, 7, 4, "TN")),
     "add by groups, MX": lambda: added(by_inner_dim("mx", "e4m3", LONG_SIZES, 5, 4)),
     "add by groups": lambda: added(by_inner_dim(((3,), (3, 4)), "hifloat8", SIZES, 5, 4)),

@@ -37,7 +37,10 @@ def scatter(
     local_tensors: dict[Coordinate, Tensor] = {(): tensor}
     for placement, num_ranks in zip(placements, mesh, strict=True):
         split_further = {}
+        state = generator.get_state()
         for coordinate, local in local_tensors.items():
+            # Each draws the same, so that replicas are equal and terms add up along any mesh dim.
+            generator.set_state(state)
             for i, piece in enumerate(_scatter_on_mesh_dim(local, placement, num_ranks, generator)):
                 split_further[(*coordinate, i)] = piece
         local_tensors = split_further
