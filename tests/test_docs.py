@@ -106,13 +106,13 @@ def test_notations_code_runs_and_gives_the_table_of_rules():
     assert rule_rows("docs/notation.md") == in_torchs_words("project", "x=4,6 w=6,8")
 
 
-@pytest.mark.parametrize("page", ["docs/attention.md", "docs/ops.md", "docs/troubleshooting.md"])
+@pytest.mark.parametrize("page", ["attention", "fused", "ops", "quantised", "troubleshooting"])
 def test_code_that_needs_a_mesh_runs(page):
     """The pages assert placements and bytes, which a mesh that sends nothing gives too."""
-    if page == "docs/ops.md" and torch_before("2.13"):
+    if page == "ops" and torch_before("2.13"):
         pytest.skip("flatten makes no strided shard")
-    with fake_mesh(2) as mesh:
-        run_python_blocks(page, mesh=mesh)
+    with fake_mesh(*([2, 2] if page == "fused" else [2])) as mesh:
+        run_python_blocks(f"docs/{page}.md", mesh=mesh)
 
 
 @without_the_wheel

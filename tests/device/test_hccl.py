@@ -259,3 +259,43 @@ def test_pipeline_gives_one_cpus_gradients(mesh, rank, schedule):
     nn.functional.mse_loss(expected(BATCH), BATCH).backward()
     for ours, theirs in zip(module.parameters(), expected[rank].parameters(), strict=True):
         torch.testing.assert_close(ours.grad.cpu(), theirs.grad)
+
+
+def comm_name(group):
+    return group._get_backend(torch.device("npu")).get_hccl_comm_name(dist.get_rank())
+
+
+def test_a_fused_matmul_finds_its_mesh_dim_by_hccls_name(make_mesh, monkeypatch):  # noqa: F811
+    """A chip's name for a communicator is not the group's, as the stand-in's is."""
+    import torch_npu
+
+    own_name = dist.ProcessGroupHCCL.get_hccl_comm_name
+    monkeypatch.setattr(
+        dist.ProcessGroupHCCL, "get_hccl_comm_name", lambda *a, **k: f"hccl {own_name(*a, **k)}"
+    )
+    grid = make_mesh(2, 2, device="npu")
+    x, weight = torch.randint(-1, 2, (4, 256)).half(), torch.randint(-1, 2, (256, 4)).half()
+    y, _ = torch_npu.npu_all_gather_base_mm(
+        distribute_tensor(x, grid, [Shard(0), Replicate()]),
+        distribute_tensor(weight, grid, [Replicate(), Shard(1)]),
+        comm_name(grid.get_group(0)),
+        2,
+    )
+    assert y.placements == (Replicate(), Shard(1))
+    assert torch.equal(y.full_tensor().cpu().float(), x.float() @ weight.float())
+
+
+def test_experts_fused_with_their_all_to_all_run_as_950(mesh, rank):
+    """Each rank has one expert, which multiplies by its rank, and sends a row to every other."""
+    import torch_npu
+
+    npu_sharding.stand_in("950", device=True)
+    rows, weight = npu([[rank]] * 4, torch.bfloat16), npu([[[rank]]], torch.bfloat16)
+    exchange = comm_name(mesh.get_group()), 4, [1] * 4, [1] * 4
+    hidden, _, _ = torch_npu.npu_alltoallv_gmm(rows, weight, *exchange)
+    back, _ = torch_npu.npu_gmm_alltoallv(hidden, weight, *exchange)
+    assert back.flatten().tolist() == [rank * expert**2 for expert in range(4)]
+
+    counts = npu([[1, 1], [1, 1]], torch.int32)
+    regrouped, *_ = torch_npu.npu_moe_re_routing(back, counts)
+    assert regrouped.flatten().tolist() == [rank * expert**2 for expert in (0, 2, 1, 3)]

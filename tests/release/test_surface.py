@@ -50,6 +50,8 @@ SIGNATURES = {
     "library.Operator.amend": "self when=None **options",
     "library.Operator.formula": "self function",
     "library.Operator.differentiate": "self backward of='' **given",
+    "library.Operator.mutates": "self name",
+    "library.communicator": "hcom world_size=None",
     "library.add": "terms constant=0.0",
     "library.transposable": "tensor",
     "library.Operator.spec": "self pattern **options",
@@ -66,7 +68,7 @@ SIGNATURES = {
     "testing.assert_matches_whole": "op *args **kwargs",
 }
 NAMES = """TensorInfo.of TensorInfo.ndim TensorInfo.dim TensorInfo.numel __version__ moe.Route
-    testing.mesh testing.make_mesh op_specs"""
+    TensorInfo.stride TensorInfo.dim_order testing.mesh testing.make_mesh op_specs"""
 VARIABLES = """CHECK_ACCURACY CHECK_OPS CHECK_EVERY RTOL ATOL REPORT_DIR REPLAY_MIB FALLBACK_LIST
     STRICT TRAFFIC LOG TEST_DEVICE"""
 COLUMNS = """order op file line shapes dtypes placements status cause tensor differing elements
