@@ -212,6 +212,7 @@ REFUSALS = [
     ("1024 groups", ALL, lambda g: grouped(t(1, 2), t(g, 2, 2), [1] * g), 1024, 1025),
     ("65536", ALL, lambda k: grouped(t(1, k), t(1, k, 1), [1]), 65535, 65536),
     ("transposed", ALL, lambda x: grouped(x, t(1, 4, 3), [2]), t(2, 4), t(4, 2).mT),
+    ("'weight' for", ALL, lambda w: grouped(t(4, 2).mT, w, [4], 2), t(4, 3), t(3, 4).mT),
     ("strides", ALL, lambda x: grouped(x, t(4, 3), [4], 2), t(4, 1).mT, t(1, 4)),
     ("no fp32", ALL, lambda x: by_list(x, [1, 2]), bf(2, 4), t(2, 4)),
     ("128 tensors", ALL, lambda g: by_list(bf(2, 4), [2] * g), 128, 129),

@@ -153,7 +153,7 @@ def test_func_grad(name):
     """It needs a derivative that is torch_npu's own, and that can be differentiated again."""
     loss, inputs = loss_of(name)
     detached = [t.detach() for t in inputs]
-    if wheels.WHEEL and name == "dtype_cast":
+    if wheels.WHEEL and op_of(name) in ("dtype_cast", "confusion_transpose"):
         expected = torch.autograd.grad(loss(*inputs), inputs[0])[0]
         torch.testing.assert_close(torch.func.grad(loss)(*detached), expected)
     else:

@@ -26,6 +26,11 @@ _KNOWN_FAILURES = {
         (2, 12),
         "its Meta kernel gives the output the width of the query, not of the value",
     ),
+    "test_shapes_and_dtypes_are_the_wheels[dynamic_quant, sample 7]": (
+        (2, 13),
+        (2, 14),
+        "its Meta kernel gives int4 values with a scale for each column the wrong shape",
+    ),
     "test_ours_stays_when_context_parallelism_goes_on_and_off": _DROPS_HANDLERS,
     "test_ring_attention_stays_in_force_while_context_parallelism_is_on": _DROPS_HANDLERS,
     "test_one_call_is_not_shared_with_it[forward True": (
