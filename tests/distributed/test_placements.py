@@ -61,7 +61,7 @@ def place_exactly(mesh, tensor, placements):
         return placed
     with torch.no_grad():
         term = placed.to_local()
-        bound = term.float().abs()  # no sum of some of the terms is larger
+        bound = term.float().abs().contiguous()  # no sum of some of the terms is larger
         for mesh_dim in summed_mesh_dims:
             dist.all_reduce(bound, group=mesh.get_group(mesh_dim))
         # The dtype holds each multiple of `step` up to twice the bound.

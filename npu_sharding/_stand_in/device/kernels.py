@@ -21,7 +21,7 @@ from ...op_specs._chips import CpuTensors, cpu_tensors
 from .. import counters
 from . import allocation, memory, missing_on_cpu, storage_ops, synchronizations
 from .host_kernel import HostKernel
-from .internals import never_compiled
+from .internals import CPU_KEYS, never_compiled
 
 KEY = "PrivateUse1"
 _COMPOSITE = "CompositeExplicitAutograd"
@@ -34,7 +34,6 @@ _LEFT_TO_TORCH = frozenset(
         "_lazy_clone",
         "_pin_memory",
         "as_strided_",
-        "empty_like",
         "is_pinned",
         "new_empty_strided",
         "ones_like",
@@ -72,8 +71,9 @@ def register(existing: frozenset[str]) -> None:
         for key in (KEY, f"Autograd{KEY}"):
             _aten.impl(name, never_compiled(kernel), key)
     _aten.impl("_to_copy", _to_copy, KEY)
+    _aten.impl("empty_like", _empty_like, KEY)
     special = {*storage_ops.SAME_AS_ON_CPU, *storage_ops.KERNELS, *missing_on_cpu.DECOMPOSED}
-    special |= {*_LEFT_TO_TORCH, "_to_copy"}
+    special |= {*_LEFT_TO_TORCH, "_to_copy", "empty_like"}
     for name in wheel_kernels():
         qualified = f"aten::{name}"
         if name not in special and qualified in existing and not _is_taken_apart(qualified):
@@ -98,17 +98,19 @@ def _is_taken_apart(qualified_name: str) -> bool:
 
 
 def _made_on_first_call(name: str) -> Kernel:
-    """To read a thousand schemas would take a second in each process."""
-    kernel: Kernel | None = None
+    """To read a thousand schemas would take a second in each process.
+
+    The first call points the `partial` at the kernel. A Python wrapper would add a tenth to each.
+    """
 
     @never_compiled
     def first_call(*args: object, **kwargs: object) -> object:
-        nonlocal kernel
-        if kernel is None:
-            kernel = _aten_kernel(find_aten_op(name))
+        kernel = never_compiled(_aten_kernel(find_aten_op(name)))
+        forwarder.__setstate__((kernel, (), {}, None))  # type: ignore[attr-defined]
         return kernel(*args, **kwargs)
 
-    return first_call
+    forwarder = partial(first_call)
+    return forwarder
 
 
 _any_to_copy = _made_on_first_call("_to_copy")
@@ -121,6 +123,18 @@ def _to_copy(tensor: Tensor, dtype: torch.dtype | None = None, **options: object
         return _any_to_copy(tensor, dtype=dtype, **options)
     result = allocation.empty_strided(tensor.shape, tensor.stride(), dtype)
     return memory.devices[tensor.device].adopt(result.copy_(memory.on_host(tensor)))
+
+
+_torchs_empty_like = torch.library.get_kernel("aten::empty_like", "CPU").call_boxed
+
+
+@never_compiled
+def _empty_like(tensor: Tensor, pin_memory: bool | None = None, **options: object) -> Tensor:
+    """Allocate at once where we can. torch's kernel serves every device, through `empty`."""
+    if options or pin_memory or not tensor.is_contiguous():
+        return _torchs_empty_like(CPU_KEYS, tensor, pin_memory=pin_memory, **options)
+    result = allocation.empty_strided(tensor.shape, tensor.stride(), tensor.dtype)
+    return memory.devices[tensor.device].adopt(result)
 
 
 @never_compiled
@@ -184,7 +198,7 @@ def _aten_kernel(op: ops.Op) -> Kernel:
     run = missing_on_cpu.ON_CPU_TENSORS.get(op.name())
     runs_on_cpu = run is not None or any(ops.has_kernel(op, key) for key in _SERVING_THE_CPU)
     if not runs_on_cpu or op.name().startswith("aten::_to_sparse"):
-        return partial(_raise_for_missing, op)
+        return lambda *args, **kwargs: _raise_for_missing(op)
     return synchronizations.counted(op, HostKernel(op, run).function())
 
 
