@@ -80,8 +80,7 @@ def _attention(
 
     fused: dict[str, Any] = {"scale": 1 / math.sqrt(query.shape[-1]) if scale is None else scale}
     if is_causal:
-        size = (_TEMPLATE_SIZE, _TEMPLATE_SIZE)
-        template = torch.ones(size, dtype=torch.bool, device=query.device).triu_(1)
+        template = _causal_template(query.device)
         fused |= {"atten_mask": template, "sparse_mode": _CAUSAL_FROM_TOP_LEFT, "next_tockens": 0}
     elif attn_mask is not None:
         fused["atten_mask"] = _in_a_shape_for_the_chip(~attn_mask, query, key)
@@ -90,6 +89,12 @@ def _attention(
     npu = torch.ops.npu
     op = npu.npu_fusion_attention if settings.chip == "950" else npu.npu_fusion_attention_v3
     return op(query, key, value, query.shape[1], "BNSD", keep_prob=1 - dropout_p, **fused)[0]
+
+
+def _causal_template(device: torch.device) -> Tensor:
+    """True above the diagonal. Its rows are windows on one vector, which is faster than `triu`."""
+    is_ahead = torch.arange(2 * _TEMPLATE_SIZE - 1, device=device) >= _TEMPLATE_SIZE
+    return is_ahead.unfold(0, _TEMPLATE_SIZE, 1).flip(0)
 
 
 def _dropout_stays_unfused(query: Tensor, is_causal: bool) -> bool:
