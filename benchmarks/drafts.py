@@ -8,11 +8,16 @@ import torch
 from devtools.draft_scores import score_built_in, score_small
 from devtools.small_ops import KERNELS, TRAPS
 from npu_sharding._adapter import registry
+from npu_sharding._tools.prove.samples import samples_of
 
 
 def main():
     torch.set_num_threads(1)
-    built_in = {e.spec.signature.name: e for e in registry.entries.values() if e.schema}
+    built_in = {
+        entry.spec.signature.name: entry
+        for entry in registry.entries.values()
+        if entry.schema and samples_of(entry) and not entry.spec.communicates
+    }
     score_small(KERNELS["l2_norm"])  # pays for torch's lazy imports
     print("| Ops | Reference | Count | With every rule | With a wrong rule | Median CPU time |")
     print("|---|---|---|---|---|---|")

@@ -9,6 +9,7 @@ import npu_sharding
 from devtools.fake_mesh import fake_mesh, placed
 from npu_sharding import SpecError, spec
 from npu_sharding._adapter import deferred
+from npu_sharding._tools.cli import main
 
 ADVICE = r"npu_sharding\.draft\(torch\.ops\.npu\.\w+\.default, .*npu_sharding\.spec"
 
@@ -69,7 +70,7 @@ def test_spec_attaches_when_its_op_is_defined(rows, name):
     define(_later, f"{name}(Tensor x) -> Tensor", lambda x: x.sum(0))
     y = getattr(torch.ops.defined_later, name.partition(".")[0])(rows)
     assert (y.placements, y.to_local().tolist()) == ((P,), [3, 3, 3, 3])
-    assert f"defined_later::{name}" not in deferred.waiting_names()
+    assert f"defined_later::{name}" not in deferred._waiting
 
 
 def test_spec_waits_for_its_backward_op_too(rows):
@@ -108,4 +109,20 @@ def test_waiting_spec_that_does_not_fit_its_op_warns_and_is_dropped(rows):
 def test_mistake_that_shows_without_the_op_raises_at_once(name, pattern, message):
     with pytest.raises(SpecError, match=message):
         spec(name, pattern)
-    assert name not in deferred.waiting_names()
+    assert name not in deferred._waiting
+
+
+LATE_FILE = """
+import torch, npu_sharding
+
+npu_sharding.spec("defined_in_a_file::negate", "x: b d -> y: b d", split="b d")
+library = torch.library.Library("defined_in_a_file", "FRAGMENT")
+library.define("negate(Tensor x) -> Tensor")
+library.impl("negate", torch.neg, "CPU")
+"""
+
+
+def test_command_finds_a_spec_whose_op_nothing_has_looked_up(tmp_path, capsys):
+    (tmp_path / "late_op.py").write_text(LATE_FILE)
+    assert main(["check", str(tmp_path / "late_op.py")]) == 0
+    assert "defined_in_a_file::negate: ok" in capsys.readouterr().out

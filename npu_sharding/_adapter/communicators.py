@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -147,21 +148,26 @@ def _names_of(group: dist.ProcessGroup) -> Iterator[str]:
 
 def mesh_dims_of(collective: Collective, arguments: Arguments, mesh: DeviceMesh) -> tuple[int, ...]:
     """Return the mesh dims whose ranks, flattened, are those of the call's communicator."""
-    hcom = arguments[collective.group]
+    hcom, size = arguments[collective.group], arguments.get(collective.size)
+    choices = [
+        mesh_dims
+        for count in range(1, mesh.ndim + 1)
+        for mesh_dims in itertools.combinations(range(mesh.ndim), count)
+    ]
+    if (coordinate := mesh.get_coordinate()) is None:
+        # This rank is in none of the mesh's groups. It runs no kernel, so any that fit will do.
+        fitting = (dims for dims in choices if math.prod(map(mesh.size, dims)) == size)
+        return next(fitting, choices[0])
+
     try:
-        ranks = dist.get_process_group_ranks(_group_named(hcom, arguments.get(collective.size)))
+        ranks = dist.get_process_group_ranks(_group_named(hcom, size))
     except ValueError as error:
         raise ShardingError(str(error)) from None
-    if (coordinate := mesh.get_coordinate()) is None:
-        raise ShardingError(
-            "this rank is outside the mesh. Make the call on the mesh's ranks only."
-        )
     with internals.without_modes():
-        for count in range(1, mesh.ndim + 1):
-            for mesh_dims in itertools.combinations(range(mesh.ndim), count):
-                index = [slice(None) if i in mesh_dims else c for i, c in enumerate(coordinate)]
-                if mesh.mesh[tuple(index)].flatten().tolist() == ranks:
-                    return mesh_dims
+        for mesh_dims in choices:
+            index = [slice(None) if i in mesh_dims else c for i, c in enumerate(coordinate)]
+            if mesh.mesh[tuple(index)].flatten().tolist() == ranks:
+                return mesh_dims
     raise ShardingError(
         f"'{collective.group}' names a communicator of the ranks {ranks}, which are no dim of "
         f"{mesh}. Pass that of mesh.get_group(dim)."

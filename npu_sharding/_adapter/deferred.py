@@ -66,8 +66,3 @@ def attach_defined() -> None:
                     waiting.attach()
                 except SpecError as error:  # the caller is another package, which is not at fault
                     warnings.warn(f"npu_sharding skips the spec of {name}. {error}", stacklevel=2)
-
-
-def waiting_names() -> list[str]:
-    attach_defined()
-    return list(_waiting)

@@ -14,6 +14,8 @@ from support.calls import npu
 from support.device_kernels import chip_kernels
 from support.placing import P, R, S, assert_values, place
 from support.quantised_products import BF16, E8M0_CODE, matmul
+from support.wheels import WHEEL
+from torch.distributed.device_mesh import DeviceMesh
 
 import npu_sharding
 from devtools.wire import Wire
@@ -107,6 +109,20 @@ def test_rows_that_an_outer_mesh_dim_also_cuts(make_mesh):
     assert_values(y, x @ up @ down)
 
 
+def test_a_compiled_pair_of_layers_keeps_its_collectives(make_mesh):
+    torch.compiler.reset()
+    mesh = make_mesh(2, 2)
+    tp = communicator_of(mesh, 0)
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def layers(x, up, down):
+        return scatter(gather(x, up, *tp), down, *tp)
+
+    x, up, down = whole_numbers(8, 6), whole_numbers(6, 1), whole_numbers(1, 6)
+    y = layers(place(mesh, x, S(0), S(1)), place(mesh, up, R, S(0)), place(mesh, down, S(0), R))
+    assert_values(y, x @ up @ down)
+
+
 def test_without_gather_output_the_second_result_is_empty(mesh):
     x, w = place(mesh, whole_numbers(8, 3), S(0)), place(mesh, whole_numbers(3, 4), S(1))
     y, gathered = npu.npu_all_gather_base_mm(x, w, *communicator_of(mesh), gather_output=False)
@@ -175,6 +191,43 @@ def test_a_quantised_twin_is_the_product_of_the_dequantised_values(make_mesh, op
         y = op(x, w, *communicator_of(mesh, tp), y_dtype=BF16, **scales, **options)[0]
         error = (y.full_tensor().double() - expected).norm()
         assert error < 0.01 * expected.norm()
+
+
+@each_op
+def test_a_rank_outside_the_mesh_gets_an_empty_result(mesh, op):
+    pair = DeviceMesh("cpu", [0, 1])
+    is_inside = dist.get_rank() < 2
+    x, w = whole_numbers(4, 6), whole_numbers(6, 2)
+    hcom = pair.get_group().group_name if is_inside else ""
+    y = op(place(pair, x, S(0)), place(pair, w, S(0)), hcom, 2)
+    assert y.shape == (4, 2)
+    if is_inside:
+        assert_values(y, x @ w)
+    else:
+        assert y.to_local().numel() == 0
+
+
+@pytest.mark.skipif(not WHEEL, reason="it compares with torch_npu's rule")
+@pytest.mark.parametrize(
+    ("op", "placements", "bias_size"),
+    [
+        (gather, (S(0), S(1), S(0)), 4),
+        (gather, (S(0), R, R), 4),
+        (scatter, (S(1), S(0), S(0)), 16),
+        (scatter, (R, R, R), 16),
+    ],
+)
+def test_on_one_mesh_dim_it_gives_what_torch_npus_rule_gives(mesh, op, placements, bias_size):
+    wholes = whole_numbers(8, 8), whole_numbers(8, 4), whole_numbers(bias_size)
+    x, w, bias = map(lambda t, p: place(mesh, t, p), wholes, placements)
+    ours = op(x, w, *communicator_of(mesh), bias=bias)
+    npu_sharding.disable()
+    try:
+        theirs = op(x, w, *communicator_of(mesh), bias=bias)
+    finally:
+        npu_sharding.enable()
+    assert (ours.shape, ours.placements) == (theirs.shape, theirs.placements)
+    assert torch.equal(ours.to_local(), theirs.to_local())
 
 
 # Calls that do not fit

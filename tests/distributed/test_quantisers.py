@@ -6,11 +6,13 @@ import random
 import pytest
 import torch
 from support.calls import npu
+from support.device_kernels import device_kernels
 from support.marks import refused_on
-from support.placing import P, R, S, place, strided
+from support.placing import P, R, S, place, strided, torch_before
 
 from devtools import quantised_layers
 from devtools.wire import Wire
+from examples import mxfp8
 from npu_sharding import ShardingError
 from npu_sharding._tools.watch.diagnosis import gather
 
@@ -122,3 +124,18 @@ def test_a_quantised_layer_sends_what_its_bf16_twin_does(mesh, name):
     for result, twin in zip(results, twins, strict=True):
         error = (result.to_local() - twin.to_local()).float().norm()
         assert error < 0.1 * twin.to_local().float().norm()  # e4m3 has 3 bits of mantissa
+
+
+@pytest.mark.skipif(torch_before("2.9"), reason="it cannot trace a DTensor's transposed view")
+@pytest.mark.parametrize("width", [256, 128], ids=["whole blocks", "moved"])
+def test_a_compiled_layer_gives_the_eager_results(mesh, width):
+    torch.compiler.reset()
+    x, weight = (place(mesh, wide_range(256, width).requires_grad_(), S(1)) for _ in range(2))
+    compiled = torch.compile(mxfp8.LinearProduct.apply, backend="aot_eager", fullgraph=True)
+    results = []
+    with device_kernels(chip="950"):
+        for layer in (mxfp8.LinearProduct.apply, compiled):
+            y = layer(x, weight).redistribute(placements=[R])
+            grads = torch.autograd.grad(y, (x, weight), y.detach())
+            results.append([result.full_tensor() for result in (y, *grads)])
+    torch.testing.assert_close(*results)

@@ -125,11 +125,12 @@ class Trial:
         Raises:
             ShardingError: if the planner refuses the call.
         """
+        size, block = self.size(rule), self.block_of(rule)
         parameters = self.sample.signature.parameters
         inputs = zip(self.binding.expanded.inputs, rule.inputs, strict=True)
-        if rule.fused or any(parameters[x.key].mutated and p.kind == "S" for x, p in inputs):
+        writes_to_shard = any(parameters[x.key].mutated and p.kind == "S" for x, p in inputs)
+        if block == 1 or rule.fused or writes_to_shard:
             return None
-        size, block = self.size(rule), self.block_of(rule)
         for num_ranks in range(2, min(size, _MAX_RANKS_TO_SEPARATE) + 1):
             if not starts_at_blocks(size, [(1, num_ranks)], block):
                 for call, _ in self._calls_for([rule], (num_ranks,)):

@@ -194,7 +194,7 @@ def _block_variations(trial: Trial) -> Iterator[Variation]:
         if block == 1:
             continue
         count = ceil_div(trial.binding.sizes[dim] + 3, 2 * block) | 1
-        # If the op takes only whole blocks, or only even sizes, the size of 2 * count * block does.
+        # The second size is for an op that takes only whole blocks, or only even sizes.
         sizes = [2 * count * block - missing for missing in (1, 0)]
         calls = map(partial(other_shapes.with_size, trial, dim), sizes)
         yield Variation(f"'{dim}' cut after an odd number of blocks", calls)
