@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from support.device_kernels import CHIP
+from support.device_kernels import CHIP, stand_in_kernels
 
 from npu_sharding._adapter import registry
 from npu_sharding._tools.harness.ranks import default_device, world
@@ -36,6 +36,13 @@ def _on_the_device(request, monkeypatch):
         torch.set_default_device(DEVICE)
     yield
     torch.set_default_device(None)
+
+
+@pytest.fixture
+def without_a_chips_limits():
+    """`npu-sharding run` makes the CPU kernels strict too."""
+    with stand_in_kernels(None):
+        yield
 
 
 @pytest.hookimpl(wrapper=True)

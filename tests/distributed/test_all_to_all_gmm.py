@@ -9,7 +9,8 @@ from torch.testing import assert_close
 
 from npu_sharding import ShardingError
 
-pytestmark = pytest.mark.cpu_only  # no chip takes fp32, and only Ascend 950 takes 4 ranks
+# No chip takes fp32, and only Ascend 950 takes 4 ranks.
+pytestmark = [pytest.mark.cpu_only, pytest.mark.usefixtures("without_a_chips_limits")]
 
 RANKS, EXPERTS, HIDDEN, INNER = 4, 2, 6, 10
 #: For each rank, how many rows it has for each expert of all ranks.

@@ -22,7 +22,8 @@ from devtools.wire import Wire
 from npu_sharding import ShardingError, debug
 from npu_sharding._adapter import communicators
 
-pytestmark = pytest.mark.cpu_only  # no chip takes fp32, or a k below 256
+# No chip takes fp32, or a k below 256.
+pytestmark = [pytest.mark.cpu_only, pytest.mark.usefixtures("without_a_chips_limits")]
 
 
 def whole_numbers(*shape):

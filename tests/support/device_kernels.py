@@ -31,7 +31,7 @@ def chip_kernels(chip):
 def stand_in_kernels(chip):
     """The kernels of `stand_in(chip)`, as in a new process, which has warned of no limit yet."""
     with wrapped_kernels({}), mock.patch.object(_chips, "_warned", set()):
-        set_wrappers(strict_wrappers(chip))
+        set_wrappers(strict_wrappers(chip) if chip else {})
         yield
 
 
