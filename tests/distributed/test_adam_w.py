@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support.calls import npu
-from support.placing import P, R, S, assert_values, place
+from support.placing import P, R, S, assert_values, place, torch_before
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
@@ -60,6 +60,8 @@ def test_only_the_gradient_moves(mesh, of_states, of_gradient, collectives):
 @pytest.mark.parametrize("rows", [8, 6, 2])
 def test_a_weight_under_fsdp2_and_tensor_parallelism(make_mesh, rows):
     """Its rows are a strided shard. 6 rows leave that uneven, and 2 leave two ranks none."""
+    if rows % 4 and torch_before("2.13"):
+        pytest.skip("this torch refuses or misplaces an uneven strided shard")
     mesh = make_mesh(2, 2, names=("dp", "tp"))
     layer = parallelize_module(nn.Linear(3, rows, bias=False), mesh["tp"], ColwiseParallel())
     param = fully_shard(layer, mesh=mesh["dp"]).weight.detach()

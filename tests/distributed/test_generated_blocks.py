@@ -196,7 +196,7 @@ def test_fp8_product_is_added_once_whatever_the_placements(make_mesh, seed):
         on_paper_dtensor(mesh, tensor, random_placements(rng, mesh, 2, partial=False))
         for tensor in (x.to(FP8), scale, w.to(FP8))
     )
-    add_product_op(total, x.t(), scale.t(), w)
+    add_product_op(total, x.mT, scale.mT, w)
 
     everyone = [None] * dist.get_world_size()
     dist.all_gather_object(everyone, (tuple(mesh.get_coordinate()), total.to_local()))

@@ -35,7 +35,8 @@ EXEMPT = re.compile(
 
 def resized(tensor, shape):
     values = tensor.flatten() if tensor.numel() else tensor.new_zeros(1)
-    return values[torch.arange(torch.Size(shape).numel()) % len(values)].view(shape)
+    picks = torch.arange(torch.Size(shape).numel()) % len(values)
+    return values.index_select(0, picks).view(shape)
 
 
 def other_tensors(tensor):

@@ -145,7 +145,7 @@ REFUSED = [
     ("its dtype argument 293", "rows", {"scale_dtype": E8M0_CODE}),
     ("Pass 2 dims or more", "tensor", {"x1": lambda x: x[0]}),
     ("Pass [M, K] and [K, N]", "rows", {"x1": lambda x: x[..., 1:]}),
-    ("batch dims that broadcast", "rows", {"x1": lambda x: x[[0, 1, 1]]}),
+    ("batch dims that broadcast", "rows", {"x1": lambda x: torch.cat([x, x[1:]])}),
     ("Pass a scale of [4] or [1]", "rows", {"scale": torch.ones(5)}),
     ("Pass a scale of [4, 6, 2]", "MX", {"scale": lambda s: s.transpose(0, 1)}),
     ("Pass a scale of [4, 1, 3, 2, 2]", "MX, batches", {"pertoken_scale": lambda s: s[:1]}),

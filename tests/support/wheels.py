@@ -13,6 +13,7 @@ WHEEL = _version and tuple(map(int, _version.split(".")[:2]))
 #: It then runs the v3 attention ops while context parallelism is on.
 HAS_RING_ATTENTION = bool(WHEEL) and WHEEL >= (2, 11)
 
+_LACKS_4_BITS = (2, 9), (2, 9), "its Meta kernel refuses or misreads a 4-bit format"
 _DROPS_HANDLERS = (2, 11), (2, 12), "its ring attention does not put back our handlers"
 #: By how a test's name starts: the first and the last wheel beside which it fails, and why.
 _KNOWN_FAILURES = {
@@ -27,10 +28,13 @@ _KNOWN_FAILURES = {
         "its Meta kernel gives the output the width of the query, not of the value",
     ),
     "test_shapes_and_dtypes_are_the_wheels[dynamic_quant, sample 7]": (
-        (2, 13),
+        (2, 9),
         (2, 14),
         "its Meta kernel gives int4 values with a scale for each column the wrong shape",
     ),
+    "test_shapes_and_dtypes_are_the_wheels[grouped_dynamic_mx_quant, sample 2]": _LACKS_4_BITS,
+    "test_shapes_and_dtypes_are_the_wheels[all_gather_quant_mm]": _LACKS_4_BITS,
+    "test_shapes_and_dtypes_are_the_wheels[quant_mm_reduce_scatter]": _LACKS_4_BITS,
     "test_ours_stays_when_context_parallelism_goes_on_and_off": _DROPS_HANDLERS,
     "test_ring_attention_stays_in_force_while_context_parallelism_is_on": _DROPS_HANDLERS,
     "test_one_call_is_not_shared_with_it[forward True": (

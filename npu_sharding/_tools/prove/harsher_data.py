@@ -82,7 +82,7 @@ def resample(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """Return a tensor of this shape, whose elements are drawn at random from the given one's."""
     device = "meta" if tensor.is_meta else "cpu"
     picks = torch.randint(tensor.numel(), (math.prod(shape),), device=device).to(tensor.device)
-    values = tensor.detach().flatten()[picks]
+    values = tensor.detach().flatten().index_select(0, picks)
     return laid_out_like(tensor, values.view(tuple(shape))).requires_grad_(tensor.requires_grad)
 
 
