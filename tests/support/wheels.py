@@ -13,7 +13,7 @@ WHEEL = _version and tuple(map(int, _version.split(".")[:2]))
 #: It then runs the v3 attention ops while context parallelism is on.
 HAS_RING_ATTENTION = bool(WHEEL) and WHEEL >= (2, 11)
 
-_LACKS_4_BITS = (2, 9), (2, 9), "its Meta kernel refuses or misreads a 4-bit format"
+_LACKS_4_BITS = (2, 9), (2, 12), "its Meta kernel refuses or misreads a 4-bit format"
 _DROPS_HANDLERS = (2, 11), (2, 12), "its ring attention does not put back our handlers"
 #: By how a test's name starts: the first and the last wheel beside which it fails, and why.
 _KNOWN_FAILURES = {
