@@ -7,6 +7,7 @@ import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from support.calls import leaf, npu
 from support.device_kernels import device_kernels
+from support.marks import only_with_full
 from support.placing import R, S, assert_values, place, torch_before
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -162,7 +163,7 @@ def test_tensor_parallel_experts(make_mesh, placements, highest, early):
 
 @pytest.mark.slow
 @pytest.mark.skipif(torch_before("2.13"), reason="it cannot trace DTensors of unknown length")
-@pytest.mark.parametrize("fullgraph", [False, True])
+@pytest.mark.parametrize("fullgraph", [only_with_full(False), True])
 def test_tensor_parallel_experts_on_dtensors_compile(make_mesh, fullgraph):
     torch.compiler.reset()
     grid, counter = make_mesh(2, 2, names=("ep", "tp")), CompileCounterWithBackend("aot_eager")

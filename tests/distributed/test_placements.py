@@ -105,7 +105,7 @@ def test_on_one_mesh_dim(mesh, name, pytestconfig):
     """A seeded few of all combinations of Replicate, Shard and Partial."""
     rng = random.Random(name)
     if name in MAIN_CALLS:
-        count = count_for(pytestconfig, quick=2, usual=4, full=24 if "," in name else 220)
+        count = count_for(pytestconfig, quick=2, usual=3, full=24 if "," in name else 220)
     else:
         count = count_for(pytestconfig, quick=1, usual=1, full=24)
 

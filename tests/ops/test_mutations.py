@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.calls import ENTRIES_WITH_RULES, chip_for
 from support.device_kernels import chip_kernels
+from support.marks import only_with_full
 
 from npu_sharding import ShardingError, SpecError
 from npu_sharding._notation.pattern import Pattern
@@ -14,8 +15,6 @@ from npu_sharding._tools.prove.samples import check_samples, samples_of
 from npu_sharding._tools.prove.simulate import run_whole
 from npu_sharding._tools.prove.trials import Trial
 from npu_sharding.op_specs._common import is_float
-
-each_op = pytest.mark.parametrize("entry", ENTRIES_WITH_RULES, ids=lambda e: e.spec.signature.name)
 
 #: Edits that leave the spec right. So does a `linear=` that `is_additive` confirms.
 HARMLESS = {
@@ -28,7 +27,16 @@ HARMLESS = {
 }
 
 
-@each_op
+#: These are slow to check, and share their code with an op that is checked here.
+#: `.ci/run` checks them on the stand-in device.
+TWINS = "attention_v3", "attention_grad_v3", "all_gather_quant_mm", "quant_mm_reduce_scatter"
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [only_with_full(e) if e.spec.signature.name.endswith(TWINS) else e for e in ENTRIES_WITH_RULES],
+    ids=lambda e: e.spec.signature.name,
+)
 def test_spec_holds(entry):
     """Each sample runs on kernels as strict as those of a chip that takes it."""
     for chip in {chip_for(entry, sample) for sample in samples_of(entry)}:
@@ -131,7 +139,7 @@ def is_additive(entry, arguments, edit):
 
 
 @pytest.mark.slow
-@each_op
+@pytest.mark.parametrize("entry", ENTRIES_WITH_RULES, ids=lambda e: e.spec.signature.name)
 def test_every_wrong_edit_is_caught(entry):
     caught, additive, survivors = set(), set(), set()
     for arguments in samples_of(entry):
