@@ -1,6 +1,7 @@
 """Runs under a torchrun of their own: the harness on tests that fail, and other rank counts."""
 
 import pytest
+from support.marks import only_with_full
 
 from devtools.processes import torchrun
 
@@ -38,7 +39,7 @@ def test_failure_on_one_rank_fails_all_and_hangs_none(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [3, 8])
+@pytest.mark.parametrize("ranks", [3, only_with_full(8)])
 def test_generated_attention_on_other_numbers_of_ranks(ranks):
     """Three divide no usual count of heads, and a mesh of dp x cp x tp needs eight."""
     generated = "tests/distributed/test_generated_attention.py", "--seeds", "0:2"

@@ -181,6 +181,7 @@ def test_tensor_parallel_experts_on_dtensors_compile(make_mesh, fullgraph):
     assert graphs[2] == graphs[-1] > 0
 
 
+@pytest.mark.full  # over a minute when Inductor's cache is empty
 @pytest.mark.slow
 @pytest.mark.skipif(torch_before("2.13"), reason="it cannot trace DTensors of unknown length")
 def test_inductor_orders_the_collectives_alike_along_tp(make_mesh):
