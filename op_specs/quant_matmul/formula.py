@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._common import is_float, upcast
+from ..quant.blocks import spread
 from ..quant.formats import E8M0, FP4, INT8, decode
 from .operands import GROUP_SIZES, Operand, Scaling, packed_dims
 
@@ -57,11 +58,6 @@ def _product_in_blocks(x1: Operand[Tensor], x2: Operand[Tensor], scaling: Scalin
     else:
         left_scale, right_scale = upcast(x1.scale), upcast(x2.scale)
     m, n, k = GROUP_SIZES[scaling]
-    return _scale_blocks(left, left_scale, m, k) @ _scale_blocks(right, right_scale, k, n)
-
-
-def _scale_blocks(values: Tensor, scale: Tensor, height: int, width: int) -> Tensor:
-    """The last block of each dim may be ragged."""
-    rows, columns = values.shape[-2:]
-    scale = scale.repeat_interleave(width, -1)[..., :columns]
-    return values * scale.repeat_interleave(height, -2)[..., :rows, :]
+    left = left * spread(left_scale, {-1: k, -2: m}, left.shape)
+    right = right * spread(right_scale, {-1: n, -2: k}, right.shape)
+    return left @ right
