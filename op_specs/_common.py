@@ -66,9 +66,19 @@ def upcast(tensor: Tensor) -> Tensor:
     return tensor.to(compute_dtype(tensor.dtype))
 
 
+def fp32_zeros_like(tensor: Tensor) -> Tensor:
+    """Return contiguous zeros in which to add up terms of the tensor's gradient."""
+    return tensor.new_zeros(tensor.shape, dtype=compute_dtype(tensor.dtype))
+
+
 def round_like(result: Tensor, other: Tensor) -> Tensor:
     """Round a result to `other`'s dtype. Outputs are contiguous, whatever the inputs were."""
     return result.to(other.dtype).contiguous()
+
+
+def cat(tensors: Sequence[Tensor], dim: int) -> Tensor:
+    """As `torch.cat`, without its copy of a single tensor."""
+    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors), dim)
 
 
 def invert_permutation(permutation: Tensor) -> Tensor:

@@ -58,10 +58,12 @@ def _send(collective: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
     return wait(collective(tensor.contiguous()))
 
 
-def all_gather_object(value: T, mesh: DeviceMesh) -> list[T]:
-    """Return every rank's value, in the order of the mesh."""
+def all_gather_object(
+    value: T, mesh: DeviceMesh, mesh_dims: Sequence[int] | None = None
+) -> list[T]:
+    """Return the value of every rank along these mesh dims, or all, in the order of the mesh."""
     values = [value]
-    for mesh_dim in reversed(range(mesh.ndim)):
+    for mesh_dim in reversed(range(mesh.ndim) if mesh_dims is None else mesh_dims):
         gathered: list[list[T]] = [[] for _ in range(mesh.size(mesh_dim))]
         dist.all_gather_object(gathered, values, mesh.get_group(mesh_dim))
         values = [item for items in gathered for item in items]

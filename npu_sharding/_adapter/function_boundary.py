@@ -2,11 +2,11 @@
 
 The gradients' placements follow from the plan. Along a mesh dim where the ranks do different work,
 each rank's copy of a replicated tensor counts as a tensor of its own, so its gradient is a term
-of a sum. That holds for inputs, for `same` outputs, and for what a body all-reduces.
+of a sum. That holds for inputs, for `same` outputs, and for what a body all-reduces or gathers.
 
-A `token` is an empty tensor that `to_local` makes, and that each all-reduce and `from_local` take
+A `token` is an empty tensor that `to_local` makes, and that each collective and `from_local` take
 as an input. So in the backward pass all ranks run the same collectives in the same order, even
-if an empty shard has made one of them skip a part of the function.
+if one of them has skipped a part of the function, or ignored what a collective gave it.
 """
 
 from __future__ import annotations
@@ -14,40 +14,40 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from .._errors import ShardingError
 from .._notation.rules import PARTIAL, REPLICATE, PlacementInfos
 from .._notation.signature import Arguments, set_item
 from .._planning.plan import Plan
 from .._planning.redistribution import LINEAR_OPS
-from .._runtime.collectives import depending_on
 from .._runtime.local_call import LocalCall, slot_number
-from . import collectives, function_checks, hooks, internals
+from . import function_checks
+from .body_collectives import DifferentiableCollectives
 from .prepared import PreparedCall
 from .redistribution import DifferentiableRedistribution, redistribute_together
 from .version_counters import VersionLinks, with_version_counter
 
 
 class FunctionBoundary:
-    """One call on this rank. It is also the body's `Collectives`, which are differentiable.
+    """One call on this rank.
 
     Attributes:
         inputs: the caller's tensors, in the order of the signature.
         shards: the local tensor that the function gets for each of them.
-        first_token: the token that `to_local` made. `token` is the latest one.
+        collectives: the body's, which hold the latest token.
+        first_token: the token that `to_local` made.
     """
 
     first_token: Tensor
-    token: Tensor
 
     def __init__(self, prepared: PreparedCall, arguments: Arguments) -> None:
         assert prepared.plan is not None
         self.prepared, self.plan, self.arguments = prepared, prepared.plan, arguments
         self.signature, self.mesh = prepared.signature, prepared.mesh
-        self.local_call = LocalCall(self.plan, self.mesh.get_coordinate() or (), self)
+        self.collectives = DifferentiableCollectives(prepared.collectives)
+        self.local_call = LocalCall(self.plan, self.mesh.get_coordinate() or (), self.collectives)
+        self._depends_on_token = bool(self.local_call.empty_dims) or self.plan.runs_body
         self.inputs = [tensor for _, _, tensor in self.signature.each_tensor(arguments)]
         self.shards: list[Tensor] = []
         self._versions = VersionLinks()
@@ -60,15 +60,17 @@ class FunctionBoundary:
             prepared.report_to_torch(i, redistribution)
         if not prepared.function_inputs:
             prepared.function_inputs = [self._input_redistribution(i) for i in range(len(slots))]
-        self.token, shards = redistribute_together(prepared.function_inputs, self.inputs, None)
-        self.first_token = self.token
+        self.collectives.token, shards = redistribute_together(
+            prepared.function_inputs, self.inputs, None
+        )
+        self.first_token = self.collectives.token
         local = dict(self.arguments)
         for slot, shard in zip(slots, shards, strict=True):
             set_item(local, slot.key, slot.index, shard)
         self.local_call.localize(local)
         local = self.signature.map_tensors(with_version_counter, local)
         self.shards = [shard for _, _, shard in self.signature.each_tensor(local)]
-        if self.token.requires_grad:
+        if self.collectives.token.requires_grad:
             for tensor, shard in zip(self.inputs, self.shards, strict=True):
                 self._versions.link(tensor, shard)
         return local
@@ -90,7 +92,7 @@ class FunctionBoundary:
             like=list(prepared.dtensor_specs.values()),
             is_reported=False,
             is_differentiable=plan.original_call.inputs[i].requires_grad,
-            depends_on_token=bool(self.local_call.empty_dims),
+            depends_on_token=self._depends_on_token,
             result_gradient=shard_gradient,
             input_gradient=input_gradient,
         )
@@ -115,11 +117,11 @@ class FunctionBoundary:
                 redistributions.append(redistribution)
                 shards.append(shard)
         _, dtensors = redistribute_together(
-            redistributions, shards, self.token, self._versions.propagate
+            redistributions, shards, self.collectives.token, self._versions.propagate
         )
         for (position, index), dtensor, shard in zip(keys, dtensors, shards, strict=True):
             set_item(outputs, position, index, dtensor)
-            if self.token.requires_grad:
+            if self.collectives.token.requires_grad:
                 self._versions.link(dtensor, shard)
         return outputs
 
@@ -148,14 +150,14 @@ class FunctionBoundary:
                     "return a clone.",
                 )
         shard, placements, shape = self.local_call.describe_output(position, index, result)
-        is_differentiable = self._may_need_gradient(shard)
+        is_differentiable = self.collectives.may_need_gradient(shard)
         extremes = [
             (placement.reduce_op, mesh_dim)
             for mesh_dim, placement in enumerate(placements)
             if placement.kind == "P" and placement.reduce_op not in LINEAR_OPS
         ]
-        if extremes and is_differentiable and self.token.requires_grad:
-            self.token, shard = _PartialExtreme.apply(self.prepared, extremes, self.token, shard)
+        if extremes and is_differentiable and self.collectives.token.requires_grad:
+            shard = self.collectives.term_of_extreme(shard, extremes)
         redistribution = DifferentiableRedistribution(
             name,
             plan.call.expanded.outputs[output].name,
@@ -165,32 +167,10 @@ class FunctionBoundary:
             is_reported=False,
             is_differentiable=is_differentiable,
             is_view=is_view,
-            depends_on_token=bool(self.local_call.empty_dims),
+            depends_on_token=self._depends_on_token,
             input_gradient=_gradient_placements(plan, placements),
         )
         return redistribution, shard
-
-    def _may_need_gradient(self, tensor: Tensor) -> bool:
-        """A rank with an empty shard may make a tensor from nothing, which on the other ranks
-        requires a gradient. All of them must then take part in its backward pass."""
-        has_empty_shards = bool(self.plan.empty_shard_actions)
-        return tensor.requires_grad or (has_empty_shards and tensor.is_floating_point())
-
-    def all_gather(self, tensor: Tensor, mesh_dim: int) -> Tensor:
-        return collectives.all_gather(tensor.detach(), self.mesh, mesh_dim)
-
-    def all_reduce(self, tensor: Tensor, op: str, mesh_dim: int) -> Tensor:
-        if self.token.requires_grad and internals.is_in_function_forward():
-            raise ShardingError(
-                f"{self.signature.name}: its body all-reduces inside an autograd.Function, where "
-                "its gradient is lost. Call part.all_reduce between such functions."
-            )
-        if hooks.call_hooks and self.plan.why_unmeasured:
-            hooks.report_all_reduce(self.signature.name, "(body)", tensor, self.mesh, mesh_dim)
-        if not (self._may_need_gradient(tensor) and torch.is_grad_enabled()):
-            return collectives.all_reduce(tensor.detach(), op, self.mesh, mesh_dim)
-        self.token, total = _AllReduce.apply(self.prepared, op, mesh_dim, self.token, tensor)
-        return total
 
 
 def _gradient_placements(plan: Plan, placements: PlacementInfos) -> PlacementInfos:
@@ -204,74 +184,3 @@ def _gradient_placements(plan: Plan, placements: PlacementInfos) -> PlacementInf
         else:  # a replicated tensor, on ranks that do different work
             gradient.append(next((other for other in rule.inputs if other.kind == "P"), PARTIAL))
     return tuple(gradient)
-
-
-def _all_reduce_in_backward(
-    prepared: PreparedCall, tensor: Tensor, op: str, mesh_dim: int
-) -> Tensor:
-    mesh = prepared.mesh
-    hooks.report_all_reduce(prepared.signature.name, "(a gradient)", tensor, mesh, mesh_dim)
-    return collectives.all_reduce(tensor, op, mesh, mesh_dim)
-
-
-def _split_among_ties(
-    prepared: PreparedCall, grad: Tensor, is_extreme: Tensor, mesh_dims: list[int]
-) -> Tensor:
-    """Divide the gradient of a maximum or a minimum among the ranks that hold it."""
-    ties = is_extreme.float()
-    for mesh_dim in mesh_dims:
-        ties = _all_reduce_in_backward(prepared, ties, "sum", mesh_dim)
-    return torch.where(is_extreme, grad / ties, 0).to(grad.dtype)
-
-
-class _PartialExtreme(torch.autograd.Function):
-    """A term of a `Partial` maximum or minimum gets a gradient only where it is the extreme."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        prepared: PreparedCall,
-        reductions: list[tuple[str, int]],
-        token: Tensor,
-        term: Tensor,
-    ) -> tuple[Tensor, Tensor]:
-        ctx.prepared, ctx.reductions = prepared, reductions
-        ctx.save_for_backward(term)
-        ctx.set_materialize_grads(False)
-        return token.clone(), term.clone()
-
-    @staticmethod
-    def backward(ctx: Any, token: Tensor | None, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        if grad is not None:
-            (term,) = ctx.saved_tensors
-            extreme = term
-            for op, mesh_dim in ctx.reductions:
-                extreme = _all_reduce_in_backward(ctx.prepared, extreme, op, mesh_dim)
-            mesh_dims = [mesh_dim for _, mesh_dim in ctx.reductions]
-            grad = _split_among_ties(ctx.prepared, grad, term == extreme, mesh_dims)
-        return None, None, token, grad
-
-
-class _AllReduce(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, prepared: PreparedCall, op: str, mesh_dim: int, token: Tensor, tensor: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        total = collectives.all_reduce(tensor, op, prepared.mesh, mesh_dim)
-        ctx.prepared, ctx.mesh_dim = prepared, mesh_dim
-        ctx.save_for_backward(None if op == "sum" else tensor == total)
-        return token.clone(), total.clone() if total is tensor else total
-
-    @staticmethod
-    def backward(ctx: Any, token: Tensor, grad: Tensor) -> tuple[Tensor | None, ...]:
-        # `DifferentiableRedistribution.depends_on_token` says why empty shards need the token.
-        has_empty_shards = bool(ctx.prepared.plan.empty_shard_actions)
-        if has_empty_shards:
-            grad = depending_on(grad, [token])
-        grad = _all_reduce_in_backward(ctx.prepared, grad, "sum", ctx.mesh_dim)
-        (is_extreme,) = ctx.saved_tensors
-        if is_extreme is not None:
-            grad = _split_among_ties(ctx.prepared, grad, is_extreme, [ctx.mesh_dim])
-        if has_empty_shards:
-            token = depending_on(token, [grad])
-        return None, None, None, token, grad

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 
 from .._notation.form import Kernel
@@ -81,8 +82,8 @@ class _Substitute(NamedTuple):
 class TraceableFunction:
     """All that Dynamo reads of one `sharded` function.
 
-    Each `_Substitute` is an attribute of its own, since Dynamo would not see a list grow during a
-    trace.
+    Each `_Substitute` and each process group is an attribute of its own, since Dynamo would not see
+    a list grow during a trace.
     """
 
     def __init__(self, op: ops.Function, run_eagerly: Callable[[Arguments], object]) -> None:
@@ -91,20 +92,24 @@ class TraceableFunction:
         self.names, self.tensors = tuple(signature.parameters), signature.tensors
         self.defaults, self.return_count = signature.defaults, len(signature.returns)
         self.key = str(next(_keys))
-        self.last_action = _CALL_FUNCTION
+        self.last_number = _CALL_FUNCTION
         _functions[self.key] = op
         op.traceable = self
         # This imports the compiler, which a program without such functions may never need.
-        torch.compiler.allow_in_graph([_to_local, _from_local, _ask_part, _all_reduce])
+        torch.compiler.allow_in_graph([_to_local, _from_local, _ask_part, _ask_group, _communicate])
 
-    def action_for(self, substitute: _Substitute) -> int:
-        """Return the number by which `_to_local` tells `call` to run this substitute."""
-        for action in range(_CALL_FUNCTION + 1, self.last_action + 1):
-            if getattr(self, f"substitute_{action}") == substitute:
-                return action
-        self.last_action += 1
-        setattr(self, f"substitute_{self.last_action}", substitute)
-        return self.last_action
+    def number_of(self, value: _Substitute | ProcessGroup) -> int:
+        """Keep an object, and return the number by which a node tells the traced code to use it."""
+        for number in range(_CALL_FUNCTION + 1, self.last_number + 1):
+            kept = self.kept(number)
+            if type(kept) is type(value) and kept == value:
+                return number
+        self.last_number += 1
+        setattr(self, f"kept_{self.last_number}", value)
+        return self.last_number
+
+    def kept(self, number: int) -> Any:
+        return getattr(self, f"kept_{number}")
 
     def call(self, args: tuple[object, ...], kwargs: Arguments) -> object:
         """Dynamo traces this. It mirrors `function_calls.run`."""
@@ -129,11 +134,11 @@ class TraceableFunction:
             elif value is not None:  # an argument in `sizes=`
                 is_int = isinstance(arguments[name], int)
                 local[name] = value.shape[1] if is_int else list(value.shape[1:])
-        part = _TracedPart(self.key, values, token)
+        part = _TracedPart(self, values, token)
         if action == _CALL_FUNCTION:
             result = self.function(**local)
         else:
-            function, names, takes_part = getattr(self, f"substitute_{action}")
+            function, names, takes_part = self.kept(action)
             if WHOLE in names and WHOLE not in local:
                 local[WHOLE] = {name: _describe(value) for name, value in arguments.items()}
             asked = {name: local[name] for name in names}
@@ -141,6 +146,7 @@ class TraceableFunction:
 
         results = [result] if self.return_count == 1 else list(result or ())
         tensors = [_tensors_of(value) for value in results]
+        received = [*received, *part.received]
         dtensors = _from_local(self.key, values, [token, part.token], received, shards, tensors)
         outputs = [old if new is None else new for old, new in zip(results, dtensors, strict=True)]
         return function_calls.in_container_of(result, outputs)
@@ -169,10 +175,11 @@ def _describe(value: object) -> object:
 
 
 class _TracedPart(Part):
-    """A `Part` whose methods are nodes of the graph."""
+    """A `Part` whose methods are nodes of the graph. `received` is as in `LocalCall`."""
 
-    def __init__(self, key: str, values: list[object], token: Tensor) -> None:
-        self.key, self.values, self.token = key, values, token
+    def __init__(self, traceable: TraceableFunction, values: list[object], token: Tensor) -> None:
+        self.traceable, self.key, self.values, self.token = traceable, traceable.key, values, token
+        self.received: list[Tensor] = []
 
     def _ask(self, method: str, dim: str) -> list[int]:
         return list(_ask_part(self.key, self.values, method, dim).shape[1:])
@@ -193,9 +200,28 @@ class _TracedPart(Part):
         numbers = self._ask("ranges", dim)
         return [(numbers[i], numbers[i + 1]) for i in range(0, len(numbers), 2)]
 
+    def index(self, dim: str) -> int:
+        return self._ask("index", dim)[0]
+
+    def group(self, dim: str) -> ProcessGroup:
+        return self.traceable.kept(_ask_group(self.key, self.values, dim).shape[1])
+
+    def _send(self, method: str, tensor: Tensor, options: list[object]) -> Tensor:
+        self.token, result = _communicate(
+            self.key, self.values, self.token, method, tensor, options
+        )
+        return result
+
     def all_reduce(self, tensor: Tensor, dim: str, op: str = "sum") -> Tensor:
-        self.token, total = _all_reduce(self.key, self.values, self.token, tensor, dim, op)
-        return total
+        return self._send("all_reduce", tensor, [dim, op])
+
+    def all_gather(self, tensor: Tensor, dim: str) -> Tensor:
+        self.received.append(self._send("all_gather", tensor, [dim]))
+        return self.received[-1]
+
+    def shift(self, tensor: Tensor, dim: str, by: int = 1) -> Tensor:
+        self.received.append(self._send("shift", tensor, [dim, by]))
+        return self.received[-1]
 
 
 def _as_shape(*numbers: int) -> Tensor:
@@ -229,8 +255,8 @@ def _to_local(key: str, values: list[object]) -> list[Any]:
     if (function := local_call.substitute) is not None and internals.is_tracing():
         wanted = names_of(function) or (*parameters_of(function), *local)
         names = tuple(dict.fromkeys(name for name in wanted if name in (*local, WHOLE)))
-        action = op.traceable.action_for(_Substitute(function, names, local_call.plan.runs_body))
-    state = [boundary.token, local_call.received, boundary.shards]
+        action = op.traceable.number_of(_Substitute(function, names, local_call.plan.runs_body))
+    state = [boundary.collectives.token, local_call.received, boundary.shards]
     return [_as_shape(action), *state, *map(as_tensors.get, local)]
 
 
@@ -241,14 +267,25 @@ def _ask_part(key: str, values: list[object], method: str, dim: str) -> Tensor:
     return _as_shape(*internals.pytree.tree_leaves(answer))
 
 
-def _all_reduce(
-    key: str, values: list[object], token: Tensor, tensor: Tensor, dim: str, op: str
+def _ask_group(key: str, values: list[object], dim: str) -> Tensor:
+    boundary = _boundary_for(key, values)
+    assert boundary is not None
+    return _as_shape(_functions[key].traceable.number_of(Part(boundary.local_call).group(dim)))
+
+
+def _communicate(
+    key: str,
+    values: list[object],
+    token: Tensor,
+    method: str,
+    tensor: Tensor,
+    options: list[object],
 ) -> tuple[Tensor, Tensor]:
     boundary = _boundary_for(key, values)
     assert boundary is not None
-    boundary.token = token
-    total = Part(boundary.local_call).all_reduce(tensor, dim, op)
-    return boundary.token, total
+    boundary.collectives.token = token
+    result = getattr(Part(boundary.local_call), method)(tensor, *options)
+    return boundary.collectives.token, result
 
 
 def _from_local(
@@ -261,7 +298,7 @@ def _from_local(
 ) -> list[object]:
     boundary = _boundary_for(key, values)
     assert boundary is not None
-    boundary.first_token, boundary.token = tokens
+    boundary.first_token, boundary.collectives.token = tokens
     boundary.local_call.received, boundary.shards = list(received), list(shards)
     signature = boundary.signature
     result = results[0] if len(signature.returns) == 1 else results

@@ -6,13 +6,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
-
 from .._notation.signature import Arguments
 from .._planning.call import GlobalCall
 from .._planning.plan import Plan
-from .._planning.redistribution import Transfer, all_reduce_bytes
+from .._planning.redistribution import Transfer
 from .._planning.search import choose
 
 if TYPE_CHECKING:
@@ -21,6 +18,7 @@ if TYPE_CHECKING:
 
 #: Wraps each call on DTensors: `hook(prepared, arguments, proceed)` returns what `proceed()` does.
 #: If it has a method `on_collective(op, transfer)`, that gets the collectives that no plan counts.
+#: `on_group(op, is_counted)` is told of each call of `Part.group`.
 CallHook = Callable[["PreparedCall", Arguments, Callable[[], Any]], Any]
 
 call_hooks: list[CallHook] = []
@@ -47,10 +45,11 @@ def report_transfer(op: str, transfer: Transfer) -> None:
             on_collective(op, transfer)
 
 
-def report_all_reduce(op: str, name: str, tensor: Tensor, mesh: DeviceMesh, mesh_dim: int) -> None:
-    if call_hooks:
-        sent = all_reduce_bytes(tensor.numel() * tensor.element_size(), mesh.size(mesh_dim))
-        report_transfer(op, Transfer(name, "all-reduce", mesh_dim, sent))
+def report_group(op: str, is_counted: bool) -> None:
+    """Tell them that a body gives a process group to a kernel, and if the plan has its bytes."""
+    for hook in call_hooks:
+        if on_group := getattr(hook, "on_group", None):
+            on_group(op, is_counted)
 
 
 def plan_for(call: GlobalCall) -> Plan:

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from .._notation.form import Kernel
 from .._notation.signature import Arguments, ReadInfo, TensorInfo
-from .._planning.call import MetaResult
+from .._planning.call import TAKES_GROUP, MetaResult
+from .._planning.chunks import MeshShape
+from .._planning.neighbours import Hop, ShardOrder
 from .._planning.plan import Plan
+from .._planning.redistribution import Transfer
+from .._runtime.collectives import NoRealRanks
 from .._runtime.local_call import LocalCall
 from . import ops
 
@@ -19,15 +23,24 @@ from . import ops
 class _CountingCollectives:
     """`Collectives` that send nothing, and record what a body would."""
 
-    def __init__(self) -> None:
-        self.all_reduces: list[tuple[int, int]] = []
+    def __init__(self, mesh: MeshShape) -> None:
+        self.mesh = mesh
+        self.transfers: list[Transfer] = []
+
+    def announce(self, transfer: Transfer) -> None:
+        self.transfers.append(transfer)
 
     def all_reduce(self, tensor: Tensor, op: str, mesh_dim: int) -> Tensor:
-        self.all_reduces.append((mesh_dim, tensor.numel() * tensor.element_size()))
         return tensor.clone()
 
     def all_gather(self, tensor: Tensor, mesh_dim: int) -> Tensor:
-        raise NotImplementedError("the first rank borrows nothing")
+        return tensor.new_empty(self.mesh[mesh_dim], *tensor.shape)
+
+    def shift(self, rows: Tensor, hop: Hop) -> Tensor:
+        return rows.new_empty(sum(hop.receive), *rows.shape[1:])
+
+    def group(self, order: ShardOrder) -> NoReturn:
+        raise NoRealRanks
 
 
 class _RefuseDataPointers(torch.overrides.TorchFunctionMode):
@@ -71,13 +84,15 @@ class MetaRun(NamedTuple):
         return ops.infer(self.op, arguments)
 
     def run_plan(self, plan: Plan) -> MetaResult | str:
-        call, collectives = plan.call, _CountingCollectives()
+        call, collectives = plan.call, _CountingCollectives(plan.call.mesh)
         local_call = LocalCall(plan, [0] * len(call.mesh), collectives, empty_shard_actions={})
         try:
             with ops.without_modes(), torch.no_grad(), _RefuseDataPointers():
                 infos = call.shard_arguments(local_call.sizes)
                 result = local_call.run(self.op, call.signature.map_tensors(_to_meta, infos))
                 returns = [_describe(value) for value in call.signature.as_tuple(result)]
+        except NoRealRanks:
+            return TAKES_GROUP
         except Exception as error:  # it has no fake kernel, or it reads values
             return f"{type(error).__name__}: {error}".splitlines()[0]
-        return MetaResult(returns, collectives.all_reduces)
+        return MetaResult(returns, collectives.transfers)

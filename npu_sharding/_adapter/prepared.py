@@ -23,7 +23,7 @@ from .._planning.plan import Plan
 from .._planning.redistribution import Redistribution, effective
 from .._runtime.local_call import LocalCall, slot_number
 from . import collectives, communicators, dtensors, hooks, internals, plain_tensors, sequence_order
-from .collectives import MeshCollectives
+from .body_collectives import BodyCollectives
 from .internals import DTensorSpec
 from .plain_tensors import FixedPlacements
 from .redistribution import DifferentiableRedistribution, redistribute
@@ -31,18 +31,6 @@ from .registry_entry import RegistryEntry
 from .sequence_order import Order
 
 _new_dtensor = DTensor.__new__  # for `dtensors.wrap`, inlined
-
-
-class _ReportingCollectives(MeshCollectives):
-    """For a body whose bytes no plan counts: each all-reduce is reported to the hooks."""
-
-    def __init__(self, mesh: DeviceMesh, op_name: str) -> None:
-        super().__init__(mesh)
-        self.op_name = op_name
-
-    def all_reduce(self, tensor: Tensor, op: str, mesh_dim: int) -> Tensor:
-        hooks.report_all_reduce(self.op_name, "(body)", tensor, self.mesh, mesh_dim)
-        return super().all_reduce(tensor, op, mesh_dim)
 
 
 class PreparedCall:
@@ -53,6 +41,7 @@ class PreparedCall:
         plan: None for a call that goes to another rule. `why_not_ours` then says why.
         is_direct: whether `run_direct` can run it.
         hits: how often the cache has served it.
+        collectives: those of the plan's body. A rank outside the mesh has none.
         redistributions: for each input that needs one.
         function_inputs: how each input of a `sharded` function becomes local, once it has run.
         stay_plain: the plain inputs that must not be made replicated DTensors, since the spec
@@ -197,11 +186,8 @@ class PreparedCall:
         mesh, coordinate = self.mesh, self.mesh.get_coordinate()
         if coordinate is None:
             return
-        if plan.why_unmeasured:
-            on_mesh: MeshCollectives = _ReportingCollectives(mesh, self.signature.name)
-        else:
-            on_mesh = MeshCollectives(mesh)
-        self._local_call = LocalCall(plan, coordinate, on_mesh)
+        self.collectives = BodyCollectives(mesh, plan)
+        self._local_call = LocalCall(plan, coordinate, self.collectives)
         for i, steps in enumerate(plan.input_steps):
             if steps or i in plan.repeats:
                 self.redistributions[i] = plan.input_redistribution(i)

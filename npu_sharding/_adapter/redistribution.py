@@ -48,8 +48,8 @@ class DifferentiableRedistribution:
         is_differentiable: whether the result gets a gradient.
         is_view: whether the result is a view of another tensor, which autograd cannot see.
         depends_on_token: whether to tie the gradient's collectives to the tokens' gradients. On a
-            rank with an empty shard they may depend on nothing else, and the compiler would drop
-            them, or move them into the forward pass.
+            rank that has an empty shard, or ignores what a body received, they may depend on
+            nothing else, and the compiler would drop them or move them into the forward pass.
         result_gradient: if given, the result is a plain local tensor, whose gradient has these
             placements.
         input_gradient: the placements that the input's gradient must have. By default it goes to

@@ -24,6 +24,7 @@ from .._notation.signature import (
     set_item,
 )
 from .chunks import MeshShape
+from .redistribution import Transfer
 
 if TYPE_CHECKING:
     from .plan import Plan
@@ -33,7 +34,11 @@ class MetaResult(NamedTuple):
     """What the first rank's part of a plan gave on meta tensors."""
 
     returns: Sequence[Any]  # with a `TensorInfo` for each tensor
-    all_reduces: Sequence[tuple[int, int]]  # the mesh dim and the bytes of each
+    transfers: Sequence[Transfer]  # of its body
+
+
+#: What `MetaRunner.run_plan` says of a body that calls `Part.group`.
+TAKES_GROUP = "it gives a process group to a kernel"
 
 
 class MetaRunner(Protocol):

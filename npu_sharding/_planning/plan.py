@@ -15,7 +15,7 @@ from .._notation.rules import REPLICATE, PlacementInfo, PlacementInfos, Rule
 from .._notation.signature import Arguments, TensorInfo, call_by_name, is_8_bit_float
 from .._notation.sizes import guard_or_false
 from . import fused
-from .call import GlobalCall, MetaResult
+from .call import TAKES_GROUP, GlobalCall, MetaResult
 from .chunks import (
     Range,
     distinct_sizes,
@@ -25,6 +25,7 @@ from .chunks import (
     shard_size,
     starts_at_blocks,
 )
+from .neighbours import ShardOrder
 from .redistribution import (
     Redistribution,
     Repeat,
@@ -38,6 +39,8 @@ from .redistribution import (
 
 #: How the name of a `Transfer` starts when it lends a slice to a rank with an empty shard.
 BORROWED = "a slice of "
+#: The name of a `Transfer` that a body makes.
+BODY = "(body)"
 
 #: What a rank with an empty shard does. Many kernels refuse an empty tensor, and made-up values
 #: may be no valid input.
@@ -84,6 +87,7 @@ class Plan:
         self.splits: dict[str, list[int]] = {}
         self.split_factors: dict[tuple[str, int], int] = {}
         self.runs_body = False
+        self._shard_orders: dict[str, ShardOrder] = {}
         for mesh_dim, rule in enumerate(rules):
             if call.mesh[mesh_dim] == 1:
                 continue
@@ -132,6 +136,12 @@ class Plan:
         """Return the mesh dims that split a dim, or any dim of a run."""
         dims = self.call.expanded.dims_of(name)
         return sorted(mesh_dim for dim in dims for mesh_dim in self.splits.get(dim, ()))
+
+    def shard_order(self, name: str) -> ShardOrder:
+        """Return the ranks that split a dim, or any dim of a run."""
+        if name not in self._shard_orders:
+            self._shard_orders[name] = ShardOrder.of(self, name)
+        return self._shard_orders[name]
 
     def local_bytes(self, info: TensorInfo, placements: PlacementInfos) -> int:
         """Return the size of the first rank's local tensor."""
@@ -214,7 +224,7 @@ class Plan:
             self._writes_replicated(self.splits[dim][0]) or call.meta_runner.is_function
         )
         result = self.meta_result if may_skip else None
-        if result and not any(mesh_dim in self.splits[dim] for mesh_dim, _ in result.all_reduces):
+        if result and not any(t.mesh_dim in self.splits[dim] for t in result.transfers):
             return "skip"
         return "run" if guard_or_false(call.binding.sizes[dim] == 0) else "borrow"
 
@@ -257,8 +267,8 @@ class Plan:
         return transfers
 
     def body_transfers(self) -> list[Transfer]:
-        """What the ranks send after the redistributions: borrowed slices, then a body's sums, or
-        the kernel's own collectives."""
+        """What the ranks send after the redistributions: borrowed slices, and the collectives of
+        the body or of the kernel itself."""
         call = self.call
         transfers = fused.transfers(self) if call.group_mesh_dims else []
         for dim in self.borrowed_dims:
@@ -271,16 +281,21 @@ class Plan:
                     sent = (call.mesh[mesh_dim] - 1) * size
                     transfers.append(Transfer(BORROWED + slot.name, "all-gather", mesh_dim, sent))
         if self.runs_body:
-            for mesh_dim, size in self._body_all_reduces():
-                sent = all_reduce_bytes(size, call.mesh[mesh_dim])
-                transfers.append(Transfer("(body)", "all-reduce", mesh_dim, sent))
+            transfers += self._declared_all_reduces()
+            measured = self.meta_result.transfers if self.meta_result else ()
+            transfers += [transfer for transfer in measured if not self._is_declared(transfer)]
         return transfers
 
-    def _body_all_reduces(self) -> Iterator[tuple[int, int]]:
-        """Yield the mesh dim and the tensor's bytes for each: as declared, or else as measured."""
+    def _is_declared(self, transfer: Transfer) -> bool:
+        """A body's `all_reduces=` stands for all of its all-reduces."""
+        return transfer.collective == "all-reduce" and bool(self.call.expanded.checked.all_reduces)
+
+    def counts(self, transfer: Transfer) -> bool:
+        """Whether `transfers` has the bytes of a collective that the body makes."""
+        return self.meta_result is not None or self._is_declared(transfer)
+
+    def _declared_all_reduces(self) -> Iterator[Transfer]:
         expanded, sizes = self.call.expanded, self.local_sizes()
-        if not expanded.checked.all_reduces and self.meta_result:
-            yield from self.meta_result.all_reduces
         for name, axes in expanded.checked.all_reduces:
             dims, _ = expand_axes(axes, expanded.checked, expanded.runs)
             blocks = expand_blocks(axes, expanded.checked, expanded.runs, expanded.values)
@@ -288,7 +303,9 @@ class Plan:
                 size_of(dim, sizes, block) or 0 for dim, block in zip(dims, blocks, strict=True)
             ]
             size = torch.float32.itemsize * math.prod(shape)
-            yield from ((mesh_dim, size) for mesh_dim in self.mesh_dims(name))
+            for mesh_dim in self.mesh_dims(name):
+                sent = all_reduce_bytes(size, self.call.mesh[mesh_dim])
+                yield Transfer(BODY, "all-reduce", mesh_dim, sent)
 
     @property
     def why_unmeasured(self) -> str:
@@ -468,7 +485,11 @@ class Plan:
     def _why_body_refuses(self) -> str | None:
         """Ask the body's `where=` about each rank that has a shard of its own."""
         call, body = self.call, self.call.form.body
-        if not (self.runs_body and body and body.where):
+        if not (self.runs_body and body):
+            return None
+        if self.borrowed_dims and self._meta_result_or_error == TAKES_GROUP:
+            return f"its kernel communicates, and a shard of '{self.borrowed_dims[0]}' is empty"
+        if not body.where:
             return None
         splitting = {mesh_dim for mesh_dims in self.splits.values() for mesh_dim in mesh_dims}
         counts = [size if mesh_dim in splitting else 1 for mesh_dim, size in enumerate(call.mesh)]

@@ -55,8 +55,8 @@ class Transfer(NamedTuple):
     """One collective of a plan.
 
     Attributes:
-        tensor: the name of what is sent, or "(body)" for a body's all-reduce.
-        collective: "all-gather", "all-reduce", "all-to-all" or "reduce-scatter".
+        tensor: the name of what is sent, or "(body)" for a tensor of a body's.
+        collective: "all-gather", "all-reduce", "all-to-all", "reduce-scatter", or a body's "shift".
         mesh_dim: the mesh dim whose ranks take part.
         bytes: what the busiest rank sends.
     """

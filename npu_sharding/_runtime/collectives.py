@@ -7,14 +7,24 @@ the planner's, which only counts bytes.
 from __future__ import annotations
 
 import math
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
+from .._planning.neighbours import Hop, ShardOrder
+from .._planning.redistribution import Transfer
 
-class Collectives(Protocol):
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+
+class NoRealRanks(Exception):
+    """A body has asked for a process group where the ranks are simulated."""
+
+
+class _SharedCollectives(Protocol):
     """Each runs among the ranks along one mesh dim, which all pass tensors of one shape."""
 
     def all_reduce(self, tensor: Tensor, op: str, mesh_dim: int, /) -> Tensor: ...
@@ -23,8 +33,21 @@ class Collectives(Protocol):
         """Return the ranks' tensors along a new first dim."""
 
 
-class RedistributionCollectives(Collectives, Protocol):
-    """What a redistribution needs too. The first dim of `pieces` has one item for each rank."""
+class Collectives(_SharedCollectives, Protocol):
+    """What a body needs."""
+
+    def announce(self, transfer: Transfer, /) -> None:
+        """`Part` calls this before each collective that it makes."""
+
+    def shift(self, rows: Tensor, hop: Hop, /) -> Tensor:
+        """Exchange rows as the hop counts them. Return those that arrive, by their senders."""
+
+    def group(self, order: ShardOrder, /) -> ProcessGroup:
+        """Return the process group of these ranks, or raise `NoRealRanks`."""
+
+
+class RedistributionCollectives(_SharedCollectives, Protocol):
+    """What a redistribution needs. The first dim of `pieces` has one item for each rank."""
 
     def reduce_scatter(self, pieces: Tensor, op: str, mesh_dim: int, /) -> Tensor: ...
 
@@ -53,8 +76,9 @@ def depending_on(tensor: Tensor, dependencies: list[Tensor]) -> Tensor:
     """Return `tensor`. In a graph that is being traced, it also depends on `dependencies`.
 
     Each rank compiles its own graph. One with an empty shard reads none of the inputs that were
-    gathered for it, and one that lends a slice does not read the gathered slices. If the compiler
-    dropped those collectives as dead code, the other ranks would wait for ever.
+    gathered for it, one that lends a slice does not read the gathered slices, and the first rank of
+    a scan reads no other's state. If the compiler dropped those collectives as dead code, the other
+    ranks would wait for ever.
     """
     if get_proxy_mode() is None:
         return tensor

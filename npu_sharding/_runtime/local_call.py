@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from .._errors import SpecError
 from .._notation.form import Kernel
@@ -83,9 +84,10 @@ class LocalCall:
     def localize(self, arguments: Arguments) -> None:
         """Put this rank's sizes among the arguments, and make its tensors fit for the kernel."""
         arguments.update(self.size_arguments)
+        self.received = []  # a cached call runs many times
         if self.empty_dims:
             slots = self.plan.call.expanded.inputs
-            self.received += [get_item(arguments, slot.key, slot.index) for slot in slots]
+            self.received = [get_item(arguments, slot.key, slot.index) for slot in slots]
         for dim, action in self._actions.items():
             if action == "borrow":
                 self._borrow_slices(dim, arguments)
@@ -94,6 +96,11 @@ class LocalCall:
                 self._leave_to_first_rank(rule.first_rank_only, rank, arguments)
         if self.plan.call.is_quantised:
             self._restore_dim_orders(arguments)
+
+    def keep_in_graph(self, tensor: Tensor) -> None:
+        """Note the result of a body's collective, which this rank may never read."""
+        if get_proxy_mode() is not None:
+            self.received.append(tensor)
 
     def _leave_to_first_rank(self, dims: Sequence[str], rank: int, arguments: Arguments) -> None:
         call = self.plan.call
@@ -152,8 +159,9 @@ class LocalCall:
         else:
             first = shard.narrow(axis, 0, length)
         if not guard_or_false(first.numel() == 0):
-            for mesh_dim in self.plan.splits[dim]:
-                first = self.collectives.all_gather(first, mesh_dim)[0]
+            with torch.no_grad():
+                for mesh_dim in self.plan.splits[dim]:
+                    first = self.collectives.all_gather(first, mesh_dim)[0]
         return first
 
     def _results_without_kernel(self, arguments: Arguments) -> list[object]:

@@ -1,4 +1,4 @@
-"""What an attention call's shapes and scalars say, and which calls are valid.
+"""What an attention call's shapes and scalars say.
 
 `call` holds the op's arguments by name, with tensors or with `TensorInfo`. Nothing here reads a
 tensor's values, except the ends of the packed documents, which are on the host.
@@ -9,10 +9,9 @@ from __future__ import annotations
 from itertools import pairwise, zip_longest
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from .._common import Call, TensorLike, require_floats
+from .._common import Call, TensorLike
 
 LAYOUTS = "BSH", "SBH", "BSND", "BNSD", "TND"
 #: The default of `pre_tockens` and `next_tockens`, and the largest value that the device takes.
@@ -21,7 +20,7 @@ ALIBI_ROWS = 1024
 #: This `inner_precise` makes the device give zeros for a row whose keys are all masked.
 ZERO_MASKED_ROWS = 2
 #: For the packed queries and keys, the argument that has their documents' ends.
-_ENDS = {"query": "actual_seq_qlen", "key": "actual_seq_kvlen"}
+ENDS = {"query": "actual_seq_qlen", "key": "actual_seq_kvlen"}
 #: In these modes the mask is a template of this shape, whatever the call's lengths.
 TEMPLATE_SHAPES = {
     2: (2048, 2048),
@@ -92,6 +91,21 @@ class Window(NamedTuple):
     before: int
     after: int
 
+    @staticmethod
+    def argument_names(call: Call) -> tuple[str, str]:
+        """Only v2 spells them right."""
+        if "pre_tokens" in call:
+            return "pre_tokens", "next_tokens"
+        return "pre_tockens", "next_tockens"
+
+    @classmethod
+    def as_given(cls, call: Call) -> Window:
+        return cls(*(call[name] for name in cls.argument_names(call)))
+
+    def as_arguments(self, call: Call) -> dict[str, object]:
+        sides = min(self.before, NO_LIMIT), min(self.after, NO_LIMIT)
+        return dict(zip(self.argument_names(call), sides, strict=True))
+
     @classmethod
     def of(cls, call: Call, queries: int, keys: int) -> Window:
         """Without a mask the device sees all keys, whatever the mode.
@@ -101,7 +115,8 @@ class Window(NamedTuple):
         mode = 1 if call.get("atten_mask") is None else call["sparse_mode"]
         shift = keys - queries if mode in (3, 4) else 0  # these count from the bottom right
         if mode in (0, 4):
-            return cls(call["pre_tockens"] - shift, call["next_tockens"] + shift)
+            before, after = cls.as_given(call)
+            return cls(before - shift, after + shift)
         if mode in (2, 3):
             return cls(NO_LIMIT, shift)
         return cls(NO_LIMIT, NO_LIMIT)
@@ -116,7 +131,7 @@ class Window(NamedTuple):
 
 def can_read_ends(call: Call) -> bool:
     """The v3 ops take the documents' ends as tensors, which have no values while traced."""
-    return all(_is_readable(call.get(name)) for name in _ENDS.values())
+    return all(_is_readable(call.get(name)) for name in ENDS.values())
 
 
 def _is_readable(ends: object) -> bool:
@@ -127,23 +142,23 @@ def _is_readable(ends: object) -> bool:
     return True
 
 
-def _given_ends(call: Call, name: str) -> list[int]:
+def given_ends(call: Call, name: str) -> list[int]:
     given = call.get(name)
     if given is None:
         return []
     return list(given.tolist() if hasattr(given, "tolist") else given)
 
 
-def _ends(call: Call, name: str) -> list[int]:
+def ends_of(call: Call, name: str) -> list[int]:
     """Return the ends without the zeros that the device lets a list be filled up with."""
-    ends = _given_ends(call, name)
+    ends = given_ends(call, name)
     while len(ends) > 1 and ends[-1] == 0:
         ends.pop()
     return ends
 
 
 def _ranges(call: Call, name: str) -> list[range]:
-    return [range(start, stop) for start, stop in pairwise([0, *_ends(call, name)])]
+    return [range(start, stop) for start, stop in pairwise([0, *ends_of(call, name)])]
 
 
 def _listed_documents(call: Call) -> list[tuple[range, range]]:
@@ -232,7 +247,7 @@ def is_prefix_valid(call: Call) -> bool:
 
 def padding_start(call: Call) -> int:
     """Return the first query after the last packed document."""
-    return _ends(call, "actual_seq_qlen")[-1]
+    return ends_of(call, "actual_seq_qlen")[-1]
 
 
 def sequence_lengths(call: Call) -> list[tuple[int, int]]:
@@ -261,7 +276,7 @@ def packed_mask_shape(call: Call) -> tuple[int, int] | None:
     """As `longest_sequence`, but the keys of a document without queries count too."""
     if not can_read_ends(call):
         return None
-    queries, keys = (max(map(len, _ranges(call, name)), default=0) for name in _ENDS.values())
+    queries, keys = (max(map(len, _ranges(call, name)), default=0) for name in ENDS.values())
     return queries, keys
 
 
@@ -314,6 +329,16 @@ def has_compressed_pse(call: Call) -> bool:
     return tuple(pse.shape[1:]) == (call["head_num"], ALIBI_ROWS, keys)
 
 
+def has_slopes(call: Call) -> bool:
+    """Whether `pse` is v2's slope for each head, from which the kernel makes an ALiBi bias."""
+    return call["pse"] is not None and call.get("pse_type") in (2, 3)
+
+
+def has_rope(call: Call) -> bool:
+    """Whether v2 gets more columns of the queries and keys, which their rotation has set apart."""
+    return call.get("query_rope") is not None
+
+
 def is_causal_self_attention(call: Call) -> bool:
     """Whether each block has as many keys as queries, and a window that is just a query's past."""
     for block in blocks(call):
@@ -339,125 +364,3 @@ def uncovered_feature(**call: Any) -> str | None:
     if has_compressed_alibi(call["query"], call["pse"], layout):
         return "compressed ALiBi"
     return None
-
-
-def require_valid_call(**call: Any) -> None:
-    """The tensors are floats, and the heads, the mode, the mask and the documents' ends fit."""
-    require_floats(
-        query=call["query"],
-        pse=call["pse"],
-        sink=call.get("sink"),
-        softmax_max=call.get("softmax_max"),
-        softmax_sum=call.get("softmax_sum"),
-    )
-    sizes = Sizes.of(call)
-    if not 0 <= call["sparse_mode"] <= 8:
-        raise ValueError(f"'sparse_mode' is {call['sparse_mode']}. Choose from 0 to 8.")
-    if not 0 < call["keep_prob"] <= 1:
-        raise ValueError(f"'keep_prob' is {call['keep_prob']}. Pass a value above 0, up to 1.")
-    if sizes.layout == "TND":
-        _require_ends(call)
-    if call.get("atten_mask") is not None:
-        _require_mode(call, sizes)
-        _require_mask(call, sizes)
-    if has_compressed_alibi(call["query"], call["pse"], sizes.layout):
-        _require_alibi(call["pse"], sizes)
-    if "dy" in call:
-        _require_saved(call, sizes)
-
-
-def _require_alibi(pse: TensorLike, sizes: Sizes) -> None:
-    if pse.shape[3] != sizes.keys:
-        raise ValueError(f"'pse' is {list(pse.shape)}. End it in [{ALIBI_ROWS}, {sizes.keys}].")
-
-
-def _require_saved(call: Call, sizes: Sizes) -> None:
-    if any(call[name] is None for name in ("softmax_max", "softmax_sum", "attention_in")):
-        raise ValueError(
-            "pass 'softmax_max', 'softmax_sum' and 'attention_in' from the forward op."
-        )
-    for name in ("dy", "attention_in"):
-        if call[name].dtype != call["query"].dtype:
-            raise ValueError(f"'{name}' is {call[name].dtype}. Give it the dtype of 'query'.")
-    if sizes.layout == "TND":  # the pattern leaves the heads of head-major statistics open
-        for name in ("softmax_max", "softmax_sum"):
-            if tuple(call[name].shape) != (sizes.queries, sizes.heads, 8):
-                raise ValueError(f"'{name}' is {list(call[name].shape)}. Pass the forward op's.")
-
-
-def _require_ends(call: Call) -> None:
-    for name in _ENDS.values():
-        given = call.get(name)
-        if given is None or not hasattr(given, "shape"):
-            continue
-        if given.ndim != 1 or given.dtype not in (torch.int32, torch.int64):
-            raise ValueError(f"'{name}' is {given.dtype} {list(given.shape)}. Pass 1-D integers.")
-    if not can_read_ends(call):
-        return
-
-    counts, have_padding = [], []
-    for tensor, name in _ENDS.items():
-        ends, rows = _ends(call, name), call[tensor].shape[0]
-        is_ascending = [0, *ends] == sorted([0, *ends])
-        if not ends or not is_ascending or not min(rows, 1) <= ends[-1] <= rows:
-            raise ValueError(
-                f"'{name}' is {ends}. Pass the cumulative end of each sequence in '{tensor}'."
-            )
-        counts.append(len(ends))
-        have_padding.append(ends[-1] < rows)
-
-    queries, keys = _given_ends(call, "actual_seq_qlen"), _given_ends(call, "actual_seq_kvlen")
-    if len(queries) != len(keys) and counts[0] != counts[1]:
-        raise ValueError(
-            f"'actual_seq_qlen' is {queries} and 'actual_seq_kvlen' {keys}. Pass as many ends."
-        )
-    if all(have_padding) and (queries[-1] != 0 or keys[-1] != 0):
-        raise ValueError(
-            f"'actual_seq_qlen' is {queries} and 'actual_seq_kvlen' {keys}, but more rows follow. "
-            "Pass the cumulative end of each sequence, and close both lists with a 0 for padding."
-        )
-
-
-def _require_mode(call: Call, sizes: Sizes) -> None:
-    mode = call["sparse_mode"]
-    if mode == 5 and sizes.layout == "TND":
-        raise ValueError("'sparse_mode' is 5, which TND does not have. Use 6.")
-    if mode in (7, 8) and sizes.layout != "TND":
-        raise ValueError(f"'sparse_mode' is {mode}, which only TND has. Use 4.")
-    if mode == 6 and len(call["prefix"] or ()) != sequence_count(call):
-        raise ValueError(
-            f"'prefix' is {call['prefix']}. In sparse_mode 6, pass a length for each of the "
-            f"{sequence_count(call)} sequences."
-        )
-
-
-def _require_mask(call: Call, sizes: Sizes) -> None:
-    mask, mode = call["atten_mask"], call["sparse_mode"]
-    problem = f"'atten_mask' is {list(mask.shape)}."
-    if template := TEMPLATE_SHAPES.get(mode):
-        if tuple(mask.shape) not in (template, (1, 1, *template)):
-            raise ValueError(f"{problem} sparse_mode {mode} takes the {list(template)} causal one.")
-    elif sizes.layout == "TND":
-        _require_packed_mask(call, mask)
-    elif tuple(mask.shape[-2:]) != (sizes.queries, sizes.keys):
-        raise ValueError(f"{problem} End it in [{sizes.queries}, {sizes.keys}].")
-
-
-def _require_packed_mask(call: Call, mask: TensorLike) -> None:
-    """Each document takes the mask's top left corner."""
-    shape = tuple(mask.shape)
-    queries, keys = longest_sequence(call) or (0, 0)
-    if shape[:-2] not in ((), (1, 1)) or len(shape) < 2 or shape[-2] < queries or shape[-1] < keys:
-        raise ValueError(
-            f"'atten_mask' is {list(shape)}. "
-            f"Pass one of {[queries, keys]}, for the longest sequences."
-        )
-    longest = packed_mask_shape(call)
-    if longest is None or shape == longest:
-        return
-    if shape == tuple(_ends(call, name)[-1] for name in _ENDS.values()):
-        raise ValueError(
-            f"'atten_mask' is {list(shape)}, over all documents. A chip would give each its own "
-            f"block on the diagonal, which no manual promises. Pass one of {list(longest)}, for "
-            "the longest sequences."
-        )

@@ -1,6 +1,7 @@
 """What the chips take of an attention call, and where their results are not the reference's.
 
 B is the batch, N the query heads, and Sq and Skv are the lengths of the queries and the keys.
+v2 spells `pre_tockens` and `next_tockens` without the c.
 """
 
 from __future__ import annotations
@@ -34,6 +35,8 @@ from .call import (
     blocks,
     has_compressed_alibi,
     has_compressed_pse,
+    has_rope,
+    has_slopes,
     is_causal_self_attention,
     is_packed,
     is_prefix_valid,
@@ -44,17 +47,14 @@ from .call import (
     sequence_lengths,
 )
 from .dropout import has_dropout
-from .formula import (
-    Grads,
-    MainOutputs,
-    Outputs,
-    add_masked_rows_gradient,
-    fill_masked_rows,
-)
+from .formula import Grads, MainOutputs, Outputs, differentiated
+from .masked_rows import add_masked_rows_gradient, fill_masked_rows
 from .spec import attention, attention_grad
+from .spec_v2 import attention_grad_v2, attention_v2
 from .spec_v3 import attention_grad_v3, attention_v3
 
-_ALL_OPS = attention, attention_grad, attention_v3, attention_grad_v3
+_V2_OPS = attention_v2, attention_grad_v2
+_ALL_OPS = attention, attention_grad, *_V2_OPS, attention_v3, attention_grad_v3
 
 # The limits in every layout
 
@@ -68,8 +68,16 @@ def _head_width(query: TensorLike, head_num: int, input_layout: str) -> int:
     return query.shape[-1] // head_num if "H" in input_layout.upper() else query.shape[-1]
 
 
+def _has_sink(sink: TensorLike | None = None) -> bool:
+    return sink is not None
+
+
 def _sink_fits(head_num: int, sink: TensorLike | None = None) -> bool:
     return sink is None or (sink.dtype == torch.float32 and tuple(sink.shape) == (head_num,))
+
+
+def _pse_has_dtype_of_query(**call: Any) -> bool:
+    return call["pse"] is None or has_slopes(call) or call["pse"].dtype == call["query"].dtype
 
 
 def _4d_mask_has_own_lengths(atten_mask: TensorLike | None, **call: object) -> bool:
@@ -170,12 +178,15 @@ limits(
 limits(
     [attention, attention_v3],
     Limit("no sink: it would drop it in silence", lambda sink=None: sink is None, ONLY_950),
+)
+limits(
+    [attention, attention_v2, attention_v3],
     Limit("no softmax_layout, or 'TND' in that layout", _softmax_layout_fits),
 )
 limits(
     _ALL_OPS,
     Limit("an fp32 sink of [N]", _sink_fits),
-    Limit("a pse in the query's dtype", lambda query, pse: pse is None or pse.dtype == query.dtype),
+    Limit("a pse in the query's dtype", _pse_has_dtype_of_query),
     Limit(
         "a bool or uint8 mask",
         lambda atten_mask: atten_mask is None or atten_mask.dtype in (torch.bool, torch.uint8),
@@ -197,8 +208,13 @@ limits(
     ),
 )
 optional_feature(
-    _ALL_OPS, "attention's 'sink'", lambda sink=None: sink is not None, cann=(8, 5), chips=A2_AND_A3
+    [op for op in _ALL_OPS if op not in _V2_OPS],
+    "attention's 'sink'",
+    _has_sink,
+    cann=(8, 5),
+    chips=A2_AND_A3,
 )
+optional_feature(_V2_OPS, "attention's 'sink'", _has_sink, cann=(8, 5))
 
 # The limits on packed documents
 
@@ -221,7 +237,7 @@ def _documents_have_enough_keys(**call: object) -> bool:
 
 
 def _documents_fit_window(**call: Any) -> bool:
-    mode, before, after = call["sparse_mode"], call["pre_tockens"], call["next_tockens"]
+    mode, (before, after) = call["sparse_mode"], Window.as_given(call)
     lengths = [(queries, keys) for queries, keys in sequence_lengths(call) if keys]
     if mode == 0:
         return after >= 0 and all(queries <= keys + before for queries, keys in lengths)
@@ -231,7 +247,7 @@ def _documents_fit_window(**call: Any) -> bool:
 
 
 def _split_document_fits_window(**call: Any) -> bool:
-    mode, before, after = call["sparse_mode"], call["pre_tockens"], call["next_tockens"]
+    mode, (before, after) = call["sparse_mode"], Window.as_given(call)
     lengths = sequence_lengths(call)
     if mode not in (7, 8) or not lengths:
         return True
@@ -282,7 +298,9 @@ limits(
         lambda **call: len(sequence_lengths(call)) in (0, sequence_count(call)),
         manual_only=True,
     ),
-    when=lambda input_layout, pse: is_packed(input_layout) and pse is not None,
+    when=lambda **call: (
+        is_packed(call["input_layout"]) and call["pse"] is not None and not has_slopes(call)
+    ),
 )
 
 # The limits in the dense layouts
@@ -353,9 +371,13 @@ limits(
     Limit(
         "a mask of [Sq, Skv], [1, 1, Sq, Skv], [B, 1, Sq, Skv] or [B, N, Sq, Skv]", _dense_mask_fits
     ),
+    when=lambda input_layout: not is_packed(input_layout),
+)
+limits(
+    _ALL_OPS,
     Limit("a pse of [B or 1, N, Sq or 1, Skv]", _pse_fits),
     Limit("no pse of [1, N, 1, Skv]", _pse_has_batch_or_rows, manual_only=True),
-    when=lambda input_layout: not is_packed(input_layout),
+    when=lambda **call: not (is_packed(call["input_layout"]) or has_slopes(call)),
 )
 
 # The limits on compressed ALiBi, and on the prefix modes
@@ -397,6 +419,38 @@ limits(
     when=lambda sparse_mode, atten_mask: sparse_mode in (5, 6) and atten_mask is not None,
 )
 
+# The limits on what only v2 has
+
+limits(
+    _V2_OPS,
+    Limit(
+        "rope parts only in TND: in another layout it would run no kernel, or drop them",
+        lambda **call: not has_rope(call) or is_packed(call["input_layout"]),
+        A2_AND_A3,
+    ),
+    Limit(
+        "a softmax_layout only with a sink: it would ignore it",
+        lambda softmax_layout, sink: not softmax_layout or sink is not None,
+        A2_AND_A3,
+        manual_only=True,
+    ),
+)
+limits(
+    _V2_OPS,
+    Limit("fp32 slopes with pse_type 2 or 3", lambda pse: pse.dtype == torch.float32),
+    Limit(
+        "as many keys as queries with pse_type 2 or 3",
+        lambda **call: all(queries == keys for queries, keys in sequence_lengths(call)),
+    ),
+    when=lambda **call: has_slopes(call),
+)
+optional_feature(
+    _V2_OPS,
+    "a rope part outside TND",
+    lambda **call: has_rope(call) and not is_packed(call["input_layout"]),
+    chips=ONLY_950,
+)
+
 # The chips' results
 
 
@@ -422,7 +476,7 @@ def _as_on_chip(call: Call, outputs: Outputs | tuple[Tensor, ...]) -> MainOutput
     return y, largest, total, softmax_in
 
 
-@strict_kernel(attention)
+@strict_kernel(attention, attention_v2)
 def _forward(reference: Callable[..., Outputs], **call: object) -> tuple[Tensor | int, ...]:
     call = _without_padding_mask(call)
     outputs = reference(**call)
@@ -440,14 +494,18 @@ def _forward_v3(reference: Callable[..., tuple[Tensor, ...]], **call: Any) -> tu
     return *_as_on_chip(call, outputs), seed, offset
 
 
-@strict_kernel(attention_grad, attention_grad_v3)
-def _backward(reference: Callable[..., Grads], **call: Any) -> Grads:
+@strict_kernel(attention_grad, attention_grad_v2, attention_grad_v3)
+def _backward(reference: Callable[..., tuple[Tensor, ...]], **call: Any) -> Grads:
     """The gradient of `pse` is never written."""
     call = _without_padding_mask(call)
-    dq, dk, dv, _, dsink = reference(**call)
-    dv = add_masked_rows_gradient(call, dv)
+    grads = dict(zip(differentiated(call), reference(**call), strict=True))
+    grads["value"] = add_masked_rows_gradient(call, grads["value"])
     if is_packed(call["input_layout"]):
-        _fill_padding_with_nan(call["actual_seq_qlen"], dq)
-        _fill_padding_with_nan(call["actual_seq_kvlen"], dk, dv)
-    dpse = None if call["pse"] is None else unwritten(call["pse"]).contiguous()
-    return dq, dk, dv, dpse, dsink
+        _fill_padding_with_nan(call["actual_seq_qlen"], grads["query"])
+        _fill_padding_with_nan(call["actual_seq_kvlen"], grads["key"], grads["value"])
+        if has_rope(call):
+            _fill_padding_with_nan(call["actual_seq_qlen"], grads["query_rope"])
+            _fill_padding_with_nan(call["actual_seq_kvlen"], grads["key_rope"])
+    if call["pse"] is not None:
+        grads["pse"] = unwritten(call["pse"]).contiguous()
+    return tuple(grads.values())

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._common import Call
-from .call import Block
+from .tiles import Tile
 
 #: The offset that the reference returns. No chip and no fake kernel does, so the backward op can
 #: tell a seed whose mask it cannot draw.
@@ -38,17 +38,18 @@ def require_own_state(call: Call) -> None:
         raise NotImplementedError(
             "the reference of fused attention can draw only its own dropout masks again. Pass the "
             "'seed' and 'offset' that its forward op returned. A compiled graph loses "
-            "those of npu_fusion_attention, so keep that call out of torch.compile."
+            "those of npu_fusion_attention and of v2, so keep that call out of torch.compile."
         )
 
 
-def factors(call: Call, block: Block, weights: Tensor) -> Tensor | None:
+def factors(call: Call, tile: Tile, weights: Tensor) -> Tensor | None:
     """Return 0 for each dropped weight and 1 / keep_prob for the others; None without dropout."""
     keep_prob = call["keep_prob"]
     if not has_dropout(keep_prob):
         return None
+    seed = hash((int(call["seed"]), tile.block.number, tile.rows.start, tile.keys.start))
     # On the CPU, so that one seed gives one mask on every device.
-    generator = torch.Generator("cpu").manual_seed(int(call["seed"]) + block.number)
+    generator = torch.Generator("cpu").manual_seed(seed)
     uniform = torch.rand(weights.shape, generator=generator, dtype=torch.float32, device="cpu")
     return (uniform < keep_prob).to(weights).div_(keep_prob)
 

@@ -6,33 +6,34 @@ and gets no gradient.
 
 The two statistics are each row's largest logit, and its sum of exp(logit - largest). The op
 returns 8 copies of each value. A sink is one more logit in every row, whose value is zero.
-Dropout changes neither statistic.
+Dropout changes neither statistic. v2's rope parts are more columns of q and k.
+
+Only one tile of scores exists at a time. Where a later tile raises a row's largest logit, what the
+earlier ones have added to that row is scaled down.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._common import Call, compute_dtype, invert_permutation, round_like, upcast
+from .._common import Call, cat, compute_dtype, round_like, upcast
 from . import dropout, scores
 from .call import (
-    Block,
     Sizes,
     blocks,
-    documents,
     has_compressed_pse,
+    has_rope,
+    has_slopes,
     is_causal_self_attention,
-    is_head_major,
     is_packed,
-    padding_start,
-    require_valid_call,
     score_count,
-    zeroes_masked_rows,
 )
+from .layouts import from_bnsd, from_statistic, to_bnsd, to_statistic
+from .tiles import Tile, visible_tiles
+from .validity import require_valid_call
 
 #: y, the two statistics and `softmax_in`. The op's results for dropout follow them.
 MainOutputs = tuple[Tensor, Tensor, Tensor, Tensor]
@@ -41,17 +42,8 @@ Outputs = (
     tuple[Tensor, Tensor, Tensor, Tensor, int, int, int]
     | tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
 )
-#: The gradients of query, key, value, pse and sink.
-Grads = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor]
-
-#: Where each layout has its batch, heads and sequence, once its H is unflattened into N and D.
-_DIMS = {
-    "BSH": (0, 2, 1),
-    "SBH": (1, 2, 0),
-    "BSND": (0, 2, 1),
-    "BNSD": (0, 1, 2),
-    "TND": (0, 2, 1),
-}
+#: What a backward op returns, in the order of `differentiated`.
+Grads = tuple[Tensor | None, ...]
 
 # The references
 
@@ -68,20 +60,21 @@ def forward_v3(**call: object) -> Outputs:
 
 
 def _attend(call: Call) -> MainOutputs:
-    sizes, q, k, v = _operands(call)
-    y, largest, total = _with_sink_only(call, sizes)
-    for block in blocks(call):
-        rows, keys = block.rows, block.keys
-        logits = _logits(call, block, q, k, call["scale"])
+    operands = Operands.of(call)
+    y, largest, total = _with_sink_only(call, operands.sizes)
+    for tile in visible_tiles(call, operands.sizes):
+        rows = tile.rows_in_call
+        q, k, v = operands.of_tile(tile)
+        logits = _logits(call, tile, q, k, call["scale"])
         row_max = logits.amax(3, keepdim=True).maximum(largest[:, :, rows])
+        shrink = (largest[:, :, rows] - row_max).exp_()
         weights = logits.sub_(row_max).exp_()
-        sink_weight = total[:, :, rows] * (largest[:, :, rows] - row_max).exp()
         largest[:, :, rows] = row_max
-        total[:, :, rows] = weights.sum(3, keepdim=True) + sink_weight
-        weights = dropout.dropped(weights, dropout.factors(call, block, weights))
-        # The total is at least 1, but 0 in a fully masked row.
-        y[:, :, rows] = weights @ v[:, :, keys] / total[:, :, rows].clamp(min=1)
-    return _to_outputs(call, sizes, y, largest, total)
+        total[:, :, rows].mul_(shrink).add_(weights.sum(3, keepdim=True))
+        weights = dropout.dropped(weights, dropout.factors(call, tile, weights))
+        y[:, :, rows].mul_(shrink).add_(weights @ v)
+    y /= total.clamp(min=1)  # the total is at least 1, but 0 in a fully masked row
+    return _to_outputs(call, operands.sizes, y, largest, total)
 
 
 def attend_without_keys(call: Call) -> MainOutputs:
@@ -90,54 +83,105 @@ def attend_without_keys(call: Call) -> MainOutputs:
     return _to_outputs(call, sizes, *_with_sink_only(call, sizes))
 
 
+def differentiated(call: Call) -> tuple[str, ...]:
+    """Return the inputs whose gradients the call's backward op returns."""
+    rope = ("query_rope", "key_rope") if "query_rope" in call else ()
+    return "query", "key", "value", "pse", *rope, "sink"
+
+
 def backward(**call: Any) -> Grads:
-    sizes, q, k, v = _operands(call)
+    operands = Operands.of(call)
+    sizes = operands.sizes
     dropout.require_own_state(call)
-    largest = _from_statistic(call["softmax_max"], call)
-    total = _from_statistic(call["softmax_sum"], call).clamp(min=1)
-    dy = _to_bnsd(call["dy"], sizes.layout, sizes.heads)
-    y = _to_bnsd(call["attention_in"], sizes.layout, sizes.heads)
-    dy_dot_y = (dy * y).sum(3, keepdim=True)
+    largest = from_statistic(call["softmax_max"], call)
+    total = from_statistic(call["softmax_sum"], call).clamp(min=1)
+    dy = to_bnsd(call["dy"], sizes.layout, sizes.heads)
+    y = to_bnsd(call["attention_in"], sizes.layout, sizes.heads)
+    dy_dot_y = (upcast(dy) * y).sum(3, keepdim=True)
 
-    pse, sink, scale = call["pse"], call.get("sink"), call["scale_value"]
-    dq, dk, dv = (tensor.new_zeros(tensor.shape) for tensor in (q, k, v))
-    dpse = None if pse is None else q.new_zeros(pse.shape)
-    dsink = q.new_zeros(0 if sink is None else sizes.heads)
-    for block in blocks(call):
-        rows, keys = block.rows, block.keys
-        weights = _logits(call, block, q, k, scale)
+    pse, scale = call["pse"], call["scale_value"]
+    dq, dk, dv = operands.zeros()
+    dpse = None if pse is None else dq.new_zeros(pse.shape)
+    for tile in visible_tiles(call, sizes):
+        rows, keys = tile.rows_in_call, tile.keys_in_call
+        q, k, v = operands.of_tile(tile)
+        dy_of_tile = upcast(dy[:, :, rows])
+        weights = _logits(call, tile, q, k, scale)
         weights.sub_(largest[:, :, rows]).exp_().div_(total[:, :, rows])
-        factors = dropout.factors(call, block, weights)
-        dweights = dropout.dropped(dy[:, :, rows] @ v[:, :, keys].mT, factors)
-        dscores = dweights.sub_(dy_dot_y[:, :, rows]).mul_(weights).mul_(scale)
-        dq[:, :, rows] = dscores @ k[:, :, keys]
-        dk[:, :, keys] = dscores.mT @ q[:, :, rows]
-        dv[:, :, keys] = dropout.dropped(weights, factors).mT @ dy[:, :, rows]
+        factors = dropout.factors(call, tile, weights)
+        dweights = dropout.dropped(dy_of_tile @ v.mT, factors)
+        dlogits = dweights.sub_(dy_dot_y[:, :, rows]).mul_(weights)
         if dpse is not None:
-            scores.add_bias_gradient(call, block, dscores, dpse)
-        if sink is not None:
-            sink_weight = (sink.view(-1, 1, 1) - largest[:, :, rows]).exp() / total[:, :, rows]
-            dsink -= (sink_weight * dy_dot_y[:, :, rows]).sum((0, 2, 3))
+            dbias = dlogits * scale if scores.is_bias_scaled(call) else dlogits
+            scores.add_bias_gradient(call, tile, dbias, dpse)
+        dscores = dlogits.mul_(scale)
+        dq[:, :, rows].add_(dscores @ k)
+        dk[:, :, keys].add_(sum_over_groups(dscores.mT @ q, sizes))
+        dv_of_tile = dropout.dropped(weights, factors).mT @ dy_of_tile
+        dv[:, :, keys].add_(sum_over_groups(dv_of_tile, sizes))
 
-    # A key head gets the sum over its group of query heads.
-    dk = dk.unflatten(1, (sizes.key_heads, -1)).sum(2)
-    dv = dv.unflatten(1, (sizes.key_heads, -1)).sum(2)
-    dq, dk, dv = (_from_bnsd(grad, sizes.layout, call["query"]) for grad in (dq, dk, dv))
+    width = operands.queries[0].shape[3]
+    in_bnsd = {"query": dq[..., :width], "key": dk[..., :width], "value": dv}
+    if has_rope(call):
+        in_bnsd |= {"query_rope": dq[..., width:], "key_rope": dk[..., width:]}
+    grads = {name: from_bnsd(grad, sizes.layout, call["query"]) for name, grad in in_bnsd.items()}
+    grads["sink"] = _sink_gradient(call, largest, total, dy_dot_y)
     if dpse is not None:
-        dpse = round_like(dpse, pse)
-    return dq, dk, dv, dpse, dsink
+        grads["pse"] = round_like(dpse, pse)
+    return tuple(map(grads.get, differentiated(call)))
 
 
-def _operands(call: Call) -> tuple[Sizes, Tensor, Tensor, Tensor]:
-    """Check the call, and return q, k and v in BNSD, with a key head for each query head."""
-    require_valid_call(**call)
-    if feature := _missing_feature(call):
-        raise NotImplementedError(f"the reference of fused attention does not cover {feature}.")
-    sizes = Sizes.of(call)
-    group = sizes.heads // sizes.key_heads
-    k = _to_bnsd(call["key"], sizes.layout, sizes.key_heads).repeat_interleave(group, 1)
-    v = _to_bnsd(call["value"], sizes.layout, sizes.key_heads).repeat_interleave(group, 1)
-    return sizes, _to_bnsd(call["query"], sizes.layout, sizes.heads), k, v
+def _sink_gradient(call: Call, largest: Tensor, total: Tensor, dy_dot_y: Tensor) -> Tensor:
+    """Only the rows of blocks count. A chip leaves `y` unwritten in the others."""
+    if (sink := call.get("sink")) is None:
+        return dy_dot_y.new_zeros(0)
+    terms = (sink.view(-1, 1, 1) - largest).exp() / total * dy_dot_y
+    dsink = dy_dot_y.new_zeros(len(sink))
+    for block in blocks(call):
+        dsink -= terms[:, :, block.rows].sum((0, 2, 3))
+    return dsink
+
+
+def sum_over_groups(grad: Tensor, sizes: Sizes) -> Tensor:
+    """A key head gets the sum over its group of query heads."""
+    return grad.unflatten(1, (sizes.key_heads, -1)).sum(2)
+
+
+class Operands(NamedTuple):
+    """Views of a call's tensors in BNSD. The queries and the keys may have a rope part too."""
+
+    sizes: Sizes
+    queries: list[Tensor]
+    keys: list[Tensor]
+    values: Tensor
+
+    @classmethod
+    def of(cls, call: Call) -> Operands:
+        """This also checks the call."""
+        require_valid_call(**call)
+        if feature := _missing_feature(call):
+            raise NotImplementedError(f"the reference of fused attention does not cover {feature}.")
+        sizes = Sizes.of(call)
+        parts = ("", "_rope") if has_rope(call) else ("",)
+        queries = [to_bnsd(call[f"query{part}"], sizes.layout, sizes.heads) for part in parts]
+        keys = [to_bnsd(call[f"key{part}"], sizes.layout, sizes.key_heads) for part in parts]
+        return cls(sizes, queries, keys, to_bnsd(call["value"], sizes.layout, sizes.key_heads))
+
+    def of_tile(self, tile: Tile) -> tuple[Tensor, Tensor, Tensor]:
+        """Return its q, k and v in fp32, with a key head for each query head."""
+        q = cat([upcast(part[:, :, tile.rows_in_call]) for part in self.queries], 3)
+        k = cat([upcast(part[:, :, tile.keys_in_call]) for part in self.keys], 3)
+        v = upcast(self.values[:, :, tile.keys_in_call])
+        group = self.sizes.heads // self.sizes.key_heads
+        return q, k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+
+    def zeros(self) -> list[Tensor]:
+        """Return zeros in fp32 for the gradients of q, k and v."""
+        zeros = []
+        for parts in (self.queries, self.keys, [self.values]):
+            shape = *parts[0].shape[:3], sum(part.shape[3] for part in parts)
+            zeros.append(parts[0].new_zeros(shape, dtype=compute_dtype(parts[0].dtype)))
+        return zeros
 
 
 def _missing_feature(call: Call) -> str | None:
@@ -149,17 +193,20 @@ def _missing_feature(call: Call) -> str | None:
     if has_compressed_pse(call):
         if not is_causal_self_attention(call):
             return "compressed ALiBi outside causal attention with as many keys as queries"
-    elif call["pse"] is not None and is_packed(call["input_layout"]):
+    elif call["pse"] is not None and is_packed(call["input_layout"]) and not has_slopes(call):
         return "pse with TND, other than compressed ALiBi"
     return None
 
 
-def _logits(call: Call, block: Block, q: Tensor, k: Tensor, scale: float) -> Tensor:
-    logits = q[:, :, block.rows] @ k[:, :, block.keys].mT
-    if (bias := scores.bias(call, block)) is not None:
-        logits.add_(bias)
-    masked = scores.masked(call, block)
-    logits.mul_(scale)
+def _logits(call: Call, tile: Tile, q: Tensor, k: Tensor, scale: float) -> Tensor:
+    logits = q @ k.mT
+    if call["pse"] is None:
+        logits.mul_(scale)
+    elif scores.is_bias_scaled(call):
+        logits.add_(scores.bias(call, tile)).mul_(scale)
+    else:
+        logits.mul_(scale).add_(scores.bias(call, tile))
+    masked = scores.masked(call, tile)
     return logits if masked is None else logits.masked_fill_(masked, -torch.inf)
 
 
@@ -181,135 +228,10 @@ def seed_and_offset(y: Tensor, seed: int = 0, offset: int = 0) -> tuple[Tensor, 
     return torch.full((1,), seed, device=device), torch.full((1,), offset, device=device)
 
 
-# Fully masked rows on a chip. It gives a masked key the lowest finite logit in place of -inf, so
-# all keys of such a row get the same weight. Where `zeroes_masked_rows`, it then takes that back.
-
-#: The sum that a chip notes for a row that it zeroes, so that its backward op finds weights of 0.
-ZEROED_ROW_SUM = torch.finfo(torch.float32).max
-
-
-def fill_masked_rows(call: Call, y: Tensor, softmax_sum: Tensor) -> tuple[Tensor, Tensor]:
-    """Turn these two results of the reference into a chip's. `call` has the seed that it drew."""
-    if call["atten_mask"] is None or softmax_sum.all():  # a sink leaves no sum of 0 either
-        return y, softmax_sum
-    sizes, _, _, v = _operands(call)
-    y = _to_bnsd(y, sizes.layout, sizes.heads)
-    total = _from_statistic(softmax_sum, call)
-    for block, is_masked in _fully_masked_rows(call):
-        rows = block.rows
-        is_masked = is_masked & (total[:, :, rows] == 0)
-        if zeroes_masked_rows(call):
-            total[:, :, rows].masked_fill_(is_masked, ZEROED_ROW_SUM)
-        else:
-            total[:, :, rows].masked_fill_(is_masked, block.key_count)
-            mean = _weights_of_mean(call, block, y) @ v[:, :, block.keys]
-            y[:, :, rows] = torch.where(is_masked, mean, y[:, :, rows])
-    return _from_bnsd(y, sizes.layout, call["query"]), _to_statistic(total, call)
-
-
-def add_masked_rows_gradient(call: Call, dv: Tensor) -> Tensor:
-    """Add what the rows that are a mean give to the values. A mean reads no query and no key."""
-    lowest = torch.finfo(torch.float32).min
-    if call["atten_mask"] is None or not (call["softmax_max"] == lowest).any():
-        return dv
-    sizes = Sizes.of(call)
-    largest, total = (_from_statistic(call[name], call) for name in ("softmax_max", "softmax_sum"))
-    dy = _to_bnsd(call["dy"], sizes.layout, sizes.heads)
-    dv = _to_bnsd(dv, sizes.layout, sizes.key_heads)
-    for block, is_masked in _fully_masked_rows(call):
-        rows, count = block.rows, block.key_count
-        is_mean = is_masked & (largest[:, :, rows] == lowest) & (total[:, :, rows] == count)
-        dy_of_means = torch.where(is_mean, dy[:, :, rows], 0)
-        for_each_head = _weights_of_mean(call, block, dy).mT @ dy_of_means
-        dv[:, :, block.keys] += for_each_head.unflatten(1, (sizes.key_heads, -1)).sum(2)
-    return _from_bnsd(dv, sizes.layout, call["query"])
-
-
-def _fully_masked_rows(call: Call) -> Iterator[tuple[Block, Tensor]]:
-    """Yield each block, and which of its queries may see none of its keys."""
-    for block in blocks(call):
-        masked = scores.masked(call, block)
-        assert masked is not None  # the callers have seen a mask
-        yield block, masked.all(-1, keepdim=True)
-
-
-def _weights_of_mean(call: Call, block: Block, y: Tensor) -> Tensor:
-    """Return equal weights for all of a block's keys, after dropout. `y` is in BNSD."""
-    shape = (*y.shape[:2], block.query_count, block.key_count)
-    weights = y.new_full(shape, 1 / block.key_count)
-    return dropout.dropped(weights, dropout.factors(call, block, weights))
-
-
-# Between the op's layouts and BNSD
-
-
-def _to_bnsd(tensor: Tensor, layout: str, heads: int) -> Tensor:
-    """Return [batch, heads, sequence, width] in fp32. TND becomes a batch of one."""
-    if layout == "TND":
-        tensor = tensor.unsqueeze(0)
-    if "H" in layout:
-        tensor = tensor.unflatten(2, (heads, -1))
-    return upcast(tensor.permute(*_DIMS[layout], 3))
-
-
-def _from_bnsd(tensor: Tensor, layout: str, query: Tensor) -> Tensor:
-    tensor = tensor.movedim((0, 1, 2), _DIMS[layout])
-    if "H" in layout:
-        tensor = tensor.flatten(2)
-    if layout == "TND":
-        tensor = tensor.squeeze(0)
-    return round_like(tensor, query)
-
-
 def _to_outputs(call: Call, sizes: Sizes, y: Tensor, largest: Tensor, total: Tensor) -> MainOutputs:
     query = call["query"]
-    softmax_max, softmax_sum = _to_statistic(largest, call), _to_statistic(total, call)
-    return _from_bnsd(y, sizes.layout, query), softmax_max, softmax_sum, query.new_empty(0)
-
-
-def _to_statistic(values: Tensor, call: Call) -> Tensor:
-    """Turn [batch, heads, queries, 1] into a statistic as the op returns it."""
-    statistic = values.repeat(1, 1, 1, 8)
-    if not is_packed(call["input_layout"]):
-        return statistic
-    statistic = statistic[0].transpose(0, 1).contiguous()
-    statistic[padding_start(call) :] = 0
-    return to_head_major(statistic, call) if is_head_major(call) else statistic
-
-
-def _from_statistic(statistic: Tensor, call: Call) -> Tensor:
-    if is_head_major(call):
-        statistic = to_token_major(statistic, call)
-    if is_packed(call["input_layout"]):
-        statistic = statistic.transpose(0, 1).unsqueeze(0)
-    return statistic[..., :1]
-
-
-def to_token_major(statistics: Tensor, call: Call) -> Tensor:
-    """Reorder statistics that lie head by head within each document into [tokens, heads, ...]."""
-    return statistics.flatten(0, 1)[_head_major_rows(statistics, call)].view(statistics.shape)
-
-
-def to_head_major(statistics: Tensor, call: Call) -> Tensor:
-    rows = invert_permutation(_head_major_rows(statistics, call))
-    return statistics.flatten(0, 1)[rows].view(statistics.shape)
-
-
-def _head_major_rows(statistics: Tensor, call: Call) -> Tensor:
-    """For each (token, head), the row of memory that holds its statistic.
-
-    The padding counts as one more document. Each token's document is found on the host, since the
-    device would search for it on its slow AI CPU.
-    """
-    tokens, heads, device = int(statistics.shape[0]), statistics.shape[1], statistics.device
-    ranges = [queries for queries, _ in documents(call)] + [range(padding_start(call), tokens)]
-    table = torch.tensor([(queries.start, len(queries)) for queries in ranges], device="cpu")
-    table = table.repeat_interleave(table[:, 1], 0, output_size=tokens).to(device)
-    start, length = table[:, :1], table[:, 1:]
-    token = torch.arange(tokens, device=device).unsqueeze(1)
-    head = torch.arange(heads, device=device)
-    # The document begins at row start * heads, and the token is (token - start) into each head.
-    return (start * (heads - 1) + token + length * head).flatten()
+    softmax_max, softmax_sum = to_statistic(largest, call), to_statistic(total, call)
+    return from_bnsd(y, sizes.layout, query), softmax_max, softmax_sum, query.new_empty(0)
 
 
 # The fake kernels
@@ -334,8 +256,9 @@ def _empty_outputs(call: Call) -> MainOutputs:
 
 
 def backward_fake(**call: Any) -> Grads:
-    sizes, query, pse = Sizes.of(call), call["query"], call["pse"]
-    dq, dk, dv = (call[name].new_empty(call[name].shape) for name in ("query", "key", "value"))
-    dpse = None if pse is None else pse.new_empty(pse.shape)
-    sinks = 0 if call["sink"] is None else sizes.heads
-    return dq, dk, dv, dpse, query.new_empty(sinks, dtype=compute_dtype(query.dtype))
+    sizes, query = Sizes.of(call), call["query"]
+    given = [name for name in differentiated(call) if call.get(name) is not None]
+    grads = {name: call[name].new_empty(call[name].shape) for name in given}
+    sinks = sizes.heads if "sink" in given else 0
+    grads["sink"] = query.new_empty(sinks, dtype=compute_dtype(query.dtype))
+    return tuple(map(grads.get, differentiated(call)))

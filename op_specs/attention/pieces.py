@@ -104,7 +104,7 @@ def _pieces_of_rows(call: Call, start: int, stop: int, queries: int, keys: int) 
         yield Piece((start, keys_from - start), _NO_KEYS, {})
     if keys_from < keys_until:
         if _has_template(call):
-            yield _causal_piece(window, keys_from, keys_until, keys)
+            yield _causal_piece(call, window, keys_from, keys_until, keys)
         else:
             has_rows_without_keys = rows_with_keys != (0, queries)
             options = _shifted_window(call, window, keys_from, has_rows_without_keys)
@@ -113,7 +113,7 @@ def _pieces_of_rows(call: Call, start: int, stop: int, queries: int, keys: int) 
         yield Piece((keys_until, stop - keys_until), _NO_KEYS, {})
 
 
-def _causal_piece(window: Window, start: int, stop: int, keys: int) -> Piece:
+def _causal_piece(call: Call, window: Window, start: int, stop: int, keys: int) -> Piece:
     """The rows from `start` to `stop` in a causal mode, with just the keys that they see."""
     key_start, key_stop = max(0, start - window.before), min(keys, stop + window.after)
     # The same window, counted from the bottom right of the piece.
@@ -121,9 +121,9 @@ def _causal_piece(window: Window, start: int, stop: int, keys: int) -> Piece:
     after = window.after + stop - key_stop
     options: dict[str, object]
     if after == 0 and before >= key_stop - key_start - 1:
-        options = {"sparse_mode": 3, "pre_tockens": NO_LIMIT, "next_tockens": 0}
+        options = {"sparse_mode": 3, **Window(NO_LIMIT, 0).as_arguments(call)}
     else:
-        options = {"sparse_mode": 4, **_window_options(before, after)}
+        options = {"sparse_mode": 4, **Window(before, after).as_arguments(call)}
     return Piece((start, stop - start), (key_start, key_stop - key_start), options)
 
 
@@ -133,15 +133,11 @@ def _shifted_window(
     """Mode 0 counts its window from the piece's first row. The device skips the blocks outside."""
     if call["atten_mask"] is None or call["sparse_mode"] != 0:
         return {}
-    options = _window_options(window.before - first_row, window.after + first_row)
+    options = Window(window.before - first_row, window.after + first_row).as_arguments(call)
     if has_rows_without_keys:
         # The device infers this from the whole call's window, but would not from a piece's.
         options["inner_precise"] = ZERO_MASKED_ROWS
     return options
-
-
-def _window_options(before: int, after: int) -> dict[str, object]:
-    return {"pre_tockens": min(before, NO_LIMIT), "next_tockens": min(after, NO_LIMIT)}
 
 
 # The dense layouts

@@ -6,7 +6,6 @@ forward or the backward op, `whole` the global call, and `local` this rank's arg
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NoReturn
 
 import torch
@@ -16,13 +15,18 @@ from npu_sharding import Part, ShardingError
 from npu_sharding.library import Operator
 
 from .._chips import strict_chips
-from .._common import Call, compute_dtype, round_like
+from .._common import Call, cat, fp32_zeros_like, round_like
 from . import formula
 from .call import is_head_major, is_packed, score_count, sequence_dim
-from .formula import Grads, Outputs
+from .formula import Grads, Outputs, differentiated
+from .layouts import to_head_major, to_token_major
+from .masked_rows import ZEROED_ROW_SUM
 from .pieces import Piece, pieces
 
 _STATISTICS = "softmax_max", "softmax_sum"
+#: The inputs with a row for each query, and those with a row for each key. Only v2 has rope parts.
+_OF_QUERIES = "query", "query_rope"
+_OF_KEYS = "key", "value", "key_rope"
 
 # The bodies
 
@@ -39,15 +43,15 @@ def forward(op: Operator, part: Part, whole: Call, local: Call) -> tuple[Tensor 
     totals = [result[2] for result in results]
     if _must_exchange_statistics(part, local):
         token_major = [
-            formula.to_token_major(_pack(largest, total), call)
+            to_token_major(_pack(largest, total), call)
             for largest, total, call in zip(largests, totals, calls, strict=True)
         ]
-        largest, total = _unpack(_to_head_major_shard(part, whole, _cat(token_major, 0)))
+        largest, total = _unpack(_to_head_major_shard(part, whole, cat(token_major, 0)))
     else:
         dim = _statistics_sequence_dim(local)
-        largest, total = _cat(largests, dim), _cat(totals, dim)
+        largest, total = cat(largests, dim), cat(totals, dim)
     # `softmax_in` and the results for dropout are the same for every piece.
-    return _cat(ys, _sequence_dim(local)), largest, total, *results[0][3:]
+    return cat(ys, _sequence_dim(local)), largest, total, *results[0][3:]
 
 
 def _forward_piece(op: Operator, whole: Call, local: Call, piece: Piece, call: Call) -> Outputs:
@@ -57,8 +61,8 @@ def _forward_piece(op: Operator, whole: Call, local: Call, piece: Piece, call: C
     y, largest, total, softmax_in = formula.attend_without_keys(call)
     is_on_chip = y.device.type == "npu" or op.name in strict_chips
     if is_on_chip and not is_packed(call["input_layout"]):
-        total = total.masked_fill(total == 0, formula.ZEROED_ROW_SUM)  # as in the whole call
-    outputs = _depending_on_inputs(y, local), largest, total, softmax_in
+        total = total.masked_fill(total == 0, ZEROED_ROW_SUM)  # as in the whole call
+    outputs = depending_on_inputs(y, local), largest, total, softmax_in
     if is_v3:
         return *outputs, *formula.seed_and_offset(y)
     is_traced = type(call["query"]) is not Tensor
@@ -73,38 +77,38 @@ def backward(op: Operator, part: Part, whole: Call, local: Call) -> Grads:
         largest, total = _unpack(_from_head_major_shard(part, whole, packed))
         local = local | {"softmax_max": largest, "softmax_sum": total}
 
-    key, value, pse = local["key"], local["value"], local["pse"]
-    pse_needs_grad = pse is not None and whole["pse"].requires_grad
-    has_sink = local.get("sink") is not None
+    given = [name for name in differentiated(local) if local.get(name) is not None]
+    pse_needs_grad = "pse" in given and whole["pse"].requires_grad
     dim = _sequence_dim(local)
-    dqs = []
-    dk = key.new_zeros(key.shape, dtype=compute_dtype(key.dtype))
-    dv = value.new_zeros(value.shape, dtype=compute_dtype(value.dtype))
-    dpse = None if pse is None else dk.new_zeros(pse.shape)
-    dsink = dk.new_zeros(local["head_num"] if has_sink else 0)
+    # A piece has the whole gradient of its queries, and a term of every other.
+    by_piece: dict[str, list[Tensor]] = {name: [] for name in given if name in _OF_QUERIES}
+    sums = {name: fp32_zeros_like(local[name]) for name in given if name not in by_piece}
 
     for piece in pieces(part, whole, local):
         call = _call_for(piece, local)
         if not piece.has_keys:
-            dqs.append(_depending_on_inputs(torch.zeros_like(call["query"]), local))
+            for name, found in by_piece.items():
+                found.append(depending_on_inputs(torch.zeros_like(call[name]), local))
             continue
         if exchanges_statistics:
-            call |= {name: formula.to_head_major(call[name], call) for name in _STATISTICS}
-        grads = with_pse_gradient(op, call) if pse_needs_grad else op(**call)
-        piece_dq, piece_dk, piece_dv, piece_dpse, piece_dsink = grads
-        dqs.append(piece_dq)
-        if has_sink:
-            dsink += piece_dsink
-        dk.narrow(dim, *piece.keys).add_(piece_dk)
-        dv.narrow(dim, *piece.keys).add_(piece_dv)
-        if pse_needs_grad:
-            assert dpse is not None
-            assert piece_dpse is not None
-            _narrow_pse(dpse, piece).add_(piece_dpse)
+            call |= {name: to_head_major(call[name], call) for name in _STATISTICS}
+        results = with_pse_gradient(op, call) if pse_needs_grad else gradients(op, call)
+        for name, grad in zip(differentiated(local), results, strict=True):
+            if grad is None or name not in given:
+                continue
+            if name in _OF_QUERIES:
+                by_piece[name].append(grad)
+            elif name in _OF_KEYS:
+                sums[name].narrow(dim, *piece.keys).add_(grad)
+            elif name == "sink":
+                sums[name].add_(grad)
+            else:
+                _narrow_pse(sums[name], piece).add_(grad)
 
-    if dpse is not None:
-        dpse = round_like(dpse, pse)
-    return _cat(dqs, dim), round_like(dk, key), round_like(dv, key), dpse, dsink
+    dsink = sums.pop("sink") if "sink" in given else sums["key"].new_zeros(0)
+    grads = {name: round_like(total, local[name]) for name, total in sums.items()}
+    grads |= {name: cat(found, dim) for name, found in by_piece.items()} | {"sink": dsink}
+    return tuple(map(grads.get, differentiated(local)))
 
 
 # The kernels
@@ -112,9 +116,20 @@ def backward(op: Operator, part: Part, whole: Call, local: Call) -> Grads:
 
 def with_global_count(op: Operator, whole: Call, local: Call) -> Outputs:
     """`numels` counts the scores of the whole call. A traced call gives 0, as torch_npu's does."""
-    y, largest, total, softmax_in, seed, offset, local_count = op(**local)
+    outputs = formula.forward_fake(**local) if _needs_our_fake(local) else op(**local)
+    y, largest, total, softmax_in, seed, offset, local_count = outputs  # type: ignore[misc]
     is_traced = not local_count and not local["query"].is_meta
     return y, largest, total, softmax_in, seed, offset, 0 if is_traced else score_count(whole)
+
+
+def gradients(op: Operator, local: Call) -> Grads:
+    return formula.backward_fake(**local) if _needs_our_fake(local) else op(**local)
+
+
+def _needs_our_fake(local: Call) -> bool:
+    """Whether the planner is running v2 on meta tensors. torch_npu's Meta kernel for it has the
+    wrong shapes in most layouts, and that for its backward op raises."""
+    return "pse_type" in local and local["query"].is_meta
 
 
 def refuse_dropout(op: Operator) -> NoReturn:
@@ -130,9 +145,9 @@ def refuse_dropout(op: Operator) -> NoReturn:
 
 def with_pse_gradient(op: Operator, local: Call) -> Grads:
     """The device allocates the gradient of `pse`, and never writes it."""
-    dq, dk, dv, _, dsink = op(**local)
-    _, _, _, dpse, _ = formula.backward(**local)
-    return dq, dk, dv, dpse, dsink
+    dq, dk, dv, _, *others = gradients(op, local)
+    _, _, _, dpse, *_ = formula.backward(**local)
+    return dq, dk, dv, dpse, *others
 
 
 # One piece's call
@@ -145,9 +160,9 @@ def _call_for(piece: Piece, local: Call) -> Call:
 
     call = dict(local)
     dim = _sequence_dim(local)
-    for name in ("query", "dy", "attention_in"):
+    for name in (*_OF_QUERIES, "dy", "attention_in"):
         narrow(name, dim, piece.rows)
-    for name in ("key", "value"):
+    for name in _OF_KEYS:
         narrow(name, dim, piece.keys)
     for name in _STATISTICS:
         narrow(name, _statistics_sequence_dim(local), piece.rows)
@@ -172,12 +187,7 @@ def _statistics_sequence_dim(local: Call) -> int:
     return 0 if is_packed(local["input_layout"]) else 2
 
 
-def _cat(tensors: Sequence[Tensor], dim: int) -> Tensor:
-    """As `torch.cat`, without its copy of a single tensor."""
-    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors), dim)
-
-
-def _depending_on_inputs(result: Tensor, local: Call) -> Tensor:
+def depending_on_inputs(result: Tensor, local: Call) -> Tensor:
     """Make a result that no kernel computed depend on the inputs. If the compiler dropped the
     collectives that brought them as dead code, the other ranks would wait for ever."""
     inputs = [x for x in local.values() if isinstance(x, Tensor) and x.device == result.device]
@@ -201,11 +211,11 @@ def _to_head_major_shard(part: Part, whole: Call, token_major: Tensor) -> Tensor
     all_heads = token_major.new_zeros(len(token_major), whole["head_num"], 2)
     all_heads.index_copy_(1, _local_heads(part, token_major.device), token_major)
     all_heads = part.all_reduce(part.all_reduce(all_heads, "n"), "g")
-    return _local_rows(part, formula.to_head_major(_all_rows(part, all_heads), whole))
+    return _local_rows(part, to_head_major(_all_rows(part, all_heads), whole))
 
 
 def _from_head_major_shard(part: Part, whole: Call, shard: Tensor) -> Tensor:
-    token_major = formula.to_token_major(_all_rows(part, shard), whole)
+    token_major = to_token_major(_all_rows(part, shard), whole)
     return _local_rows(part, token_major).index_select(1, _local_heads(part, shard.device))
 
 
@@ -222,7 +232,7 @@ def _local_heads(part: Part, device: torch.device) -> Tensor:
 
 
 def _local_rows(part: Part, statistics: Tensor) -> Tensor:
-    return _cat([statistics.narrow(0, start, length) for start, length in part.ranges("s")], 0)
+    return cat([statistics.narrow(0, start, length) for start, length in part.ranges("s")], 0)
 
 
 def _all_rows(part: Part, statistics: Tensor) -> Tensor:

@@ -13,7 +13,8 @@ and the prefix and split-query modes are not covered.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import NoReturn
 
 import torch
@@ -22,12 +23,13 @@ from torch import Tensor
 from npu_sharding import Body, Form, Part
 from npu_sharding.library import declare
 
-from .._common import Call, Samples, TensorLike, leaf
+from .._common import Call, TensorLike, leaf
 from . import formula, shards
-from .call import has_compressed_alibi, require_valid_call, uncovered_feature
+from .call import has_compressed_alibi, uncovered_feature
 from .dropout import has_dropout
 from .formula import Grads, Outputs
 from .pieces import has_its_keys
+from .validity import require_valid_call
 
 attention = declare(
     "npu_fusion_attention(Tensor query, Tensor key, Tensor value, int head_num, str input_layout,"
@@ -109,7 +111,15 @@ def _with_pse_gradient(**local: object) -> Grads:
     return shards.with_pse_gradient(attention_grad, local)
 
 
-def samples(ends: Callable[[list[int]], object]) -> Samples:
+def for_version(case: Form, run: Callable[..., object], changes: Mapping[str, str]) -> Form:
+    """Return a case for another version of the op, with its body and these texts replaced."""
+    pattern = case.pattern
+    for old, new in changes.items():
+        pattern = pattern.replace(old, new)
+    return replace(case, pattern=pattern, body=case.body and replace(case.body, run=run))
+
+
+def samples(ends: Callable[[list[int]], object]) -> list[Call]:
     """`ends` turns a list of the documents' ends into what the op takes."""
 
     def sample(
@@ -131,73 +141,75 @@ def samples(ends: Callable[[list[int]], object]) -> Samples:
     ]
 
 
+FORWARD_CASES = [
+    # Compressed ALiBi. `unless=` keeps it whole, so this only tells where the sequence is.
+    Form(
+        """query: <b s (n g) d>, key: <b t n d>, value: <b t n e>, sink?: (n g),
+        pse?: #b (n g) ? t, atten_mask?: #b #(n g) s t, padding_mask?: -, dropout_mask?: -
+        -> y: <b s (n g) e>, softmax_max: b (n g) s 8, softmax_sum: b (n g) s 8,
+        softmax_in: -""",
+        when=has_compressed_alibi_and_own_mask,
+        layouts=DENSE_LAYOUTS,
+        split="b n g",
+        body=Body(_attend_by_pieces, split="s", strided=True),
+    ),
+    # The same with a template as the mask.
+    Form(
+        """query: <b s (n g) d>, key: <b t n d>, value: <b t n e>, sink?: (n g),
+        pse?: #b (n g) ? t, atten_mask?: -, padding_mask?: -, dropout_mask?: -
+        -> y: <b s (n g) e>, softmax_max: b (n g) s 8, softmax_sum: b (n g) s 8,
+        softmax_in: -""",
+        when=has_compressed_alibi,
+        layouts=DENSE_LAYOUTS,
+        split="b n g",
+        body=Body(_attend_by_pieces, split="s", strided=True),
+    ),
+    # A mask with one value for each query and key, which is sharded with them.
+    Form(
+        """query: <b s (n g) d>, key: <b t n d>, value: <b t n e>, sink?: (n g),
+        pse?: #b #(n g) #s #t, atten_mask?: #b #(n g) s t, padding_mask?: -, dropout_mask?: -
+        -> y: <b s (n g) e>, softmax_max: b (n g) s 8, softmax_sum: b (n g) s 8,
+        softmax_in: -""",
+        when={"sparse_mode": MODES_WITH_OWN_MASK},
+        layouts=DENSE_LAYOUTS,
+        split="b n g",
+        body=Body(_attend_by_pieces, split="s", strided=True),
+    ),
+    # The causal modes, whose mask is one fixed template.
+    Form(
+        """query: <b s (n g) d>, key: <b t n d>, value: <b t n e>, sink?: (n g),
+        pse?: #b #(n g) #s #t, atten_mask?: -, padding_mask?: -, dropout_mask?: -
+        -> y: <b s (n g) e>, softmax_max: b (n g) s 8, softmax_sum: b (n g) s 8,
+        softmax_in: -""",
+        layouts=DENSE_LAYOUTS,
+        split="b n g",
+        body=Body(_attend_by_pieces, split="s", strided=True),
+    ),
+    # Packed documents, with statistics that lie token by token.
+    Form(
+        """query: <s (n g) d>, key: <t n d>, value: <t n e>, sink?: (n g),
+        pse?: -, atten_mask?: -, padding_mask?: -, dropout_mask?: -
+        -> y: <s (n g) e>, softmax_max: s (n g) 8, softmax_sum: s (n g) 8, softmax_in: -""",
+        when=has_token_major_statistics,
+        layouts=PACKED_LAYOUT,
+        split="n g",
+        body=Body(_attend_by_pieces, split="s s+t", strided=True, where=has_its_keys),
+    ),
+    # Packed documents, with statistics that lie head by head within each document.
+    Form(
+        """query: <s (n g) d>, key: <t n d>, value: <t n e>, sink?: (n g),
+        pse?: -, atten_mask?: -, padding_mask?: -, dropout_mask?: -
+        -> y: <s (n g) e>, softmax_max: s ? 8 | same n g, softmax_sum: s ? 8 | same n g,
+        softmax_in: -""",
+        layouts=PACKED_LAYOUT,
+        split="",
+        body=Body(_attend_by_pieces, split="n g s s+t", strided=True, where=has_its_keys),
+    ),
+]
+
 attention.amend(has_dropout, kernel=_refuse_dropout)
 attention.spec(
-    [
-        # Compressed ALiBi. `unless=` keeps it whole, so this only tells where the sequence is.
-        Form(
-            """query: <b s (n g) d>, key: <b t n d>, value: <b t n e>, sink?: (n g),
-            pse?: #b (n g) ? t, atten_mask?: #b #(n g) s t, padding_mask?: -, dropout_mask?: -
-            -> y: <b s (n g) e>, softmax_max: b (n g) s 8, softmax_sum: b (n g) s 8,
-            softmax_in: -""",
-            when=has_compressed_alibi_and_own_mask,
-            layouts=DENSE_LAYOUTS,
-            split="b n g",
-            body=Body(_attend_by_pieces, split="s", strided=True),
-        ),
-        # The same with a template as the mask.
-        Form(
-            """query: <b s (n g) d>, key: <b t n d>, value: <b t n e>, sink?: (n g),
-            pse?: #b (n g) ? t, atten_mask?: -, padding_mask?: -, dropout_mask?: -
-            -> y: <b s (n g) e>, softmax_max: b (n g) s 8, softmax_sum: b (n g) s 8,
-            softmax_in: -""",
-            when=has_compressed_alibi,
-            layouts=DENSE_LAYOUTS,
-            split="b n g",
-            body=Body(_attend_by_pieces, split="s", strided=True),
-        ),
-        # A mask with one value for each query and key, which is sharded with them.
-        Form(
-            """query: <b s (n g) d>, key: <b t n d>, value: <b t n e>, sink?: (n g),
-            pse?: #b #(n g) #s #t, atten_mask?: #b #(n g) s t, padding_mask?: -, dropout_mask?: -
-            -> y: <b s (n g) e>, softmax_max: b (n g) s 8, softmax_sum: b (n g) s 8,
-            softmax_in: -""",
-            when={"sparse_mode": MODES_WITH_OWN_MASK},
-            layouts=DENSE_LAYOUTS,
-            split="b n g",
-            body=Body(_attend_by_pieces, split="s", strided=True),
-        ),
-        # The causal modes, whose mask is one fixed template.
-        Form(
-            """query: <b s (n g) d>, key: <b t n d>, value: <b t n e>, sink?: (n g),
-            pse?: #b #(n g) #s #t, atten_mask?: -, padding_mask?: -, dropout_mask?: -
-            -> y: <b s (n g) e>, softmax_max: b (n g) s 8, softmax_sum: b (n g) s 8,
-            softmax_in: -""",
-            layouts=DENSE_LAYOUTS,
-            split="b n g",
-            body=Body(_attend_by_pieces, split="s", strided=True),
-        ),
-        # Packed documents, with statistics that lie token by token.
-        Form(
-            """query: <s (n g) d>, key: <t n d>, value: <t n e>, sink?: (n g),
-            pse?: -, atten_mask?: -, padding_mask?: -, dropout_mask?: -
-            -> y: <s (n g) e>, softmax_max: s (n g) 8, softmax_sum: s (n g) 8, softmax_in: -""",
-            when=has_token_major_statistics,
-            layouts=PACKED_LAYOUT,
-            split="n g",
-            body=Body(_attend_by_pieces, split="s s+t", strided=True, where=has_its_keys),
-        ),
-        # Packed documents, with statistics that lie head by head within each document.
-        Form(
-            """query: <s (n g) d>, key: <t n d>, value: <t n e>, sink?: (n g),
-            pse?: -, atten_mask?: -, padding_mask?: -, dropout_mask?: -
-            -> y: <s (n g) e>, softmax_max: s ? 8 | same n g, softmax_sum: s ? 8 | same n g,
-            softmax_in: -""",
-            layouts=PACKED_LAYOUT,
-            split="",
-            body=Body(_attend_by_pieces, split="n g s s+t", strided=True, where=has_its_keys),
-        ),
-    ],
+    FORWARD_CASES,
     linear="value -> y",
     sizes={"head_num": "(n g)"},
     sequence="s t",
@@ -218,82 +230,82 @@ attention.differentiate(
     offset="used_offset",
 )
 
+BACKWARD_CASES = [
+    # Compressed ALiBi. `unless=` keeps it whole, so this only tells where the sequence is.
+    Form(
+        """query: <b s (n g) d>, key: <b t n d>, value: <b t n e>, sink?: (n g),
+        pse?: #b (n g) ? t, atten_mask?: #b #(n g) s t, padding_mask?: -,
+        dy: <b s (n g) e>, attention_in?: <b s (n g) e>,
+        softmax_max?: b (n g) s 8, softmax_sum?: b (n g) s 8, softmax_in?: -
+        -> grad(query), grad(key), grad(value), grad(pse), grad(sink)""",
+        when=has_compressed_alibi_and_own_mask,
+        layouts=DENSE_LAYOUTS,
+        split="b n g",
+        body=Body(_differentiate_by_pieces, split="s", strided=True),
+    ),
+    # The same with a template as the mask.
+    Form(
+        """query: <b s (n g) d>, key: <b t n d>, value: <b t n e>, sink?: (n g),
+        pse?: #b (n g) ? t, atten_mask?: -, padding_mask?: -,
+        dy: <b s (n g) e>, attention_in?: <b s (n g) e>,
+        softmax_max?: b (n g) s 8, softmax_sum?: b (n g) s 8, softmax_in?: -
+        -> grad(query), grad(key), grad(value), grad(pse), grad(sink)""",
+        when=has_compressed_alibi,
+        layouts=DENSE_LAYOUTS,
+        split="b n g",
+        body=Body(_differentiate_by_pieces, split="s", strided=True),
+    ),
+    # A mask with one value for each query and key, which is sharded with them.
+    Form(
+        """query: <b s (n g) d>, key: <b t n d>, value: <b t n e>, sink?: (n g),
+        pse?: #b #(n g) #s #t, atten_mask?: #b #(n g) s t, padding_mask?: -,
+        dy: <b s (n g) e>, attention_in?: <b s (n g) e>,
+        softmax_max?: b (n g) s 8, softmax_sum?: b (n g) s 8, softmax_in?: -
+        -> grad(query), grad(key), grad(value), grad(pse), grad(sink)""",
+        when={"sparse_mode": MODES_WITH_OWN_MASK},
+        layouts=DENSE_LAYOUTS,
+        split="b n g",
+        body=Body(_differentiate_by_pieces, split="s", strided=True),
+    ),
+    # The causal modes, whose mask is one fixed template.
+    Form(
+        """query: <b s (n g) d>, key: <b t n d>, value: <b t n e>, sink?: (n g),
+        pse?: #b #(n g) #s #t, atten_mask?: -, padding_mask?: -,
+        dy: <b s (n g) e>, attention_in?: <b s (n g) e>,
+        softmax_max?: b (n g) s 8, softmax_sum?: b (n g) s 8, softmax_in?: -
+        -> grad(query), grad(key), grad(value), grad(pse), grad(sink)""",
+        layouts=DENSE_LAYOUTS,
+        split="b n g",
+        body=Body(_differentiate_by_pieces, split="s", strided=True),
+    ),
+    # Packed documents, with statistics that lie token by token.
+    Form(
+        """query: <s (n g) d>, key: <t n d>, value: <t n e>, sink?: (n g),
+        pse?: -, atten_mask?: -, padding_mask?: -,
+        dy: <s (n g) e>, attention_in?: <s (n g) e>,
+        softmax_max?: s (n g) 8, softmax_sum?: s (n g) 8, softmax_in?: -
+        -> grad(query), grad(key), grad(value), dpse?: *? | same n g s, grad(sink)""",
+        when=has_token_major_statistics,
+        layouts=PACKED_LAYOUT,
+        split="n g",
+        body=Body(_differentiate_by_pieces, split="s s+t", strided=True, where=has_its_keys),
+    ),
+    # Packed documents, with statistics that lie head by head within each document.
+    Form(
+        """query: <s (n g) d>, key: <t n d>, value: <t n e>, sink?: (n g),
+        pse?: -, atten_mask?: -, padding_mask?: -,
+        dy: <s (n g) e>, attention_in?: <s (n g) e>,
+        softmax_max?: s ? 8, softmax_sum?: s ? 8, softmax_in?: -
+        -> grad(query), grad(key), grad(value), dpse?: *? | same n g s, grad(sink)""",
+        layouts=PACKED_LAYOUT,
+        split="",
+        body=Body(_differentiate_by_pieces, split="n g s s+t", strided=True, where=has_its_keys),
+    ),
+]
+
 attention_grad.amend(pse_needs_grad, kernel=_with_pse_gradient)
 attention_grad.spec(
-    [
-        # Compressed ALiBi. `unless=` keeps it whole, so this only tells where the sequence is.
-        Form(
-            """query: <b s (n g) d>, key: <b t n d>, value: <b t n e>, sink?: (n g),
-            pse?: #b (n g) ? t, atten_mask?: #b #(n g) s t, padding_mask?: -,
-            dy: <b s (n g) e>, attention_in?: <b s (n g) e>,
-            softmax_max?: b (n g) s 8, softmax_sum?: b (n g) s 8, softmax_in?: -
-            -> grad(query), grad(key), grad(value), grad(pse), grad(sink)""",
-            when=has_compressed_alibi_and_own_mask,
-            layouts=DENSE_LAYOUTS,
-            split="b n g",
-            body=Body(_differentiate_by_pieces, split="s", strided=True),
-        ),
-        # The same with a template as the mask.
-        Form(
-            """query: <b s (n g) d>, key: <b t n d>, value: <b t n e>, sink?: (n g),
-            pse?: #b (n g) ? t, atten_mask?: -, padding_mask?: -,
-            dy: <b s (n g) e>, attention_in?: <b s (n g) e>,
-            softmax_max?: b (n g) s 8, softmax_sum?: b (n g) s 8, softmax_in?: -
-            -> grad(query), grad(key), grad(value), grad(pse), grad(sink)""",
-            when=has_compressed_alibi,
-            layouts=DENSE_LAYOUTS,
-            split="b n g",
-            body=Body(_differentiate_by_pieces, split="s", strided=True),
-        ),
-        # A mask with one value for each query and key, which is sharded with them.
-        Form(
-            """query: <b s (n g) d>, key: <b t n d>, value: <b t n e>, sink?: (n g),
-            pse?: #b #(n g) #s #t, atten_mask?: #b #(n g) s t, padding_mask?: -,
-            dy: <b s (n g) e>, attention_in?: <b s (n g) e>,
-            softmax_max?: b (n g) s 8, softmax_sum?: b (n g) s 8, softmax_in?: -
-            -> grad(query), grad(key), grad(value), grad(pse), grad(sink)""",
-            when={"sparse_mode": MODES_WITH_OWN_MASK},
-            layouts=DENSE_LAYOUTS,
-            split="b n g",
-            body=Body(_differentiate_by_pieces, split="s", strided=True),
-        ),
-        # The causal modes, whose mask is one fixed template.
-        Form(
-            """query: <b s (n g) d>, key: <b t n d>, value: <b t n e>, sink?: (n g),
-            pse?: #b #(n g) #s #t, atten_mask?: -, padding_mask?: -,
-            dy: <b s (n g) e>, attention_in?: <b s (n g) e>,
-            softmax_max?: b (n g) s 8, softmax_sum?: b (n g) s 8, softmax_in?: -
-            -> grad(query), grad(key), grad(value), grad(pse), grad(sink)""",
-            layouts=DENSE_LAYOUTS,
-            split="b n g",
-            body=Body(_differentiate_by_pieces, split="s", strided=True),
-        ),
-        # Packed documents, with statistics that lie token by token.
-        Form(
-            """query: <s (n g) d>, key: <t n d>, value: <t n e>, sink?: (n g),
-            pse?: -, atten_mask?: -, padding_mask?: -,
-            dy: <s (n g) e>, attention_in?: <s (n g) e>,
-            softmax_max?: s (n g) 8, softmax_sum?: s (n g) 8, softmax_in?: -
-            -> grad(query), grad(key), grad(value), dpse?: *? | same n g s, grad(sink)""",
-            when=has_token_major_statistics,
-            layouts=PACKED_LAYOUT,
-            split="n g",
-            body=Body(_differentiate_by_pieces, split="s s+t", strided=True, where=has_its_keys),
-        ),
-        # Packed documents, with statistics that lie head by head within each document.
-        Form(
-            """query: <s (n g) d>, key: <t n d>, value: <t n e>, sink?: (n g),
-            pse?: -, atten_mask?: -, padding_mask?: -,
-            dy: <s (n g) e>, attention_in?: <s (n g) e>,
-            softmax_max?: s ? 8, softmax_sum?: s ? 8, softmax_in?: -
-            -> grad(query), grad(key), grad(value), dpse?: *? | same n g s, grad(sink)""",
-            layouts=PACKED_LAYOUT,
-            split="",
-            body=Body(
-                _differentiate_by_pieces, split="n g s s+t", strided=True, where=has_its_keys
-            ),
-        ),
-    ],
+    BACKWARD_CASES,
     linear="dy",
     sizes={"head_num": "(n g)"},
     sequence="s t",

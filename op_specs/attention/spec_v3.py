@@ -11,25 +11,23 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from npu_sharding import Body, Form, Part
+from npu_sharding import Part
 from npu_sharding.library import declare
 
 from .._common import Call
 from . import formula, shards
-from .call import has_compressed_alibi, require_valid_call, uncovered_feature
+from .call import uncovered_feature
 from .dropout import has_dropout
 from .formula import Grads
-from .pieces import has_its_keys
 from .spec import (
-    DENSE_LAYOUTS,
-    MODES_WITH_OWN_MASK,
-    PACKED_LAYOUT,
-    has_compressed_alibi_and_own_mask,
-    has_token_major_statistics,
+    BACKWARD_CASES,
+    FORWARD_CASES,
+    for_version,
     head_dim_of_mask,
     pse_needs_grad,
     samples,
 )
+from .validity import require_valid_call
 
 attention_v3 = declare(
     "npu_fusion_attention_v3(Tensor query, Tensor key, Tensor value, int head_num,"
@@ -54,7 +52,14 @@ attention_grad_v3 = declare(
     "dq dk dv dpse dsink",
 )
 
-# The specs
+# The specs. Their cases are those in `spec.py`, with these texts replaced.
+
+_ENDS = "actual_seq_qlen?: -, actual_seq_kvlen?: -"
+_FORWARD_CHANGES = {
+    "dropout_mask?: -": _ENDS,
+    "softmax_in: -": "softmax_in: -, used_seed: -, used_offset: -",
+}
+_BACKWARD_CHANGES = {"padding_mask?: -": f"padding_mask?: -, {_ENDS}, seed?: -, offset?: -"}
 
 
 def _attend_by_pieces(part: Part, whole: Call, **local: object) -> tuple[Tensor | int, ...]:
@@ -84,78 +89,7 @@ def _no_dims() -> tuple[int, ...]:
 
 attention_v3.amend(has_dropout, kernel=_refuse_dropout)
 attention_v3.spec(
-    [
-        # Compressed ALiBi. `unless=` keeps it whole, so this only tells where the sequence is.
-        Form(
-            """query: <b s (n g) d>, key: <b t n d>, value: <b t n e>, sink?: (n g),
-            pse?: #b (n g) ? t, atten_mask?: #b #(n g) s t, padding_mask?: -,
-            actual_seq_qlen?: -, actual_seq_kvlen?: -
-            -> y: <b s (n g) e>, softmax_max: b (n g) s 8, softmax_sum: b (n g) s 8,
-            softmax_in: -, used_seed: -, used_offset: -""",
-            when=has_compressed_alibi_and_own_mask,
-            layouts=DENSE_LAYOUTS,
-            split="b n g",
-            body=Body(_attend_by_pieces, split="s", strided=True),
-        ),
-        # The same with a template as the mask.
-        Form(
-            """query: <b s (n g) d>, key: <b t n d>, value: <b t n e>, sink?: (n g),
-            pse?: #b (n g) ? t, atten_mask?: -, padding_mask?: -,
-            actual_seq_qlen?: -, actual_seq_kvlen?: -
-            -> y: <b s (n g) e>, softmax_max: b (n g) s 8, softmax_sum: b (n g) s 8,
-            softmax_in: -, used_seed: -, used_offset: -""",
-            when=has_compressed_alibi,
-            layouts=DENSE_LAYOUTS,
-            split="b n g",
-            body=Body(_attend_by_pieces, split="s", strided=True),
-        ),
-        # A mask with one value for each query and key, which is sharded with them.
-        Form(
-            """query: <b s (n g) d>, key: <b t n d>, value: <b t n e>, sink?: (n g),
-            pse?: #b #(n g) #s #t, atten_mask?: #b #(n g) s t, padding_mask?: -,
-            actual_seq_qlen?: -, actual_seq_kvlen?: -
-            -> y: <b s (n g) e>, softmax_max: b (n g) s 8, softmax_sum: b (n g) s 8,
-            softmax_in: -, used_seed: -, used_offset: -""",
-            when={"sparse_mode": MODES_WITH_OWN_MASK},
-            layouts=DENSE_LAYOUTS,
-            split="b n g",
-            body=Body(_attend_by_pieces, split="s", strided=True),
-        ),
-        # The causal modes, whose mask is one fixed template.
-        Form(
-            """query: <b s (n g) d>, key: <b t n d>, value: <b t n e>, sink?: (n g),
-            pse?: #b #(n g) #s #t, atten_mask?: -, padding_mask?: -,
-            actual_seq_qlen?: -, actual_seq_kvlen?: -
-            -> y: <b s (n g) e>, softmax_max: b (n g) s 8, softmax_sum: b (n g) s 8,
-            softmax_in: -, used_seed: -, used_offset: -""",
-            layouts=DENSE_LAYOUTS,
-            split="b n g",
-            body=Body(_attend_by_pieces, split="s", strided=True),
-        ),
-        # Packed documents, with statistics that lie token by token.
-        Form(
-            """query: <s (n g) d>, key: <t n d>, value: <t n e>, sink?: (n g),
-            pse?: -, atten_mask?: -, padding_mask?: -,
-            actual_seq_qlen?: -, actual_seq_kvlen?: -
-            -> y: <s (n g) e>, softmax_max: s (n g) 8, softmax_sum: s (n g) 8,
-            softmax_in: -, used_seed: -, used_offset: -""",
-            when=has_token_major_statistics,
-            layouts=PACKED_LAYOUT,
-            split="n g",
-            body=Body(_attend_by_pieces, split="s s+t", strided=True, where=has_its_keys),
-        ),
-        # Packed documents, with statistics that lie head by head within each document.
-        Form(
-            """query: <s (n g) d>, key: <t n d>, value: <t n e>, sink?: (n g),
-            pse?: -, atten_mask?: -, padding_mask?: -,
-            actual_seq_qlen?: -, actual_seq_kvlen?: -
-            -> y: <s (n g) e>, softmax_max: s ? 8 | same n g, softmax_sum: s ? 8 | same n g,
-            softmax_in: -, used_seed: -, used_offset: -""",
-            layouts=PACKED_LAYOUT,
-            split="",
-            body=Body(_attend_by_pieces, split="n g s s+t", strided=True, where=has_its_keys),
-        ),
-    ],
+    [for_version(case, _attend_by_pieces, _FORWARD_CHANGES) for case in FORWARD_CASES],
     linear="value -> y",
     sizes={"head_num": "(n g)"},
     sequence="s t",
@@ -182,86 +116,7 @@ attention_v3.differentiate(
 
 attention_grad_v3.amend(pse_needs_grad, kernel=_with_pse_gradient)
 attention_grad_v3.spec(
-    [
-        # Compressed ALiBi. `unless=` keeps it whole, so this only tells where the sequence is.
-        Form(
-            """query: <b s (n g) d>, key: <b t n d>, value: <b t n e>, sink?: (n g),
-            pse?: #b (n g) ? t, atten_mask?: #b #(n g) s t, padding_mask?: -,
-            actual_seq_qlen?: -, actual_seq_kvlen?: -, seed?: -, offset?: -,
-            dy: <b s (n g) e>, attention_in?: <b s (n g) e>,
-            softmax_max?: b (n g) s 8, softmax_sum?: b (n g) s 8, softmax_in?: -
-            -> grad(query), grad(key), grad(value), grad(pse), grad(sink)""",
-            when=has_compressed_alibi_and_own_mask,
-            layouts=DENSE_LAYOUTS,
-            split="b n g",
-            body=Body(_differentiate_by_pieces, split="s", strided=True),
-        ),
-        # The same with a template as the mask.
-        Form(
-            """query: <b s (n g) d>, key: <b t n d>, value: <b t n e>, sink?: (n g),
-            pse?: #b (n g) ? t, atten_mask?: -, padding_mask?: -,
-            actual_seq_qlen?: -, actual_seq_kvlen?: -, seed?: -, offset?: -,
-            dy: <b s (n g) e>, attention_in?: <b s (n g) e>,
-            softmax_max?: b (n g) s 8, softmax_sum?: b (n g) s 8, softmax_in?: -
-            -> grad(query), grad(key), grad(value), grad(pse), grad(sink)""",
-            when=has_compressed_alibi,
-            layouts=DENSE_LAYOUTS,
-            split="b n g",
-            body=Body(_differentiate_by_pieces, split="s", strided=True),
-        ),
-        # A mask with one value for each query and key, which is sharded with them.
-        Form(
-            """query: <b s (n g) d>, key: <b t n d>, value: <b t n e>, sink?: (n g),
-            pse?: #b #(n g) #s #t, atten_mask?: #b #(n g) s t, padding_mask?: -,
-            actual_seq_qlen?: -, actual_seq_kvlen?: -, seed?: -, offset?: -,
-            dy: <b s (n g) e>, attention_in?: <b s (n g) e>,
-            softmax_max?: b (n g) s 8, softmax_sum?: b (n g) s 8, softmax_in?: -
-            -> grad(query), grad(key), grad(value), grad(pse), grad(sink)""",
-            when={"sparse_mode": MODES_WITH_OWN_MASK},
-            layouts=DENSE_LAYOUTS,
-            split="b n g",
-            body=Body(_differentiate_by_pieces, split="s", strided=True),
-        ),
-        # The causal modes, whose mask is one fixed template.
-        Form(
-            """query: <b s (n g) d>, key: <b t n d>, value: <b t n e>, sink?: (n g),
-            pse?: #b #(n g) #s #t, atten_mask?: -, padding_mask?: -,
-            actual_seq_qlen?: -, actual_seq_kvlen?: -, seed?: -, offset?: -,
-            dy: <b s (n g) e>, attention_in?: <b s (n g) e>,
-            softmax_max?: b (n g) s 8, softmax_sum?: b (n g) s 8, softmax_in?: -
-            -> grad(query), grad(key), grad(value), grad(pse), grad(sink)""",
-            layouts=DENSE_LAYOUTS,
-            split="b n g",
-            body=Body(_differentiate_by_pieces, split="s", strided=True),
-        ),
-        # Packed documents, with statistics that lie token by token.
-        Form(
-            """query: <s (n g) d>, key: <t n d>, value: <t n e>, sink?: (n g),
-            pse?: -, atten_mask?: -, padding_mask?: -,
-            actual_seq_qlen?: -, actual_seq_kvlen?: -, seed?: -, offset?: -,
-            dy: <s (n g) e>, attention_in?: <s (n g) e>,
-            softmax_max?: s (n g) 8, softmax_sum?: s (n g) 8, softmax_in?: -
-            -> grad(query), grad(key), grad(value), dpse?: *? | same n g s, grad(sink)""",
-            when=has_token_major_statistics,
-            layouts=PACKED_LAYOUT,
-            split="n g",
-            body=Body(_differentiate_by_pieces, split="s s+t", strided=True, where=has_its_keys),
-        ),
-        # Packed documents, with statistics that lie head by head within each document.
-        Form(
-            """query: <s (n g) d>, key: <t n d>, value: <t n e>, sink?: (n g),
-            pse?: -, atten_mask?: -, padding_mask?: -,
-            actual_seq_qlen?: -, actual_seq_kvlen?: -, seed?: -, offset?: -,
-            dy: <s (n g) e>, attention_in?: <s (n g) e>,
-            softmax_max?: s ? 8, softmax_sum?: s ? 8, softmax_in?: -
-            -> grad(query), grad(key), grad(value), dpse?: *? | same n g s, grad(sink)""",
-            layouts=PACKED_LAYOUT,
-            split="",
-            body=Body(
-                _differentiate_by_pieces, split="n g s s+t", strided=True, where=has_its_keys
-            ),
-        ),
-    ],
+    [for_version(case, _differentiate_by_pieces, _BACKWARD_CHANGES) for case in BACKWARD_CASES],
     linear="dy",
     sizes={"head_num": "(n g)"},
     sequence="s t",

@@ -1,6 +1,7 @@
 """NPU_SHARDING_TEST_DEVICE puts these tests' meshes, and the tensors they make, on a device."""
 
 import os
+import random
 import re
 import sys
 
@@ -36,6 +37,12 @@ def _on_the_device(request, monkeypatch):
         torch.set_default_device(DEVICE)
     yield
     torch.set_default_device(None)
+
+
+@pytest.fixture
+def rng():
+    """It draws the same on every rank."""
+    return random.Random(0)
 
 
 @pytest.fixture

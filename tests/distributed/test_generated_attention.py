@@ -11,7 +11,7 @@ import pytest
 import torch
 from support import generated, wheels
 from support.calls import npu
-from support.device_kernels import device_kernels
+from support.device_kernels import chip_kernels, device_kernels
 from support.generated import Given, random_placements
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.experimental import implicit_replication
@@ -62,10 +62,16 @@ def visible(options, queries, keys):
     return torch.tensor([[sees(i, j) for j in range(keys)] for i in range(queries)])
 
 
-def formula(layout, options, documents, query, key, value, atten_mask=None, pse=None, sink=None):
+def formula(
+    layout, options, documents, query, key, value,
+    atten_mask=None, pse=None, sink=None, query_rope=None, key_rope=None,
+):  # fmt: skip
     q, k, v = (as_bsnd(tensor, layout) for tensor in (query, key, value))
     batch, _, heads, _ = q.shape
     y = torch.zeros_like(q)
+    if query_rope is not None:
+        q = torch.cat((q, as_bsnd(query_rope, layout)), 3)
+        k = torch.cat((k, as_bsnd(key_rope, layout)), 3)
     for rows, columns in documents:
         sizes = rows.stop - rows.start, columns.stop - columns.start
         seen = visible(options, *sizes).expand(batch, heads, -1, -1)
@@ -73,10 +79,14 @@ def formula(layout, options, documents, query, key, value, atten_mask=None, pse=
             seen = seen & ~atten_mask[..., : sizes[0], : sizes[1]]
         for b, h in itertools.product(range(batch), range(heads)):
             shared = h * k.shape[2] // heads
-            scores = q[b, rows, h] @ k[b, columns, shared].T
-            if pse is not None:
-                scores = scores + pse.expand(batch, -1, -1, -1)[b, h]
-            weights = (scores * options["scale"]).exp() * seen[b, h]
+            scores = options["scale"] * q[b, rows, h] @ k[b, columns, shared].T
+            if options.get("pse_type") == 2:
+                distance = torch.arange(sizes[0])[:, None] - torch.arange(sizes[1])
+                scores = scores - pse[b, h] * distance.abs()
+            elif pse is not None:
+                factor = 1 if options.get("pse_type") == 0 else options["scale"]
+                scores = scores + factor * pse.expand(batch, -1, -1, -1)[b, h]
+            weights = scores.exp() * seen[b, h]
             total = weights.sum(1, keepdim=True) + (0 if sink is None else sink[h].exp())
             y[b, rows, h] = weights @ v[b, columns, shared] / total
     return (laid_out(y, layout),)
@@ -93,6 +103,7 @@ def make_case(make_mesh, seed):
     keys = queries + rng.choice([0, 0, unit if is_balanced else 3])
     has_grad, is_v3 = rng.random() < 0.85, rng.random() < 0.25
     is_v3 = is_v3 and not (is_balanced and wheels.HAS_RING_ATTENTION)  # that call is not ours
+    is_v2 = not is_v3 and rng.random() < 0.4
     options = {"scale": 0.5}
 
     ends = [queries]
@@ -111,11 +122,10 @@ def make_case(make_mesh, seed):
         roles = [rng.choice([0, 2]) for _ in roles]
         roles[rng.randrange(mesh.ndim)] = 1
     liked, inputs = [AXES[layout][role] for role in roles], {}
-    for name, length, count in (
-        ("query", queries, heads),
-        ("key", keys, key_heads),
-        ("value", keys, key_heads),
-    ):
+    tensors = [("query", queries, heads), ("key", keys, key_heads), ("value", keys, key_heads)]
+    if is_v2 and rng.random() < 0.7:
+        tensors += [("query_rope", queries, heads), ("key_rope", keys, key_heads)]
+    for name, length, count in tensors:
         whole = laid_out(torch.randn(batch, length, count, WIDTH), layout).contiguous()
         placements = random_placements(rng, mesh, whole.ndim, liked)
         whole.requires_grad_(has_grad and (name == "query" or rng.random() < 0.9))
@@ -135,7 +145,11 @@ def make_case(make_mesh, seed):
     if mode == 4:
         options |= {"pre_tockens": rng.randrange(5), "next_tockens": rng.randrange(3)}
     options["sparse_mode"] = mode or 0
-    if layout != "TND" and rng.random() < 0.2:
+    if is_v2 and layout != "TND" and queries == keys and rng.random() < 0.3:
+        slopes = torch.rand(batch, heads, requires_grad=has_grad)
+        inputs["pse"], options["pse_type"] = Given(slopes, random_placements(rng, mesh, 2)), 2
+    elif layout != "TND" and rng.random() < 0.2:
+        options |= {"pse_type": rng.choice([0, 1])} if is_v2 else {}
         pse = torch.randn(rng.choice([1, batch]), heads, queries, keys, requires_grad=has_grad)
         axes = tuple(axis for axis in (2, 3) if pse.shape[axis] > 1)
         inputs["pse"] = Given(pse, random_placements(rng, mesh, 4), axes)
@@ -144,13 +158,17 @@ def make_case(make_mesh, seed):
         inputs["sink"] = Given(torch.randn(heads, requires_grad=has_grad), placements)
 
     op = npu.npu_fusion_attention_v3 if is_v3 else npu.npu_fusion_attention
+    spelt = options
+    if is_v2:
+        op = npu.npu_fusion_attention_v2
+        spelt = {name.replace("tockens", "tokens"): value for name, value in options.items()}
     saving = rng.choice([None, None, "checkpoint", "reentrant"]) if has_grad else None
     stays_on = rng.random() < 0.8 or not generated.HAS_BALANCER
     balanced = is_balanced, is_balanced == stays_on
 
     def attend(*tensors):
         named = dict(zip(inputs, tensors, strict=True))
-        call = partial(op, head_num=heads, input_layout=layout, **named, **options)
+        call = partial(op, head_num=heads, input_layout=layout, **named, **spelt)
         if "sink" in inputs and inputs["sink"].placements is None:
             return (implicit_replication()(call)()[0],)
         return (call()[0],)
@@ -179,14 +197,15 @@ def make_case(make_mesh, seed):
     description = f"{op} {layout} {options} {saving=} {balanced=} on {mesh.shape}: {shown}"
     axes = [(AXES[layout][1],)]
     run = partial(generated.outcome, rng, mesh, call, expected, [*inputs.values()], axes, balanced)
-    return generated.Generated(description, run, refusal)
+    # Only Ascend 950 takes all that v2 has.
+    kernels = chip_kernels("950") if is_v2 else device_kernels()
+    return generated.Generated(description, kernels(run), refusal)
 
 
 @pytest.mark.cpu_only
-@pytest.mark.seeds(36)
+@pytest.mark.seeds(40)
 def test_generated_attention(make_mesh, seed):
-    with device_kernels():
-        generated.assert_as_expected(partial(make_case, make_mesh), seed)
+    generated.assert_as_expected(partial(make_case, make_mesh), seed)
 
 
 S0, S1, S2 = map(Shard, range(3))

@@ -21,6 +21,7 @@ from npu_sharding import Body, Form
 OPTIONS = ["linear", "sizes", "where", "form where", "body", "kernel", "empty", "when", "unsplit"]
 OPTIONS += ["layouts", "sequence", "plain", "unless", "requires", "pattern function", "by group"]
 OPTIONS += ["reads"]
+WAYS = ["all_reduce", "all_gather", "shift"]
 PATTERN = "x: {0}, k: t n, w: (n g), table?: - -> y: {0} | same t, z: {1} | same t"
 TOTALS = {False: "b | sum s n g", True: "n | sum b s g"}
 
@@ -77,9 +78,21 @@ def formula_backward(
     return weigh_backward(grad_y, grad_z, x, k, w, positions_of(x, layout), call)
 
 
-def body(part, scale, x, k, w, heads, layout, slope, mixes, by_group, least):
-    call = scale, heads, layout, slope, mixes, by_group, least
-    return weigh(x, part.all_reduce(k.sum(0), "t"), w, positions_of(x, layout, part), call)
+def total_by(way, part, term):
+    """Three ways to add up a term of each rank."""
+    if way == "all_reduce":
+        return part.all_reduce(term, "t")
+    if way == "all_gather":
+        return part.all_gather(term, "t").sum(0)
+    return sum(part.shift(term, "t", by) for by in range(1 - part.ranks("t"), part.ranks("t")))
+
+
+def body_with(way):
+    def body(part, scale, x, k, w, heads, layout, slope, mixes, by_group, least):
+        call = scale, heads, layout, slope, mixes, by_group, least
+        return weigh(x, total_by(way, part, k.sum(0)), w, positions_of(x, layout, part), call)
+
+    return body
 
 
 def backward_body(part, grad_y, grad_z, scale, x, k, w, heads, layout, slope, mixes, by_group):
@@ -125,7 +138,10 @@ def spec_for(chosen, is_op):
     pattern = PATTERN.format(shape, TOTALS["by group" in chosen])
     options = {"split": "b n g s"}
     if "body" in chosen:
-        own = Body(body, split="s t", strided=True, backward=backward_body if is_op else None)
+        (way,) = set(WAYS) & set(chosen)
+        own = Body(
+            body_with(way), split="s t", strided=True, backward=backward_body if is_op else None
+        )
         options |= {"split": "b n g", "body": own}
     simple = {
         "linear": {"linear": "x"},
@@ -208,6 +224,10 @@ def weigh_case(rng, mesh, is_op):
     chosen = rng.sample(OPTIONS, rng.choice([2, 3, 3]))
     if rng.random() < 0.3 and "sequence" not in chosen:  # it meets the most others
         chosen[0] = "sequence"
+    if rng.random() < 0.25 and "body" not in chosen:
+        chosen[1] = "body"
+    if "body" in chosen:
+        chosen.append(rng.choice(WAYS))
     pattern, options = spec_for(chosen, is_op)
     has_grad = not (is_op and callable(pattern))  # backward= needs a pattern that is no function
     target = declared(

@@ -21,7 +21,7 @@ from npu_sharding._notation.rules import REPLICATE, rules_of
 from npu_sharding._planning.plan import Plan
 from npu_sharding._tools.prove.simulate import Simulation
 from npu_sharding.op_specs._chips import broken_limits, run_strictly
-from npu_sharding.op_specs.attention.formula import to_head_major
+from npu_sharding.op_specs.attention.layouts import to_head_major
 
 TEMPLATE = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
 FORWARD, BACKWARD = npu.npu_fusion_attention.default, npu.npu_fusion_attention_grad.default

@@ -114,8 +114,9 @@ def fully_masked_rows(sample):
         diagonal = 0 if mode == 2 else keys - queries
         seen = torch.ones(queries, keys, dtype=torch.bool)
         if mode == 4:
-            seen = seen.triu(diagonal - sample["pre_tockens"])
-            diagonal += sample["next_tockens"]
+            window = {name.replace("tockens", "tokens"): side for name, side in sample.items()}
+            seen = seen.triu(diagonal - window["pre_tokens"])
+            diagonal += window["next_tokens"]
         mask = ~seen.tril(diagonal)
     return int(mask.all(-1).sum())
 

@@ -20,6 +20,7 @@ from npu_sharding.op_specs._common import is_float
 HARMLESS = {
     # Given the statistics, each column of the values adds a term to the other gradients.
     "npu_fusion_attention_grad": {"split e"},
+    "npu_fusion_attention_grad_v2": {"split e"},
     "npu_fusion_attention_grad_v3": {"split e"},
     # It would give a strided shard, which the planner never makes up.
     "npu_confusion_transpose": {"split d2"},

@@ -98,6 +98,11 @@ def _described(tensor, mesh):
     return tensor._local_tensor.detach().cpu().clone(), places, tensor.shape
 
 
+def _backward(outputs, grads):
+    pairs = [(y, grad) for y, grad in zip(outputs, grads, strict=True) if y.requires_grad]
+    torch.autograd.backward(*zip(*pairs, strict=True))
+
+
 def outcome(
     rng, mesh, call, formula, inputs, output_axes, balanced=(False, False), seeds_stay=False
 ):
@@ -114,7 +119,7 @@ def outcome(
     weights = [torch.randn_like(y) for y in outputs]
     needs_grad = any(t.requires_grad for t in wholes)
     if needs_grad:
-        torch.autograd.backward(outputs, weights)
+        _backward(outputs, weights)
     ways = [random_placements(rng, mesh, y.ndim) for y in outputs]
     in_order = balanced[0] and balancer_can_cut(mesh, inputs)
 
@@ -144,7 +149,7 @@ def outcome(
             seeds.append(distribute(seed, mesh, own if seeds_stay else ways[n]))
         if needs_grad:
             with balancer(balanced[1]):
-                torch.autograd.backward(results, seeds)
+                _backward(results, seeds)
         for n, (_, placements, axes) in enumerate(inputs):
             if wholes[n].requires_grad:
                 assert type(arguments[n].grad) is type(arguments[n]), f"the gradient of input {n}"

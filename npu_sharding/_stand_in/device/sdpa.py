@@ -36,8 +36,8 @@ def register() -> None:
     # At the autograd key too, so that DTensor and autograd see the fused op.
     for key in ("AutogradPrivateUse1", "PrivateUse1"):
         _aten.impl(_SDPA, _attention, key)
-    for packet in (torch.ops.npu.npu_fusion_attention, torch.ops.npu.npu_fusion_attention_v3):
-        _use_device_generator(packet.default)
+    for version in ("", "_v2", "_v3"):
+        _use_device_generator(getattr(torch.ops.npu, f"npu_fusion_attention{version}").default)
 
 
 def _use_device_generator(op: ops.Op) -> None:

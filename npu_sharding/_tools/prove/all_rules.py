@@ -29,7 +29,7 @@ def check_all_rules(trial: Trial, gradients: Gradients | None, is_thorough: bool
             failures = trial.failures(plan)
         if failures:
             report.failures += failures
-        else:
+        elif rule.dims not in trial.needs_real_ranks:
             not_refuted.append(rule)
 
     if is_thorough:

@@ -78,6 +78,8 @@ def check_call(
         check_all_rules(trial, gradients)
         if report.cases == 0:
             problem = "nothing was checked. It needs split= or linear=, and dims of 2 or more."
+            if trial.needs_real_ranks:
+                problem = "nothing was checked, since all of its rules need real ranks."
             report.failures.append(Failure(report.op, problem))
         if not report.failures:
             try_variations(entry, trial, coverage)

@@ -7,24 +7,37 @@ thread runs at a time, in an order that never varies, so the results are repeata
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from ..._errors import SpecError
 from ..._planning.chunks import MeshShape
-from ..._planning.redistribution import all_reduce_bytes
+from ..._planning.neighbours import Hop, ShardOrder
+from ..._planning.redistribution import Transfer, all_reduce_bytes
+from ..._runtime.collectives import NoRealRanks
 from .shards import Coordinate, coordinates_of, reduce
+
+_WOULD_HANG = "the ranks of its body make different collectives, and would hang"
 
 
 class _Request(NamedTuple):
     """A collective that a rank has called."""
 
     tensor: Tensor
-    reduce_op: str  # "gather" for an all-gather
+    reduce_op: str  # "gather" for an all-gather, and "shift" for a hop
     mesh_dim: int
+    send: Sequence[int] = ()  # as in a `Hop`
+
+    def fits(self, other: _Request | None) -> bool:
+        """Whether another rank's request is for the same collective."""
+        if other is None or (other.reduce_op, other.mesh_dim) != (self.reduce_op, self.mesh_dim):
+            return False
+        first_dim = 1 if self.send else 0  # the ranks of a hop pass different numbers of rows
+        has_same_shape = other.tensor.shape[first_dim:] == self.tensor.shape[first_dim:]
+        return has_same_shape and other.tensor.dtype == self.tensor.dtype
 
 
 class _Cancelled(BaseException):
@@ -38,7 +51,8 @@ class SimulatedRank:
     """The thread of one rank, and the `Collectives` that the rank calls.
 
     Attributes:
-        sent_bytes: what its collectives would have sent so far.
+        sent_bytes: what its collectives would have sent so far; of a hop, the busiest rank's.
+        announced: the collectives of its body.
         request: the collective that it waits for. None once it has finished.
     """
 
@@ -48,6 +62,7 @@ class SimulatedRank:
         self.mesh = mesh
         self.coordinate = coordinate
         self.sent_bytes = 0
+        self.announced: list[Transfer] = []
         self.request: _Request | None = None
         self._work = work
         self._collective_result: Tensor | None = None
@@ -57,6 +72,9 @@ class SimulatedRank:
 
     # These run on the rank's thread.
 
+    def announce(self, transfer: Transfer) -> None:
+        self.announced.append(transfer)
+
     def all_reduce(self, tensor: Tensor, op: str, mesh_dim: int) -> Tensor:
         self.sent_bytes += all_reduce_bytes(tensor.nbytes, self.mesh[mesh_dim])
         return self._wait_for(_Request(tensor, op, mesh_dim))
@@ -64,6 +82,16 @@ class SimulatedRank:
     def all_gather(self, tensor: Tensor, mesh_dim: int) -> Tensor:
         self.sent_bytes += tensor.nbytes * (self.mesh[mesh_dim] - 1)
         return self._wait_for(_Request(tensor, "gather", mesh_dim))
+
+    def shift(self, rows: Tensor, hop: Hop) -> Tensor:
+        self.sent_bytes += hop.transfer("", rows).bytes
+        arrived = self._wait_for(_Request(rows, "shift", hop.mesh_dim, hop.send))
+        if len(arrived) != sum(hop.receive):
+            raise SpecError(_WOULD_HANG)
+        return arrived
+
+    def group(self, order: ShardOrder) -> NoReturn:
+        raise NoRealRanks
 
     def _wait_for(self, request: _Request) -> Tensor:
         self.request = request
@@ -126,7 +154,7 @@ def run_ranks(
         while any(thread.request for thread in threads.values()):
             completed = [_try_collective(thread, threads) for thread in threads.values()]
             if not any(completed):
-                raise SpecError("the ranks of its body make different collectives, and would hang")
+                raise SpecError(_WOULD_HANG)
     finally:
         for thread in threads.values():
             while thread.request:
@@ -141,22 +169,21 @@ def _try_collective(first: SimulatedRank, threads: dict[Coordinate, SimulatedRan
     """
     if first.request is None:
         return False
-    tensor, reduce_op, mesh_dim = first.request
+    request, mesh_dim = first.request, first.request.mesh_dim
     if first.coordinate[mesh_dim] > 0:
         return False
 
     before, after = first.coordinate[:mesh_dim], first.coordinate[mesh_dim + 1 :]
     group = [threads[(*before, i, *after)] for i in range(first.mesh[mesh_dim])]
-    tensors = []
-    for member in group:
-        request = member.request
-        if request is None or request.reduce_op != reduce_op or request.mesh_dim != mesh_dim:
-            return False
-        if request.tensor.shape != tensor.shape or request.tensor.dtype != tensor.dtype:
-            return False
-        tensors.append(request.tensor)
+    requests = [m.request for m in group if m.request is not None and request.fits(m.request)]
+    if len(requests) < len(group):
+        return False
 
-    result = reduce(tensors, reduce_op)
-    for member in group:
+    if request.send:
+        by_sender = [each.tensor.split(list(each.send)) for each in requests]
+        results = [torch.cat(arriving) for arriving in zip(*by_sender, strict=True)]
+    else:
+        results = [reduce([each.tensor for each in requests], request.reduce_op)] * len(group)
+    for member, result in zip(group, results, strict=True):
         member.resume(result)
     return True

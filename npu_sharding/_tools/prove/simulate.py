@@ -93,6 +93,7 @@ class Simulation:
         results: a `Sharded` for each result that is a tensor. For any other, a list of the ranks'
             values.
         sent_bytes: what the first rank's collectives would have sent.
+        uncounted_bytes: the part of that which the plan could not know.
         overwritten: the inputs that a rank wrote to, though the op does not declare that.
     """
 
@@ -105,7 +106,7 @@ class Simulation:
         self.mesh = plan.call.mesh
         self.signature = plan.call.signature
         self.coordinates = shards.coordinates_of(self.mesh)
-        self.sent_bytes = 0
+        self.sent_bytes = self.uncounted_bytes = 0
         self._local_calls: dict[Coordinate, LocalCall] = {}
         self._input_copies: dict[int, _InputCopy] = {}  # by the `id` of the original
 
@@ -143,6 +144,7 @@ class Simulation:
 
         threads = run_ranks(self.mesh, work, device)
         self.sent_bytes = threads[0].sent_bytes
+        self.uncounted_bytes = sum(t.bytes for t in threads[0].announced if not self.plan.counts(t))
         return {coordinate: by_rank.pop(coordinate) for coordinate in self.coordinates}
 
     def _run_rank(self, coordinate: Coordinate, collectives: Any) -> Results:

@@ -22,6 +22,7 @@ from ..._planning.call import GlobalCall
 from ..._planning.chunks import MeshShape, distinct_sizes, starts_at_blocks
 from ..._planning.plan import Plan
 from ..._planning.search import choose
+from ..._runtime.collectives import NoRealRanks
 from .compare import is_wide_float
 from .findings import Failure, Report, caught
 from .harsher_data import VARIED_INTEGERS
@@ -35,6 +36,13 @@ _MAX_RANKS = 256
 _MAX_RANKS_TO_SEPARATE = 64
 #: The ranks' unsharded outputs may take this many bytes together, however small the sample is.
 _MIN_MEMORY_BUDGET = 2**23
+_NOT_SIMULATED = (
+    "could not be simulated: its body gives a process group to a kernel, so neither its results "
+    "nor its bytes were checked. Test it on real ranks, with testing.assert_matches_whole."
+)
+_MOVES_UNCOUNTED = (
+    "its body does not run on meta tensors, so the plan's bytes lack what it gathers and shifts."
+)
 
 
 class Trial:
@@ -44,6 +52,7 @@ class Trial:
         rules: the case's rules on this sample, without the one that replicates everything.
         report: gets the counts, the notes and the basis. Failures are returned to the caller.
         reference_unreadable: whether some rule could not be followed through the reference.
+        needs_real_ranks: the dims of each rule whose body has asked for a process group.
 
     Raises:
         SpecError, ShardingError: if the case does not fit the op, or the sample's shapes.
@@ -56,6 +65,7 @@ class Trial:
         self.binding = bind(check_form(sample.signature, form), sample.infos)
         self.rules = rules_of(self.binding)[1:]
         self.reference_unreadable = False
+        self.needs_real_ranks: set[tuple[str, ...]] = set()
 
     def size(self, rule: Rule) -> int:
         """Return the size of the shortest dim that a rule splits. Below 2 it proves nothing.
@@ -201,7 +211,7 @@ class Trial:
 
         Returns:
             The failures of the first test that fails, or `[]` if none does. None if the sample is
-            too small to test the rule.
+            too small to test the rule, or if the rule needs real ranks.
         """
         first_plan = None
         for plan in self.plans_of(rule):
@@ -209,6 +219,8 @@ class Trial:
                 first_plan = plan
             if failures := self.failures(plan):
                 return failures
+            if rule.dims in self.needs_real_ranks:
+                return None
         if first_plan is None or self.size(rule) < 2:
             if (block := self.block_of(rule)) > 1:
                 self.note(rule, f"was not tried on a sample with too few blocks of {block}.")
@@ -272,8 +284,6 @@ class Trial:
         """
         if sample is None:
             sample = self.sample
-        if any(self.size(rule) > 1 for rule in plan.rules):
-            self.report.cases += 1
         prefix = f"with {sample.description}, " if sample.description else ""
 
         # A body's collectives may carry an Inf or a NaN to more elements than the kernel does. But
@@ -294,6 +304,13 @@ class Trial:
                 failures.append(
                     plan_failure(plan, problem, output, difference.differing, difference.absolute)
                 )
+        if errors and isinstance(errors[0], NoRealRanks):
+            if len(plan.rules) == 1:
+                self.note(plan.rules[0], _NOT_SIMULATED)
+            self.needs_real_ranks.update(rule.dims for rule in plan.rules if rule.body)
+            return []
+        if any(self.size(rule) > 1 for rule in plan.rules):
+            self.report.cases += 1
         if errors:
             (error,) = errors
             return [plan_failure(plan, f"{prefix}a rank raises {type(error).__name__}: {error}")]
@@ -302,13 +319,14 @@ class Trial:
             problem = f"a rank writes to the input '{name}'. Work on a copy."
             failures.append(plan_failure(plan, problem))
         declared = sum(transfer.bytes for transfer in plan.body_transfers())
+        sent = simulation.sent_bytes - simulation.uncounted_bytes
         if plan.why_unmeasured:
             self.report.notes.append(f"{sample.signature.name}: {plan.why_unmeasured}.")
-        elif simulation.sent_bytes != declared and not plan.call.group_mesh_dims:
-            problem = (
-                f"its body sends {simulation.sent_bytes} bytes, and all_reduces= says {declared}"
-            )
+        elif sent != declared and not plan.call.group_mesh_dims:
+            problem = f"its body sends {sent} bytes, and all_reduces= says {declared}"
             failures.append(plan_failure(plan, problem))
+        elif simulation.uncounted_bytes:
+            self.report.notes.append(f"{sample.signature.name}: {_MOVES_UNCOUNTED}")
         return failures
 
 

@@ -31,7 +31,8 @@ class Traffic:
         bytes: A `Counter` of the bytes that the busiest rank sends.
         calls: A `Counter` of the calls.
         unknown: A `Counter` of the calls that went to a rule other than the spec's, such as
-            torch_npu's. What those send is missing from `bytes`.
+            torch_npu's, or whose body gave a process group to a kernel and declared no bytes. What
+            those send is missing from `bytes`.
         total: The sum of `bytes`.
     """
 
@@ -54,7 +55,10 @@ class Traffic:
         rows.append([_format_bytes(self.total, unknown), self.calls.total(), "in all", ""])
         text = format_table(rows)
         if unknown:
-            text += f"\nunknown: {unknown} of the calls went to another rule. explain() says why."
+            text += (
+                f"\nunknown: {unknown} of the calls went to another rule, or to a kernel with a "
+                "process group. explain() says why."
+            )
         return text
 
 
@@ -67,6 +71,7 @@ class CountingHook:
 
     def __init__(self, totals: Traffic) -> None:
         self._totals = totals
+        self._known_call: tuple[str, str] | None = None  # the latest call, while all of it is known
 
     def __call__(self, prepared: PreparedCall, arguments: Arguments, proceed: Callable[[], T]) -> T:
         if not internals.is_tracing():
@@ -75,11 +80,17 @@ class CountingHook:
             self._totals.calls[key] += 1
             if prepared.plan is None:
                 self._totals.unknown[key] += 1
+            self._known_call = key
         return proceed()
 
     def on_collective(self, op: str, transfer: Transfer) -> None:
         if not internals.is_tracing():
             self._totals.bytes[op, str(call_site())] += transfer.bytes
+
+    def on_group(self, op: str, is_counted: bool) -> None:
+        if self._known_call and not (is_counted or internals.is_tracing()):
+            self._totals.unknown[self._known_call] += 1
+            self._known_call = None  # a body may ask more than once
 
 
 class StrictHook:
@@ -99,6 +110,9 @@ class StrictHook:
 
     def on_collective(self, op: str, transfer: Transfer) -> None:
         self._refuse(op, f"  {describe_transfer(transfer)}")
+
+    def on_group(self, op: str, is_counted: bool) -> None:
+        self._refuse(op, "  Its body gives a process group to a kernel.")
 
     def _refuse(self, op: str, communication: str) -> NoReturn:
         raise ShardingError(
