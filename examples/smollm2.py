@@ -17,8 +17,8 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def load(seeded):
-    """Return transformers' model, a prompt, and a function from tokens to text."""
+def load(seeded, text="The three primary colours are"):
+    """Return transformers' model, the text's tokens, and a function from tokens to text."""
     if seeded:
         torch.manual_seed(0)
         config = LlamaConfig(
@@ -29,11 +29,12 @@ def load(seeded):
             num_attention_heads=9,
             num_key_value_heads=3,
             initializer_range=0.2,
+            max_position_embeddings=8192,
             eos_token_id=None,
         )
-        return LlamaForCausalLM(config), torch.randint(96, (1, 7)), str
+        return LlamaForCausalLM(config), torch.tensor([list(text.encode())]) % 96, str
     tokenizer = AutoTokenizer.from_pretrained(NAME)
-    prompt = tokenizer("The three primary colours are", return_tensors="pt").input_ids
+    prompt = tokenizer(text, return_tensors="pt").input_ids
     return LlamaForCausalLM.from_pretrained(NAME).float(), prompt, tokenizer.decode
 
 
@@ -51,6 +52,7 @@ def fused_copy(original):
         key_heads=source.num_key_value_heads,
         theta=theta,
         epsilon=source.rms_norm_eps,
+        length=source.max_position_embeddings,
     )
     model = Transformer(config)
     weights = {name.removeprefix("model."): value for name, value in original.state_dict().items()}

@@ -33,6 +33,7 @@ class Config:
     epsilon: float = 1e-6
     experts: int = 0  # with experts, queries and keys are normed too, as in Qwen3
     top_k: int = 2
+    length: int = 2048  # the most tokens that it reads
 
 
 class Norm(nn.Module):
@@ -147,8 +148,8 @@ class Transformer(nn.Module):
         self.lm_head = nn.Linear(config.hidden, config.vocabulary, bias=False)
         width = config.hidden // config.heads
         frequencies = config.theta ** -(torch.arange(0, width, 2) / width)
-        angles = torch.outer(torch.arange(2048.0), frequencies)
-        angles = angles.repeat(1, 2).view(1, 2048, 1, width)
+        angles = torch.outer(torch.arange(config.length).float(), frequencies)
+        angles = angles.repeat(1, 2).view(1, config.length, 1, width)
         self.register_buffer("cos", angles.cos(), persistent=False)
         self.register_buffer("sin", angles.sin(), persistent=False)
         # The causal modes of `npu_fusion_attention` take a mask of this size, for any length.

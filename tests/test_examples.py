@@ -6,7 +6,7 @@ import shlex
 import sys
 
 import pytest
-from support.marks import needs_stand_in_device
+from support.marks import needs_stand_in_device, only_with_full
 from support.placing import torch_before
 
 from devtools.manual import code_blocks
@@ -74,6 +74,19 @@ def test_mxfp8_moe():
 @needs("transformers")
 def test_llama():
     assert "logits match" in torchrun(3, "examples/smollm2.py", "--seeded", "--tokens", 4).stdout
+
+
+@needs("transformers")
+@pytest.mark.skipif(torch_before("2.13"), reason="nn.Linear takes no sharded sequence")
+@pytest.mark.parametrize(
+    "options",
+    [("--seeded", "--tokens", 2501), only_with_full(("--tokens", 4096))],
+    ids=["seeded", "pretrained"],
+)
+def test_long_text_on_more_ranks_than_key_heads(options):
+    out = torchrun(6, "examples/smollm2_long.py", *options, timeout=900).stdout
+    assert f"{options[-1]} tokens on 2 x 3 ranks" in out
+    assert "logits match" in out
 
 
 KERNEL_CHECKS = """

@@ -3,18 +3,20 @@
 import json
 import re
 import shutil
+import sys
 from dataclasses import dataclass
 
 import pytest
+import torch
 
-from . import commands, titan_reference, words
+from . import commands, sparse_reference, titan_reference, words
 
 RANKS, BATCH_SIZE = 4, 4
 STEPS = titan_reference.CONFIG["training"]["steps"]
 SEQ_LEN = titan_reference.CONFIG["training"]["seq_len"]
 LLAMA_CONVERTERS = "npu_rms_norm,npu_rope,npu_fusion_attention"
 DEEPSEEK_CONVERTERS = "npu_rms_norm,npu_rope,npu_permute,npu_gmm"
-ULYSSES = "--parallelism.enable_custom_context_parallel"
+CUSTOM_CP = "--parallelism.enable_custom_context_parallel"
 # `npu_gmm` computes in bfloat16, whatever the model's dtype. A wrong expert, such as one with
 # SwiGLU's halves swapped, changes the loss by about 1e-2.
 DEEPSEEK_LOSS_TOLERANCE, DEEPSEEK_NORM_TOLERANCE = 2e-3, 2e-2
@@ -38,6 +40,14 @@ DEEPSEEK_OPS = SHARED_OPS | {
 MXFP8_OPS = {"npu_dynamic_mx_quant", "npu_grouped_dynamic_mx_quant", "npu_quant_matmul"}
 # e4m3 keeps 4 bits of each value. The run on the CPU is not quantised.
 MXFP8_LOSS_TOLERANCE, MXFP8_NORM_TOLERANCE = 5e-3, 5e-2
+SPARSE_OPS = {
+    "npu_lightning_indexer",
+    "npu_sparse_flash_attention",
+    "npu_sparse_flash_attention_grad",
+    "npu_sparse_lightning_indexer_grad_kl_loss",
+}
+# The indexer's loss falls by a third in one step, in bfloat16 here and in fp32 on the CPU.
+INDEXER_TOLERANCE = 3e-2
 
 
 @dataclass
@@ -49,19 +59,27 @@ class Job:
     norms: list
 
 
-def prepare(name, converters, folder, data_parallel_degree):
+def write_data(folder, data_parallel_degree):
+    """Write the text and its tokenizer. Return each step's batch."""
     tokens = words.random_tokens(STEPS * BATCH_SIZE, SEQ_LEN + 1)
     (folder / "data").mkdir()
     lines = [json.dumps({"text": words.text(row)}) for row in tokens]
     (folder / "data" / "train.jsonl").write_text("\n".join(lines))
     words.tokenizer().save(str(folder / "tokenizer.json"))
-    model = titan_reference.build(name)
-    titan_reference.save(model, folder / "weights")
-
     # Each data-parallel rank reads its own range of the rows.
     by_rank = tokens.view(data_parallel_degree, STEPS, -1, SEQ_LEN + 1)
-    losses, norms = titan_reference.train(model, by_rank.transpose(0, 1).flatten(1, 2))
-    options = {
+    return by_rank.transpose(0, 1).flatten(1, 2)
+
+
+def prepare(name, converters, folder, data_parallel_degree):
+    model = titan_reference.build(name)
+    titan_reference.save(model, folder / "weights")
+    losses, norms = titan_reference.train(model, write_data(folder, data_parallel_degree))
+    return Job(options_for(name, converters, folder, data_parallel_degree), losses, norms)
+
+
+def options_for(name, converters, folder, data_parallel_degree):
+    return {
         "job.config_file": titan_reference.CONFIG_FILE,
         "model.name": name,
         "model.converters": converters,
@@ -70,7 +88,6 @@ def prepare(name, converters, folder, data_parallel_degree):
         "training.local_batch_size": BATCH_SIZE // data_parallel_degree,
         "checkpoint.initial_load_path": folder / "weights",
     }
-    return Job(options, losses, norms)
 
 
 def train(options, folder, *flags, chip="A2"):
@@ -166,7 +183,7 @@ def test_deepseek_in_bfloat16_under_expert_tensor_and_ulysses_context_parallelis
         "parallelism.context_parallel_degree": 2,
         "parallelism.context_parallel_load_balancer": None,
     }
-    losses, norms, calls = train(options, tmp_path / "run", ULYSSES)
+    losses, norms, calls = train(options, tmp_path / "run", CUSTOM_CP)
 
     assert losses == pytest.approx(deepseek.losses, rel=DEEPSEEK_LOSS_TOLERANCE)
     assert norms == pytest.approx(deepseek.norms, rel=DEEPSEEK_NORM_TOLERANCE)
@@ -195,3 +212,31 @@ def test_deepseek_in_mxfp8_under_expert_and_tensor_parallelism(tmp_path):
     # Each quantised product has two quantised operands.
     products = calls["npu_quant_matmul"] + calls["npu_grouped_matmul"]
     assert calls["npu_dynamic_mx_quant"] + calls["npu_grouped_dynamic_mx_quant"] == 2 * products
+
+
+def test_deepseek_v32_with_sparse_kernels_under_tensor_and_context_parallelism(tmp_path):
+    """The chips want 2048 slots, so each query of this short text chooses all of its past."""
+    steps = 2
+    torch.save(write_data(tmp_path, data_parallel_degree=1)[:steps], tmp_path / "batches.pt")
+    commands.run([sys.executable, "-m", "tests.trainers.sparse_reference", tmp_path], tmp_path)
+    expected_losses, expected_norms, of_indexer = json.loads(
+        (tmp_path / "figures.json").read_text()
+    )
+    options = {
+        **options_for(sparse_reference.NAME, "npu_dsa", tmp_path, data_parallel_degree=1),
+        "job.custom_config_module": "torchtitan_npu.config.custom_config",
+        "model.flavor": sparse_reference.FLAVOR,
+        "training.steps": steps,
+        "training.mixed_precision_param": "bfloat16",
+        "activation_checkpoint.mode": "none",
+        "parallelism.tensor_parallel_degree": 2,
+        "parallelism.context_parallel_degree": 2,
+        "parallelism.context_parallel_load_balancer": None,
+    }
+    losses, norms, calls = train(options, tmp_path / "run", CUSTOM_CP, "--checkpoint.load_only")
+
+    assert losses == pytest.approx(expected_losses, rel=DEEPSEEK_LOSS_TOLERANCE)
+    assert norms == pytest.approx(expected_norms, rel=DEEPSEEK_NORM_TOLERANCE)
+    logged = re.findall(r"indexer loss: ([\d.]+)", (tmp_path / "run" / "output.log").read_text())
+    assert list(map(float, logged[::RANKS])) == pytest.approx(of_indexer, rel=INDEXER_TOLERANCE)
+    assert calls == dict.fromkeys(SPARSE_OPS, RANKS * steps)

@@ -16,9 +16,9 @@ CONFIG_FILE = HERE / "torchtitan.toml"
 CONFIG = tomllib.loads(CONFIG_FILE.read_text())
 
 
-def build(name):
+def build(name, flavor=CONFIG["model"]["flavor"]):
     spec = get_train_spec(name)
-    model_args = spec.model_args[CONFIG["model"]["flavor"]]
+    model_args = spec.model_args[flavor]
     job = JobConfig()
     job.training.seq_len = CONFIG["training"]["seq_len"]
     model_args.update_from_config(job)
