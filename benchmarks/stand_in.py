@@ -64,6 +64,11 @@ def tiny(op):
     return make
 
 
+def in_place(device):
+    x, y = torch.ones(4, 4, device=device), torch.ones(4, 4, device=device)
+    return lambda: x.mul_(y)
+
+
 #: For each case: a function of the device that returns the work, its repeats, and the target.
 CASES = {
     "step of a Llama with the fused ops": (fused_llama, 1, 2),
@@ -74,6 +79,7 @@ CASES = {
     "x @ x": (tiny(lambda x: x @ x), 2000, 8),
     "x.sum()": (tiny(torch.sum), 2000, 8),
     "x.mul_(x)": (tiny(lambda x: x.mul_(x)), 2000, 8),
+    "x.mul_(y)": (in_place, 2000, 8),
     "x.t()": (tiny(torch.t), 2000, 8),
     "x.half()": (tiny(torch.Tensor.half), 2000, 8),
     "x.max(0)": (tiny(lambda x: x.max(0)), 2000, 8),

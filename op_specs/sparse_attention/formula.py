@@ -190,11 +190,11 @@ def _values(call: Call) -> Tensor:
 def attend(**call: Any) -> tuple[Tensor, Tensor, Tensor]:
     """A sink is one more logit in every row, whose value is zero. The statistics count it."""
     queries, keys, values = _with_rope(call, "query"), _with_rope(call, "key"), _values(call)
-    out = fp32_zeros_like(queries[0])
-    sinks = out.new_full(out.shape[:2], -torch.inf)
+    out = queries[0].new_zeros(queries[0].shape)
+    sinks = out.new_full(out.shape[:2], -torch.inf, dtype=compute_dtype(out.dtype))
     if call.get("sinks") is not None:
         sinks.copy_(call["sinks"])
-    largest = sinks.clamp(min=torch.finfo(out.dtype).min)
+    largest = sinks.clamp(min=torch.finfo(sinks.dtype).min)
     total = (sinks - largest).exp()
     for choice in _choices(call):
         rows = choice.rows
@@ -206,7 +206,7 @@ def attend(**call: Any) -> tuple[Tensor, Tensor, Tensor]:
         out[rows] = weights @ choice.of_keys(values) / row_sum.clamp(min=1)[:, :, None]
         largest[rows], total[rows] = row_max, row_sum
     if not call["return_softmax_lse"]:
-        return _like(out, call, "query"), out.new_empty(0), out.new_empty(0)
+        return _like(out, call, "query"), total.new_empty(0), total.new_empty(0)
     shape = _shape_of_statistics(call)
     return _like(out, call, "query"), largest.view(shape), total.view(shape)
 
@@ -226,24 +226,26 @@ def attend_backward(**call: Any) -> tuple[Tensor, ...]:
     queries, keys, values = _with_rope(call, "query"), _with_rope(call, "key"), _values(call)
     all_d_out, all_out = _by_row(call, "d_out"), _by_row(call, "out")
     widths = [part.shape[-1] for part in queries]
+    dqs = [part.new_zeros(part.shape) for part in queries]  # each row is written once
     dv = fp32_zeros_like(values)
-    dq, dk = (dv.new_zeros(*parts[0].shape[:2], sum(widths)) for parts in (queries, keys))
+    dk = dv.new_zeros(len(dv), 1, sum(widths))
     for choice in _choices(call):
         q, k = choice.of_queries(*queries), choice.of_keys(*keys)
         d_out, weights = choice.of_queries(all_d_out), _probabilities(call, choice, q, k)
         d_out_dot_out = (d_out * choice.of_queries(all_out)).sum(2, keepdim=True)
         dweights = d_out @ choice.of_keys(values).mT
         dscores = call["scale_value"] * weights * (dweights - d_out_dot_out)
-        dq[choice.rows] = dscores @ k
+        for dq, part in zip(dqs, (dscores @ k).split(widths, 2), strict=True):
+            dq[choice.rows] = part
         choice.add_to_keys(dk, dscores.mT @ q)
         choice.add_to_keys(dv, weights.mT @ d_out)
 
     width = widths[0]
     grads = {
-        "query": dq[..., :width],
+        "query": dqs[0],
         "key": dk[..., :width] + dv if call["value"] is None else dk[..., :width],
         "value": dv,
-        "query_rope": dq[..., width:],
+        "query_rope": dqs[-1],
         "key_rope": dk[..., width:],
     }
     return tuple(_like(grad, call, name) for name, grad in grads.items())

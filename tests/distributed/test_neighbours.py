@@ -1,5 +1,6 @@
 """Bodies that gather, shift, or give a process group to a kernel, on real ranks."""
 
+import inspect
 import itertools
 
 import pytest
@@ -20,6 +21,7 @@ from examples.halo_and_scan import causal_convolution, linear_scan
 from npu_sharding import Body, ShardingError, debug, sharded
 from npu_sharding.testing import assert_matches_whole
 
+CAN_ORDER_A_GROUP = "sort_ranks" in inspect.signature(dist.new_group).parameters
 #: The mesh, the placements of dim 0, its size, and each rank's index, on paper.
 ORDERS = {
     "one mesh dim": ((4,), [S(0)], 7, [0, 1, 2, 3]),
@@ -40,7 +42,12 @@ def test_ranks_are_in_the_order_of_their_shards(make_mesh, name):
         number = x.new_full((2,), 10 + part.index("s"), dtype=torch.int32)
         seen["gathered"] = part.all_gather(number, "s")
         seen["shifted"] = [part.shift(number, "s", by) for by in range(-4, 5)]
-        seen["index"], seen["group"] = part.index("s"), part.group("s")
+        seen["index"] = part.index("s")
+        if indices == sorted(indices) or CAN_ORDER_A_GROUP:
+            seen["group"] = part.group("s")
+        else:
+            with pytest.raises(ShardingError, match="which this torch cannot make"):
+                part.group("s")
         return x.clone()
 
     options = {"split": "s", "strided": True, "empty": True}
@@ -48,8 +55,9 @@ def test_ranks_are_in_the_order_of_their_shards(make_mesh, name):
     function(place(mesh, torch.ones(size), *placements))
 
     index, ranks = indices[dist.get_rank()], max(indices) + 1
-    assert seen["index"] == dist.get_rank(seen["group"]) == index
-    assert dist.get_world_size(seen["group"]) == ranks
+    assert seen["index"] == index
+    if group := seen.get("group"):
+        assert (dist.get_rank(group), dist.get_world_size(group)) == (index, ranks)
     assert seen["gathered"].tolist() == [[10 + i] * 2 for i in range(ranks)]
     expected = [10 + index - by if 0 <= index - by < ranks else 0 for by in range(-4, 5)]
     assert [shifted.tolist() for shifted in seen["shifted"]] == [[n, n] for n in expected]

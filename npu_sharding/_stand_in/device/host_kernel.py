@@ -109,6 +109,11 @@ class HostKernel:
             and not (self.is_random or self.cpu_results or type(self.device_key) is int)
             and (not self.written or (self.written == [0] and self.returned == {0: 0}))
         )
+        positional = [p for p in signature.parameters.values() if not p.keyword_only]
+        self.takes_two_tensors = (
+            [(p.kind, p.required) for p in positional] == [("tensor", True)] * 2
+            and self.device_key is None
+        )
 
     def function(self) -> Callable[..., object]:
         """Return the kernel: `general`, behind a faster way for the most common calls."""
@@ -148,6 +153,24 @@ class HostKernel:
             result = run(*host_args, **kwargs)
             if is_in_place:
                 return args[0]
+            return None if result is None else device.adopt(result)
+
+        return self._for_two_tensors(kernel) if self.takes_two_tensors else kernel
+
+    def _for_two_tensors(self, otherwise: Callable[..., object]) -> Callable[..., object]:
+        """Return a kernel without a loop. These ops are the most common, and among the quickest."""
+        run, to_host, is_in_place = self.run, self.on_host, bool(self.written)
+
+        def kernel(first: Tensor, second: Tensor, /, **kwargs: object) -> object:
+            if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
+                return otherwise(first, second, **kwargs)
+            place = first.device
+            device = devices.get(place)
+            if device is None or second.device != place or is_any_autocast_enabled():
+                return otherwise(first, second, **kwargs)
+            result = run(to_host(first), to_host(second), **kwargs)
+            if is_in_place:
+                return first
             return None if result is None else device.adopt(result)
 
         return kernel

@@ -60,7 +60,10 @@ class Device:
     Attributes:
         allocated: the bytes in use now.
         peak: the most that were in use since a program last reset it.
+        has_emptied_a_storage: whether any device has resized one to 0 bytes.
     """
+
+    has_emptied_a_storage = False
 
     def __init__(self, index: int) -> None:
         self.index = index
@@ -92,6 +95,8 @@ class Device:
         """Give a storage new memory, with the old contents as far as they fit."""
         if size == storage.nbytes():
             return
+        if size == 0:
+            Device.has_emptied_a_storage = True
         new, old = self.new_storage(size), self.new_storage(0)
         ctypes.memmove(new.data_ptr(), storage.data_ptr(), min(size, storage.nbytes()))
         # torch swaps the memory of two storages only if one of them is empty.
@@ -114,7 +119,8 @@ class Device:
 
 def on_host(tensor: Tensor) -> Tensor:
     """Return a CPU tensor on the memory of an `npu` tensor."""
-    if not tensor.untyped_storage().nbytes() and tensor.numel():  # a kernel would crash on it
+    # A kernel would crash on such a tensor. To look costs a twentieth of a tiny op's time.
+    if Device.has_emptied_a_storage and not tensor.untyped_storage().nbytes() and tensor.numel():
         raise RuntimeError(
             f"an npu tensor of shape {list(tensor.shape)} has no memory: its storage was resized "
             "to 0, as FSDP does with a parameter outside its module's forward and backward."
