@@ -106,7 +106,18 @@ def test_notations_code_runs_and_gives_the_table_of_rules():
     assert rule_rows("docs/notation.md") == in_torchs_words("project", "x=4,6 w=6,8")
 
 
-@pytest.mark.parametrize("page", ["attention", "fused", "ops", "quantised", "troubleshooting"])
+def test_context_page_shows_code_that_the_tests_run():
+    *of_example, delta_rule, _ = code_blocks("docs/context.md", "python")
+    functions = "\n".join(of_example).split("\n\n")[2:]  # after the imports
+    assert len(functions) == 6
+    assert [f for f in functions if f not in read("examples/halo_and_scan.py")] == []
+    assert delta_rule in read("tests/distributed/test_delta_rule.py")
+    run_python_blocks("docs/context.md")
+
+
+@pytest.mark.parametrize(
+    "page", ["attention", "fused", "ops", "quantised", "sparse_attention", "troubleshooting"]
+)
 def test_code_that_needs_a_mesh_runs(page):
     """The pages assert placements and bytes, which a mesh that sends nothing gives too."""
     if page == "ops" and torch_before("2.13"):

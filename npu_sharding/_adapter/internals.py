@@ -8,8 +8,8 @@ from __future__ import annotations
 import importlib
 import sys
 import warnings
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -324,12 +324,25 @@ def has_own_shard_order(dtensor_spec: DTensorSpec) -> bool:
     return True
 
 
-_world = find("torch.distributed.distributed_c10d:_world")
+_C10D = "torch.distributed.distributed_c10d"
+_world = find(f"{_C10D}:_world")
+_name_of_new_group = find(f"{_C10D}:_process_group_name")
 
 
 def process_groups() -> list[torch.distributed.ProcessGroup]:
     """Return the groups that this rank is in."""
     return list(_world.pg_names)
+
+
+@contextmanager
+def naming_new_group(name: str) -> Iterator[None]:
+    """Have `new_group` use this name, and leave torch's count of groups as it is."""
+    module = sys.modules[_C10D]
+    vars(module)["_process_group_name"] = lambda *args, **kwargs: name
+    try:
+        yield
+    finally:
+        vars(module)["_process_group_name"] = _name_of_new_group
 
 
 def npu_backend(group: torch.distributed.ProcessGroup) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+import uuid
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
@@ -27,21 +27,11 @@ def group_of(mesh: DeviceMesh, order: ShardOrder) -> dist.ProcessGroup:
         for group in (of_mesh, *internals.process_groups()):
             if dist.get_backend(group) == backend and dist.get_process_group_ranks(group) == ranks:
                 return group
-        _require_equally_many_groups(mesh, order.mesh_dims, ranks)
-        return _new_group(ranks, backend)
-
-
-def _require_equally_many_groups(
-    mesh: DeviceMesh, mesh_dims: Sequence[int], ranks: list[int]
-) -> None:
-    """torch names a group that only its members make by how many groups each has. With different
-    names they would wait for each other for ever."""
-    counts = collectives.all_gather_object(len(internals.process_groups()), mesh, mesh_dims)
-    if len(set(counts)) > 1:
-        raise ShardingError(
-            f"part.group cannot make a process group of the ranks {ranks}, since some are in more "
-            "groups than others. Make it beforehand, with torch.distributed.new_group."
-        )
+        # torch would name the group by counts that differ between ranks, which would then wait for
+        # each other for ever. So the first member chooses the name.
+        name, *_ = collectives.all_gather_object(uuid.uuid4().hex, mesh, order.mesh_dims)
+        with internals.naming_new_group(name):
+            return _new_group(ranks, backend)
 
 
 def _new_group(ranks: list[int], backend: str) -> dist.ProcessGroup:

@@ -7,7 +7,7 @@ the planner's, which only counts bytes.
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -15,9 +15,6 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from .._planning.neighbours import Hop, ShardOrder
 from .._planning.redistribution import Transfer
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
 
 
 class NoRealRanks(Exception):
@@ -42,7 +39,7 @@ class Collectives(_SharedCollectives, Protocol):
     def shift(self, rows: Tensor, hop: Hop, /) -> Tensor:
         """Exchange rows as the hop counts them. Return those that arrive, by their senders."""
 
-    def group(self, order: ShardOrder, /) -> ProcessGroup:
+    def group(self, order: ShardOrder, /) -> torch.distributed.ProcessGroup:
         """Return the process group of these ranks, or raise `NoRealRanks`."""
 
 

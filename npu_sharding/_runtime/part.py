@@ -16,8 +16,6 @@ from .._planning.redistribution import Transfer, all_reduce_bytes
 from .collectives import depending_on, identity_like
 
 if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
-
     from .local_call import LocalCall
 
 _REDUCTIONS = ("sum", "max", "min")
@@ -140,7 +138,7 @@ class Part:
         self._local_call.keep_in_graph(shifted)
         return shifted
 
-    def group(self, dim: str) -> ProcessGroup:
+    def group(self, dim: str) -> torch.distributed.ProcessGroup:
         """Return the process group of the ranks that split `dim`, for a kernel that communicates.
 
         A rank's number in it is its `index`. Declare what the kernel sends with `all_reduces=`.

@@ -110,6 +110,7 @@ def add_bias_gradient(call: Call, tile: Tile, dbias: Tensor, dpse: Tensor) -> No
 
 def _of_tile(pse: Tensor, tile: Tile) -> Tensor:
     """Return a view of the tile's part. A dim of size 1 is a broadcast."""
+    pse = torch.atleast_2d(pse)
     if pse.shape[-2] > 1:
         pse = pse[..., tile.rows, :]
     return pse[..., tile.keys] if pse.shape[-1] > 1 else pse

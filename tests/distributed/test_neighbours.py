@@ -308,12 +308,13 @@ def test_compiled_body_gets_the_group(make_mesh):
     assert_matches_whole(compiled_on_dtensors(centred(all_reduces={"s": "d"})), x)
 
 
-def test_ranks_that_cannot_agree_on_a_new_group_all_raise(make_mesh, monkeypatch):
-    own_groups = [dist.GroupMember.WORLD] * (dist.get_rank() % 2)
-    monkeypatch.setattr("npu_sharding._adapter.internals.process_groups", lambda: own_groups)
-    x = place(make_mesh(2, 2), torch.ones(8, 3), strided(0), S(0))
-    with pytest.raises(ShardingError, match="Make it beforehand"):
-        centred(strided=True)(x)
+def test_a_new_group_is_made_although_the_ranks_are_in_different_groups(make_mesh, monkeypatch):
+    """The group of the first rank alone changes the counts by which torch names a group."""
+    mesh = make_mesh(2, 2)
+    dist.new_group([0])
+    monkeypatch.setattr("npu_sharding._adapter.internals.process_groups", list)  # none to reuse
+    x = place(mesh, leaf(8, 3), S(0), S(0))
+    assert assert_matches_whole(centred(all_reduces={"s": "d"}), x).placements == x.placements
 
 
 def test_an_unmeasured_bodys_shift_is_counted_as_it_is_sent(mesh):

@@ -30,7 +30,14 @@ HARMLESS = {
 
 #: These are slow to check, and share their code with an op that is checked here.
 #: `.ci/run` checks them on the stand-in device.
-TWINS = "attention_v3", "attention_grad_v3", "all_gather_quant_mm", "quant_mm_reduce_scatter"
+TWINS = (
+    "attention_v2",
+    "attention_grad_v2",
+    "attention_v3",
+    "attention_grad_v3",
+    "all_gather_quant_mm",
+    "quant_mm_reduce_scatter",
+)
 
 
 @pytest.mark.parametrize(

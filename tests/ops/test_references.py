@@ -367,6 +367,8 @@ def test_gradcheck(name):
 
     def differentiable(*args):
         outputs = tree_leaves(function(*args))
+        if name.startswith("lightning_indexer"):
+            return outputs[1].nan_to_num(neginf=0)  # the score of a slot without a key
         return outputs[::2] if name == "add_rms_norm" else outputs[0]
 
     assert gradcheck(differentiable, inputs, fast_mode=True)

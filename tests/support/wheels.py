@@ -32,6 +32,11 @@ _KNOWN_FAILURES = {
         (2, 14),
         "its Meta kernel gives int4 values with a scale for each column the wrong shape",
     ),
+    "test_shapes_and_dtypes_are_the_wheels[fusion_attention_v2, sample 3]": (
+        (2, 9),
+        (2, 14),
+        "its Meta kernel gives the statistics in TND the shape that they have in other layouts",
+    ),
     "test_shapes_and_dtypes_are_the_wheels[grouped_dynamic_mx_quant, sample 2]": _LACKS_4_BITS,
     "test_shapes_and_dtypes_are_the_wheels[all_gather_quant_mm]": _LACKS_4_BITS,
     "test_shapes_and_dtypes_are_the_wheels[quant_mm_reduce_scatter]": _LACKS_4_BITS,

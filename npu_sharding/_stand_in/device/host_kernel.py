@@ -110,10 +110,9 @@ class HostKernel:
             and (not self.written or (self.written == [0] and self.returned == {0: 0}))
         )
         positional = [p for p in signature.parameters.values() if not p.keyword_only]
-        self.takes_two_tensors = (
-            [(p.kind, p.required) for p in positional] == [("tensor", True)] * 2
-            and self.device_key is None
-        )
+        self.takes_two_tensors = [(p.kind, p.required) for p in positional] == [
+            ("tensor", True)
+        ] * 2 and self.device_key is None
 
     def function(self) -> Callable[..., object]:
         """Return the kernel: `general`, behind a faster way for the most common calls."""
