@@ -118,6 +118,7 @@ def _signature(name: str, schema: torch.FunctionSchema) -> Signature:
             _kind(argument.real_type),
             required=not argument.has_default_value(),
             default=argument.default_value,
+            takes_none=argument.real_type != torch.TensorType.get(),
             keyword_only=argument.kwarg_only,
             mutated=bool(argument.alias_info and argument.alias_info.is_write),
         )

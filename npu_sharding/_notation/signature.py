@@ -111,6 +111,7 @@ class Parameter:
     default: object = None
     keyword_only: bool = False
     mutated: bool = False
+    takes_none: bool = True
 
 
 @dataclass(frozen=True, eq=False)

@@ -98,7 +98,7 @@ def test_row_sharded_unpermute_combines_its_own_rows(mesh):
     assert assert_matches_whole(npu.npu_moe_token_unpermute, *args).placements == (P,)
 
 
-@pytest.mark.parametrize("shape", [(4,), (2, 2)], ids=str)
+@pytest.mark.parametrize("shape", [(4,), pytest.param((2, 2), marks=pytest.mark.slow)], ids=str)
 def test_planned_bytes_are_the_bytes_sent(make_mesh, shape):
     mesh, rng = make_mesh(*shape), random.Random(0)
     total = 0

@@ -85,6 +85,7 @@ def test_clean_run_raises_no_alarm_and_is_unchanged(make_mesh, tmp_path, dtype):
     assert hooks.call_hooks == []
 
 
+@pytest.mark.slow
 def test_every_op_passes_the_watch_in_bf16(make_mesh, tmp_path):
     names = [name for name in MAIN_CALLS if not is_refused_by_chip(name)]
     with debug.check_accuracy(tmp_path) as watch:

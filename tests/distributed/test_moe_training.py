@@ -103,6 +103,7 @@ def test_one_full_graph_when_scalars_are_captured(mesh):
     assert counter.frame_count == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "is_one_graph"), [("count", True), ("dtype", False)])
 def test_graph_that_changes_on_one_rank_raises_on_all(mesh, monkeypatch, fault, is_one_graph):
     """As on an accelerator, where a rank may go on without reading the others' row metadata."""

@@ -40,10 +40,16 @@ TWINS = (
 )
 
 
+def marked_by_cost(entry):
+    name = entry.spec.signature.name
+    if name.endswith(TWINS):
+        return only_with_full(entry)
+    is_slow = name.endswith(("attention_grad", "indexer_grad"))
+    return pytest.param(entry, marks=[pytest.mark.slow] if is_slow else [])
+
+
 @pytest.mark.parametrize(
-    "entry",
-    [only_with_full(e) if e.spec.signature.name.endswith(TWINS) else e for e in ENTRIES_WITH_RULES],
-    ids=lambda e: e.spec.signature.name,
+    "entry", list(map(marked_by_cost, ENTRIES_WITH_RULES)), ids=lambda e: e.spec.signature.name
 )
 def test_spec_holds(entry):
     """Each sample runs on kernels as strict as those of a chip that takes it."""

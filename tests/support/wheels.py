@@ -15,6 +15,8 @@ HAS_RING_ATTENTION = bool(WHEEL) and WHEEL >= (2, 11)
 
 _LACKS_4_BITS = (2, 9), (2, 12), "its Meta kernel refuses or misreads a 4-bit format"
 _DROPS_HANDLERS = (2, 11), (2, 12), "its ring attention does not put back our handlers"
+_LACKS_SINKS = (2, 9), (2, 12), "its sparse attention has no sinks"
+_SAVES_NOTHING = (2, 9), (2, 10), "its Meta kernel refuses return_value and return_softmax_lse"
 #: By how a test's name starts: the first and the last wheel beside which it fails, and why.
 _KNOWN_FAILURES = {
     "test_byte_targets[permute, Shard(0)]": (
@@ -40,6 +42,12 @@ _KNOWN_FAILURES = {
     "test_shapes_and_dtypes_are_the_wheels[grouped_dynamic_mx_quant, sample 2]": _LACKS_4_BITS,
     "test_shapes_and_dtypes_are_the_wheels[all_gather_quant_mm]": _LACKS_4_BITS,
     "test_shapes_and_dtypes_are_the_wheels[quant_mm_reduce_scatter]": _LACKS_4_BITS,
+    "test_shapes_and_dtypes_are_the_wheels[lightning_indexer, sample": _SAVES_NOTHING,
+    "test_shapes_and_dtypes_are_the_wheels[sparse_flash_attention]": _SAVES_NOTHING,
+    "test_shapes_and_dtypes_are_the_wheels[sparse_flash_attention, sample": _SAVES_NOTHING,
+    "test_heads_split_with_no_traffic[empty]": _SAVES_NOTHING,
+    "test_rules[npu::npu_sparse_flash_attention]": _LACKS_SINKS,
+    "test_rules[npu::npu_sparse_lightning_indexer_grad_kl_loss]": _LACKS_SINKS,
     "test_ours_stays_when_context_parallelism_goes_on_and_off": _DROPS_HANDLERS,
     "test_ring_attention_stays_in_force_while_context_parallelism_is_on": _DROPS_HANDLERS,
     "test_one_call_is_not_shared_with_it[forward True": (

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npu_sharding import Form, check, sharded
+from npu_sharding import Form, check, sharded, spec
 from npu_sharding._adapter import ops, registry
 from npu_sharding._tools.prove.samples import check_samples
 
@@ -217,3 +217,17 @@ def test_note_is_dropped_if_another_sample_takes_the_variation():
 
     assert "fast=True" in notes(5)
     assert "fast=True" not in notes(5, 6)
+
+
+def test_a_tensor_that_the_schema_requires_is_never_left_out():
+    """One pattern may serve two versions of an op, of which only the newer takes None."""
+
+    @torch.library.custom_op("tests::needs_bias", mutates_args=())
+    def needs_bias(x: Tensor, bias: Tensor) -> Tensor:
+        return x.clone() if bias is None else x + bias
+
+    needs_bias.register_fake(lambda x, bias: bias.new_empty(x.shape))
+    spec(needs_bias, "x: b d, bias?: d -> y: b d", split="b d")
+    report = check(needs_bias, torch.randn(4, 6), torch.randn(6))
+    assert report.ok
+    assert "absent" not in str(report)

@@ -145,6 +145,8 @@ def _optional_tensor_variations(trial: Trial, forms: Sequence[Form]) -> Iterator
         if not slots:
             with_tensor = other_shapes.with_tensor(trial, forms, name)
             yield Variation(f"'{name}' given", with_tensor, when={name: False})
+        elif not sample.signature.parameters[name].takes_none:
+            continue  # a `?` in the pattern may be for a newer schema of the op
         elif is_in_a_when or any(slot.operand.optional for slot in slots):
             calls = [sample.arguments | {name: None}]
             is_list = slots[0].index is not None
