@@ -221,13 +221,14 @@ def test_note_is_dropped_if_another_sample_takes_the_variation():
 
 def test_a_tensor_that_the_schema_requires_is_never_left_out():
     """One pattern may serve two versions of an op, of which only the newer takes None."""
+    biases = []
 
     @torch.library.custom_op("tests::needs_bias", mutates_args=())
     def needs_bias(x: Tensor, bias: Tensor) -> Tensor:
-        return x.clone() if bias is None else x + bias
+        biases.append(bias)
+        return x + bias
 
-    needs_bias.register_fake(lambda x, bias: bias.new_empty(x.shape))
+    needs_bias.register_fake(lambda x, bias: torch.empty_like(x))
     spec(needs_bias, "x: b d, bias?: d -> y: b d", split="b d")
-    report = check(needs_bias, torch.randn(4, 6), torch.randn(6))
-    assert report.ok
-    assert "absent" not in str(report)
+    assert check(needs_bias, torch.randn(4, 6), torch.randn(6)).ok
+    assert all(bias is not None for bias in biases)
