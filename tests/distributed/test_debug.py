@@ -74,7 +74,9 @@ def test_planted_fault_is_named_and_replays(make_mesh, tmp_path, fault, op, tens
             assert replay(path).cause == ""
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.slow)], ids=str
+)
 def test_clean_run_raises_no_alarm_and_is_unchanged(make_mesh, tmp_path, dtype):
     grid = make_mesh(2, 2)
     with debug.check_accuracy(tmp_path) as watch:

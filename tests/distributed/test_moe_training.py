@@ -89,6 +89,7 @@ def test_no_new_graph_after_the_first_step(mesh, early):
     assert graphs[2 if torch_before("2.13") else 0] == graphs[-1] > 0
 
 
+@pytest.mark.slow
 def test_one_full_graph_when_scalars_are_captured(mesh):
     torch.compiler.reset()
     counter = CompileCounterWithBackend("aot_eager")

@@ -168,6 +168,7 @@ def calls_and_settings():
             yield (name, setting) if setting == usual else only_with_full(name, setting)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "setting"), list(calls_and_settings()))
 def test_in_16_bits_or_on_more_mesh_dims(make_mesh, name, setting, pytestconfig):
     shape, dtype = OTHER_SETTINGS[setting]

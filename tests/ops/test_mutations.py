@@ -44,7 +44,7 @@ def marked_by_cost(entry):
     name = entry.spec.signature.name
     if name.endswith(TWINS):
         return only_with_full(entry)
-    is_slow = name.endswith(("attention_grad", "indexer_grad"))
+    is_slow = name.endswith(("attention", "attention_grad", "indexer_grad"))
     return pytest.param(entry, marks=[pytest.mark.slow] if is_slow else [])
 
 

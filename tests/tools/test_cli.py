@@ -394,6 +394,7 @@ def test_check_and_explain_take_one_name_of_a_file(run, write_kit):
         assert plan["rules"] == ["split b"]
 
 
+@pytest.mark.slow
 def test_package_with_an_entry_point_is_checked_without_the_wheel(tmp_path, write_kit):
     write_kit("kit/specs.py", "from kit.kernels import kernel", "import npu_sharding")
     (info := tmp_path / "kit-1.dist-info").mkdir()
@@ -410,5 +411,6 @@ def test_package_with_an_entry_point_is_checked_without_the_wheel(tmp_path, writ
     assert verdicts["on_npu::wrong"]  # GELU works on each element, so any dim splits
 
 
+@pytest.mark.slow
 def test_module_entry():
     assert "replay" in python("-m", "npu_sharding", "--help").stdout
