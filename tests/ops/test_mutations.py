@@ -22,6 +22,8 @@ HARMLESS = {
     "npu_fusion_attention_grad": {"split e"},
     "npu_fusion_attention_grad_v2": {"split e"},
     "npu_fusion_attention_grad_v3": {"split e"},
+    # Each slot adds a term to the gradients, but the forward op never shards its slots.
+    "npu_lightning_indexer_grad": {"split k"},
     # It would give a strided shard, which the planner never makes up.
     "npu_confusion_transpose": {"split d2"},
     "npu_confusion_transpose_backward": {"split d2"},

@@ -388,7 +388,8 @@ def test_opcheck(entry):
     ]
     # As on the device, attention's fake kernel gives numels=0, and torch cannot compile a custom
     # op that returns its input.
-    if entry.op.name() == "npu::npu_fusion_attention" or entry.spec.signature.returned_inputs:
+    has_numels = entry.op.name() in ("npu::npu_fusion_attention", "npu::npu_fusion_attention_v2")
+    if has_numels or entry.spec.signature.returned_inputs:
         checks.pop()
     tensors = [tensor for _, _, tensor in entry.spec.signature.each_tensor(sample)]
     if entry.op.name() == "npu::npu_apply_adam_w.out":  # its schema hides that it writes to `out`
