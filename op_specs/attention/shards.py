@@ -62,7 +62,7 @@ def _forward_piece(op: Operator, whole: Call, local: Call, piece: Piece, call: C
     is_on_chip = y.device.type == "npu" or op.name in strict_chips
     if is_on_chip and not is_packed(call["input_layout"]):
         total = total.masked_fill(total == 0, ZEROED_ROW_SUM)  # as in the whole call
-    outputs = depending_on_inputs(y, local), largest, total, softmax_in
+    outputs = _depending_on_inputs(y, local), largest, total, softmax_in
     if is_v3:
         return *outputs, *formula.seed_and_offset(y)
     is_traced = type(call["query"]) is not Tensor
@@ -88,7 +88,7 @@ def backward(op: Operator, part: Part, whole: Call, local: Call) -> Grads:
         call = _call_for(piece, local)
         if not piece.has_keys:
             for name, found in by_piece.items():
-                found.append(depending_on_inputs(torch.zeros_like(call[name]), local))
+                found.append(_depending_on_inputs(torch.zeros_like(call[name]), local))
             continue
         if exchanges_statistics:
             call |= {name: to_head_major(call[name], call) for name in _STATISTICS}
@@ -187,7 +187,7 @@ def _statistics_sequence_dim(local: Call) -> int:
     return 0 if is_packed(local["input_layout"]) else 2
 
 
-def depending_on_inputs(result: Tensor, local: Call) -> Tensor:
+def _depending_on_inputs(result: Tensor, local: Call) -> Tensor:
     """Make a result that no kernel computed depend on the inputs. If the compiler dropped the
     collectives that brought them as dead code, the other ranks would wait for ever."""
     inputs = [x for x in local.values() if isinstance(x, Tensor) and x.device == result.device]

@@ -15,7 +15,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -81,7 +81,7 @@ def pse_needs_grad(pse: TensorLike | None) -> bool:
     return pse is not None and pse.requires_grad
 
 
-def head_dim_of_mask() -> tuple[int, ...]:
+def _head_dim_of_mask() -> tuple[int, ...]:
     """A mask's size of 1 on the heads' dim is a broadcast, also with one head on each rank."""
     return (-3,)
 
@@ -140,6 +140,22 @@ def samples(ends: Callable[[list[int]], object]) -> list[Call]:
         sample("BSND", 2, (1, 2, 2, 4), (1, 2, 2, 4), sink=torch.randn(2, requires_grad=True)),
     ]
 
+
+#: The options of all versions' specs, forward and backward.
+SHARED_OPTIONS: dict[str, Any] = {
+    "sizes": {"head_num": "(n g)"},
+    "sequence": "s t",
+    "plain": {"atten_mask": _head_dim_of_mask},
+    "requires": require_valid_call,
+    "unless": uncovered_feature,
+}
+#: What the forward ops call these arguments of the backward ops.
+FORWARD_NAMES = {
+    "attention_in": "y",
+    "scale_value": "scale",
+    "seed": "used_seed",
+    "offset": "used_offset",
+}
 
 FORWARD_CASES = [
     # Compressed ALiBi. `unless=` keeps it whole, so this only tells where the sequence is.
@@ -211,23 +227,16 @@ attention.amend(has_dropout, kernel=_refuse_dropout)
 attention.spec(
     FORWARD_CASES,
     linear="value -> y",
-    sizes={"head_num": "(n g)"},
-    sequence="s t",
-    plain={"atten_mask": head_dim_of_mask},
-    requires=require_valid_call,
-    unless=uncovered_feature,
     kernel=_with_global_count,
     samples=lambda: samples(ends=list),
+    **SHARED_OPTIONS,
 )
 
 # The derivative comes before the backward op's spec, which gets its samples from it.
 attention.differentiate(
     attention_grad,
     of="query key value pse sink",
-    attention_in="y",
-    scale_value="scale",
-    seed="used_seed",
-    offset="used_offset",
+    **FORWARD_NAMES,
 )
 
 BACKWARD_CASES = [
@@ -307,11 +316,7 @@ attention_grad.amend(pse_needs_grad, kernel=_with_pse_gradient)
 attention_grad.spec(
     BACKWARD_CASES,
     linear="dy",
-    sizes={"head_num": "(n g)"},
-    sequence="s t",
-    plain={"atten_mask": head_dim_of_mask},
-    requires=require_valid_call,
-    unless=uncovered_feature,
+    **SHARED_OPTIONS,
 )
 
 attention.reference(formula.forward)

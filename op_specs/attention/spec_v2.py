@@ -21,20 +21,20 @@ from npu_sharding.library import declare
 
 from .._common import Call, TensorLike, leaf
 from . import formula, shards
-from .call import uncovered_feature
+from .call import has_slopes
 from .dropout import has_dropout
 from .formula import Grads, Outputs
 from .spec import (
     BACKWARD_CASES,
     FORWARD_CASES,
+    FORWARD_NAMES,
     MODES_WITH_OWN_MASK,
     PACKED_LAYOUT,
+    SHARED_OPTIONS,
     for_version,
-    head_dim_of_mask,
     pse_needs_grad,
     samples,
 )
-from .validity import require_valid_call
 
 attention_v2 = declare(
     "npu_fusion_attention_v2(Tensor query, Tensor key, Tensor value, int head_num,"
@@ -67,7 +67,7 @@ attention_grad_v2 = declare(
 
 def _has_slopes(pse: TensorLike | None, pse_type: int) -> bool:
     """`pse` is a slope for each head."""
-    return pse is not None and pse_type in (2, 3)
+    return has_slopes({"pse": pse, "pse_type": pse_type})
 
 
 def _has_slopes_and_own_mask(pse: TensorLike | None, pse_type: int, sparse_mode: int) -> bool:
@@ -146,35 +146,24 @@ attention_v2.amend(has_dropout, kernel=_refuse_dropout)
 attention_v2.spec(
     _cases(FORWARD_CASES, is_forward=True),
     linear="value -> y",
-    sizes={"head_num": "(n g)"},
-    sequence="s t",
-    plain={"atten_mask": head_dim_of_mask},
-    requires=require_valid_call,
-    unless=uncovered_feature,
     kernel=_with_global_count,
     samples=_samples,
+    **SHARED_OPTIONS,
 )
 
 # The derivative comes before the backward op's spec, which gets its samples from it.
 attention_v2.differentiate(
     attention_grad_v2,
     of="query key value pse query_rope key_rope sink",
-    attention_in="y",
-    scale_value="scale",
-    seed="used_seed",
-    offset="used_offset",
+    **FORWARD_NAMES,
 )
 
 attention_grad_v2.amend(pse_needs_grad, kernel=_with_pse_gradient)
 attention_grad_v2.spec(
     _cases(BACKWARD_CASES, is_forward=False),
     linear="dy",
-    sizes={"head_num": "(n g)"},
-    sequence="s t",
-    plain={"atten_mask": head_dim_of_mask},
-    requires=require_valid_call,
-    unless=uncovered_feature,
     kernel=_gradients,
+    **SHARED_OPTIONS,
 )
 
 attention_v2.reference(formula.forward)

@@ -16,18 +16,17 @@ from npu_sharding.library import declare
 
 from .._common import Call
 from . import formula, shards
-from .call import uncovered_feature
 from .dropout import has_dropout
 from .formula import Grads
 from .spec import (
     BACKWARD_CASES,
     FORWARD_CASES,
+    FORWARD_NAMES,
+    SHARED_OPTIONS,
     for_version,
-    head_dim_of_mask,
     pse_needs_grad,
     samples,
 )
-from .validity import require_valid_call
 
 attention_v3 = declare(
     "npu_fusion_attention_v3(Tensor query, Tensor key, Tensor value, int head_num,"
@@ -87,47 +86,31 @@ def _no_dims() -> tuple[int, ...]:
     return ()
 
 
+_OPTIONS = SHARED_OPTIONS | {
+    "plain": SHARED_OPTIONS["plain"] | {"actual_seq_qlen": _no_dims, "actual_seq_kvlen": _no_dims},
+    "reads": "actual_seq_qlen actual_seq_kvlen",
+}
+
 attention_v3.amend(has_dropout, kernel=_refuse_dropout)
 attention_v3.spec(
     [for_version(case, _attend_by_pieces, _FORWARD_CHANGES) for case in FORWARD_CASES],
     linear="value -> y",
-    sizes={"head_num": "(n g)"},
-    sequence="s t",
-    plain={
-        "atten_mask": head_dim_of_mask,
-        "actual_seq_qlen": _no_dims,
-        "actual_seq_kvlen": _no_dims,
-    },
-    reads="actual_seq_qlen actual_seq_kvlen",
-    requires=require_valid_call,
-    unless=uncovered_feature,
     samples=lambda: samples(ends=torch.tensor),
+    **_OPTIONS,
 )
 
 # The derivative comes before the backward op's spec, which gets its samples from it.
 attention_v3.differentiate(
     attention_grad_v3,
     of="query key value pse sink",
-    attention_in="y",
-    scale_value="scale",
-    seed="used_seed",
-    offset="used_offset",
+    **FORWARD_NAMES,
 )
 
 attention_grad_v3.amend(pse_needs_grad, kernel=_with_pse_gradient)
 attention_grad_v3.spec(
     [for_version(case, _differentiate_by_pieces, _BACKWARD_CHANGES) for case in BACKWARD_CASES],
     linear="dy",
-    sizes={"head_num": "(n g)"},
-    sequence="s t",
-    plain={
-        "atten_mask": head_dim_of_mask,
-        "actual_seq_qlen": _no_dims,
-        "actual_seq_kvlen": _no_dims,
-    },
-    reads="actual_seq_qlen actual_seq_kvlen",
-    requires=require_valid_call,
-    unless=uncovered_feature,
+    **_OPTIONS,
 )
 
 attention_v3.reference(formula.forward_v3)

@@ -7,20 +7,13 @@ from itertools import accumulate
 import pytest
 import torch
 import torch.nn.functional as F
+from support.attention_layouts import LAYOUTS, TEMPLATE
 from support.calls import leaf, npu
 from support.device_kernels import chip_kernels
 from torch.testing import assert_close
 
 from npu_sharding._adapter import registry
 
-TEMPLATE = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
-LAYOUTS = {
-    "BNSD": lambda t: t,
-    "BSND": lambda t: t.transpose(1, 2),
-    "BSH": lambda t: t.transpose(1, 2).flatten(2),
-    "SBH": lambda t: t.permute(2, 0, 1, 3).flatten(2),
-    "TND": lambda t: t.transpose(1, 2).flatten(0, 1),
-}
 SEEN = torch.ones(3, 5, dtype=torch.bool)
 MODES = {
     "full": ({"sparse_mode": 2}, SEEN),

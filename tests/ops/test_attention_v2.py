@@ -2,18 +2,10 @@
 
 import pytest
 import torch
+from support.attention_layouts import LAYOUTS, TEMPLATE
 from support.calls import leaf, npu
 from support.device_kernels import chip_kernels, stand_in_kernels
 from torch.testing import assert_close
-
-TEMPLATE = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
-LAYOUTS = {
-    "BNSD": lambda t: t,
-    "BSND": lambda t: t.transpose(1, 2),
-    "BSH": lambda t: t.transpose(1, 2).flatten(2),
-    "SBH": lambda t: t.permute(2, 0, 1, 3).flatten(2),
-    "TND": lambda t: t.transpose(1, 2).flatten(0, 1),
-}
 
 
 def assert_same_with_gradients(y, expected, inputs):
