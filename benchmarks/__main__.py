@@ -86,11 +86,6 @@ def main():
         ["ranks", "rule", "sent", "kept"],
         draw_scaling(Path(__file__).parents[1] / "docs" / "attention.svg"),
     )
-    table(
-        "Attention on plain tensors, us",
-        ["call", "without our kernel", "with it", "ratio", "target"],
-        timed([("1 head, 2 tokens", *attention.plain_cost(), 1.05)], 1e-6),
-    )
     ours, usual = sent["experts"]
     table(
         "MiB sent per rank by expert parallelism",
@@ -127,7 +122,6 @@ def main():
     costs = [
         ("100,000 shapes, MB in use", in_use, 20),
         ("100,000 shapes, MB with the allocator's free pages", resident, 20),
-        ("import, ms", host_time.import_seconds() * 1e3, 100),
     ]
     table("Fixed costs", ["what", "ours", "target"], costs)
     table(

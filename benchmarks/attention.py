@@ -1,10 +1,9 @@
-"""Attention over a sharded sequence: bytes, memory, and the cost to plain tensors.
+"""Attention over a sharded sequence: bytes and memory.
 
 torchrun --standalone --nproc-per-node 4 -m benchmarks.attention
 """
 
 import json
-import time
 
 import torch
 import torch.distributed as dist
@@ -16,7 +15,6 @@ import npu_sharding
 from devtools.attention_cases import CASES, HEADS, attention, round_trip, tensors_of
 from devtools.fake_mesh import fake_mesh, placed
 from devtools.wire import Wire
-from npu_sharding._adapter import sequence
 
 
 def ulysses(case, mesh, length=64):
@@ -62,27 +60,6 @@ def scaling(ranks, length=131072, heads=32, key_heads=8, width=128):
                 y = attention(*args, heads, "BSND")[0]
             y.backward(y.detach())
         return npu_sharding.explain(attention, *args, heads, "BSND").rules[0], wire.bytes, sum(kept)
-
-
-def plain_cost(turns=201):
-    """Return the seconds of a tiny call on plain tensors: without the kernel that moves a
-    DTensor's inputs ahead of autograd, and with it."""
-    q = torch.ones(1, 2, 1, 4, requires_grad=True)
-
-    def seconds():
-        start = time.thread_time()
-        for _ in range(5):
-            attention(q, q, q, 1, "BSND")
-        return (time.thread_time() - start) / 5
-
-    pairs = []
-    for _ in range(turns):
-        sequence._libraries.pop(attention.default)._destroy()
-        npu_sharding.disable()
-        without = seconds()
-        npu_sharding.enable()
-        pairs.append((without, seconds()))
-    return sorted(pairs, key=lambda pair: pair[1] / pair[0])[turns // 2]
 
 
 def main():

@@ -1,11 +1,9 @@
-"""Host time of a call on DTensors, on a fake process group, less that of the plain call."""
+"""Host time of a call with a new shape, on a fake process group, less that of the plain call."""
 
 import ctypes
 import itertools
 import os
 import statistics
-import subprocess
-import sys
 import time
 from collections import defaultdict
 
@@ -45,22 +43,15 @@ def permute(mesh, length, placements):
     return [(npu.npu_moe_token_permute, placed(mesh, torch.ones(length, 8), placements), ids)]
 
 
-def seconds(calls, repeats=1):
+def seconds(calls):
     start = time.perf_counter()
-    for _ in range(repeats):
-        for op, *args in calls:
-            op(*args)
-    return (time.perf_counter() - start) / repeats
+    for op, *args in calls:
+        op(*args)
+    return time.perf_counter() - start
 
 
 def plain(calls):
     return [(op, *(t.to_local() for t in args)) for op, *args in calls]
-
-
-def seen_before(calls):
-    local = plain(calls)
-    turns = [(seconds(calls, 20), seconds(local, 20)) for _ in range(15)]
-    return statistics.median(a - b for a, b in turns) / len(calls)
 
 
 def new_shape(make, mesh, placements, tries, cold=False):
@@ -89,13 +80,6 @@ def beside_the_peer(measure, turns=31):
 def ratios():
     """Yield the name, the peer's seconds, ours, and the target for their ratio."""
     with fake_mesh(4) as mesh:
-        for make in (norm, rotary, permute):
-            calls = make(mesh, 4, [S(1)])
-            yield (
-                f"seen before, {make.__name__}",
-                *beside_the_peer(lambda c=calls: seen_before(c)),
-                1.0,
-            )
         for make in (norm, rotary, permute):
             yield (
                 f"new shape, {make.__name__}",
@@ -139,13 +123,3 @@ def cache_megabytes(shapes=100_000):
         grown = resident() - before
         trim(0)
         return grown, resident() - before
-
-
-def import_seconds():
-    code = (
-        "import time, torch.distributed.tensor; start = time.perf_counter();"
-        "import npu_sharding; print(time.perf_counter() - start)"
-    )
-    cached = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}  # as in an installed package
-    runs = (subprocess.check_output([sys.executable, "-c", code], env=cached) for _ in range(5))
-    return min(float(output.split()[-1]) for output in runs)

@@ -12,7 +12,13 @@ def table(title, header, rows):
         )
 
 
+def verdict(figure, target):
+    """Return the cell for a target, which is empty if there is none."""
+    if target is None:
+        return ""
+    return f"{target} MISSED" if figure > target else target
+
+
 def timed(rows, unit):
     for name, peer, ours, target in rows:
-        verdict = f"{target} MISSED" if ours / peer > target else target
-        yield name, peer / unit, ours / unit, ours / peer, verdict
+        yield name, peer / unit, ours / unit, ours / peer, verdict(ours / peer, target)

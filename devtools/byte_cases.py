@@ -53,7 +53,7 @@ CASES = [
     Case("rotary_mul, by sequence", npu.npu_rotary_mul, rotary, [S(1), R, R], S(1), 0),
     Case("rotary_mul, by head", npu.npu_rotary_mul, rotary, [S(2), R, R], S(2), 0),
     Case("rms_norm, x Shard(2)", npu.npu_rms_norm, norm, [S(2), R], S(2), 0.05),
-    Case("rms_norm, x Partial", npu.npu_rms_norm, norm, [P, R], S(1), 9.1),
+    Case("rms_norm, x Partial", npu.npu_rms_norm, norm, [P, R], S(1), 6.1),
     Case(
         "add_rms_norm, Partial + Shard(1)",
         npu.npu_add_rms_norm,

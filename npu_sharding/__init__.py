@@ -13,6 +13,7 @@ if sys.argv[1:2] == ["run"]:
 
 from ._adapter.missing_rule import explain_missing_rules as _explain_missing_rules
 from ._adapter.registry import disable, enable
+from ._adapter.registry import loading_built_ins as _loading_built_ins
 from ._api import spec
 from ._entry_points import load_entry_points as _load_entry_points
 from ._errors import ShardingError, SpecError
@@ -22,7 +23,7 @@ from ._runtime.part import Part
 from ._sharded import sharded
 
 if TYPE_CHECKING:
-    from . import debug, moe
+    from . import debug, moe, spmd
     from ._planning.redistribution import Transfer
     from ._stand_in.api import stand_in
     from ._tools.explain import Explanation, explain
@@ -52,6 +53,7 @@ __all__ = [
     "moe",
     "sharded",
     "spec",
+    "spmd",
     "stand_in",
 ]
 #: The module of each name that is imported on first use.
@@ -72,12 +74,13 @@ def __getattr__(name: str) -> object:
     """Import the tools on first use."""
     if name in _LAZY:
         return getattr(importlib.import_module(_LAZY[name], __name__), name)
-    if name in ("debug", "moe", "testing"):
+    if name in ("debug", "moe", "spmd", "testing"):
         return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-importlib.import_module(".op_specs", __name__)
+with _loading_built_ins():
+    importlib.import_module(".op_specs", __name__)
 _explain_missing_rules()
 if _settings := getattr(sys.modules.get("torch_npu"), "_stand_in_settings", None):
     importlib.import_module("._stand_in.api", __name__).start_in_run(**_settings)

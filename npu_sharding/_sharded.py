@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from . import _api
-from ._adapter import function_wrapper, ops
+from . import _adapter, _api
+from ._adapter import ops
 from ._api import PatternLike
 from ._errors import SpecError, suggest
 from ._notation.form import Form
@@ -46,7 +46,7 @@ def sharded(pattern: PatternLike, **options: Any) -> Callable[[F], F]:
     def decorate(function: F) -> F:
         op = ops.Function(function, signature_of(function, pattern, options.get("sizes")))
         _api.spec(op, pattern, **options)
-        return function_wrapper.wrapper_for(op)  # type: ignore[return-value]
+        return _adapter.function_wrapper.wrapper_for(op)  # type: ignore[return-value]
 
     return decorate
 

@@ -27,8 +27,9 @@ from ._notation.form import Condition, Kernel, When
 from ._notation.outputs import OutputDtype, dtype_of, empty_outputs
 from ._notation.signature import Arguments, Signature, call_by_name, parameters_of
 from ._notation.spec import Samples, Spec
+from ._runtime.helper_ops import helper_op
 
-__all__ = ["Operator", "add", "communicator", "declare", "transposable"]
+__all__ = ["Operator", "add", "communicator", "declare", "helper_op", "transposable"]
 
 F = TypeVar("F", bound=Kernel)
 
@@ -62,6 +63,7 @@ class Operator:
         if self.is_ours:
             _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
             self.op = self._find_overload()
+        self._defaults = ops.signature_of(self.op).defaults if self.op else {}
 
     def _find_overload(self) -> Any:
         name, _, overload = self.name.partition(".")
@@ -70,6 +72,9 @@ class Operator:
     def __call__(self, *args: object, **kwargs: object) -> Any:
         if self.op is None:
             raise NotImplementedError(f"the installed torch_npu has no {self.name}. Upgrade it.")
+        if kwargs:  # a kernel passes on all that it gets, and the dispatcher is slow to read each
+            default = self._defaults.get
+            kwargs = {k: v for k, v in kwargs.items() if v is not default(k, ...)}
         return self.op(*args, **kwargs)
 
     # The spec
@@ -130,6 +135,8 @@ class Operator:
             spec = make_spec(ops.signature_of(self.op))
             samples = spec.samples or self._samples
             self._spec = spec = replace(spec, amendments=tuple(self._amendments), samples=samples)
+            if not (self.is_ours or vendor.has_same_parameters(self.op, self.schema)):
+                spec.validate()  # a built-in spec is tested with the schema that it declares
             if newer:
                 self._spec = replace(spec, unless=_or_sets_newer_argument(spec.unless, newer))
             registry.declare(self.op, self._spec, backward, reference)
@@ -189,7 +196,7 @@ class Operator:
         if self.op is not None and self.is_ours and self._fake is None:
             # It is registered once, and looks up the function that was attached last.
             kernel = self._as_kernel(lambda **call: call_by_name(self._fake or function, call))
-            torch.library.register_fake(self.op, kernel, lib=_library)
+            internals.register_fake(self.op, kernel, _library)
         self._fake = function
         return function
 
@@ -306,7 +313,8 @@ class Operator:
         Args:
             function: it returns a dict from the names of inputs to their gradients. It may ask for
                 inputs and outputs, which are then saved; for `NAME_info`, an input's `TensorInfo`;
-                and for `grad_NAME`, an output's gradient or None. Other outputs have no gradient.
+                for `NAME_needs_grad`, whether this backward pass asks for an input's gradient; and
+                for `grad_NAME`, an output's gradient or None. Other outputs have no gradient.
             also_on_npu: whether it serves NPU tensors too, in place of torch_npu's.
             save_if: for some of the saved tensors, a condition on the call. Where that is false,
                 the tensor is not saved, and `function` gets None.

@@ -3,6 +3,9 @@
 Rows `n` split freely, except that a mean divides by the weights of all ranks' rows: a body adds
 those up. Classes `c` split through a body that exchanges a few numbers for each row, and never
 the logits. `weight` is small, and stays whole. The z-loss is not covered.
+
+In bf16 a body makes no fp32 copy of the logits. That adds one rounding to each result. fp16 could
+overflow or underflow in between, so there a body works in fp32.
 """
 
 from __future__ import annotations
@@ -101,12 +104,40 @@ def _can_use_kernel(part: Part, logits: Tensor) -> bool:
     return not part.splits("c") and logits.shape[0] > 0
 
 
+def _can_keep_dtype(logits: Tensor, call: Call) -> bool:
+    """Smoothing by the classes' weights has a sum and a difference that need fp32."""
+    smooths_by_weights = call["label_smoothing"] and call["weight"] is not None
+    return logits.dtype != torch.float16 and 0 not in logits.shape and not smooths_by_weights
+
+
 def _loss_of_shard(part: Part, input: Tensor, **call: Any) -> _Outputs:
     """All-reduce a few numbers for each row over the classes, and a mean's sums over the rows."""
-    if not _can_use_kernel(part, input):
+    if _can_use_kernel(part, input):
+        logits = upcast(input) if input.dtype == torch.float16 else input
+        losses, log_prob, _, _ = cross_entropy(logits, **call | {"reduction": "none"})
+        return _Targets(part, input, call).outputs(upcast(losses), log_prob, input)
+    if not _can_keep_dtype(input, call):
         return _forward(input, part, **call)
-    losses, log_prob, _, _ = cross_entropy(upcast(input), **call | {"reduction": "none"})
-    return _Targets(part, input, call).outputs(losses, log_prob, input)
+
+    targets = _Targets(part, input, call)
+    own_largest = upcast(input.amax(1))
+    largest = targets.all_reduce(own_largest, "c", "max")
+    exp_sum = _exp_sum(input) * (own_largest - largest).exp()
+    exp_sum = torch.where(own_largest == -torch.inf, 0, exp_sum)  # all of its classes are masked
+    at_target = input.gather(1, targets.local_column.unsqueeze(1)).squeeze(1) - largest
+    shifted = input - largest.to(input.dtype).unsqueeze(1)
+    shifted_sum = shifted.sum(1, dtype=exp_sum.dtype) if targets.smoothing else None
+    losses, log_sum = targets.losses(exp_sum, at_target, shifted_sum)
+    return targets.outputs(losses, shifted.sub_(log_sum.unsqueeze(1)), input)
+
+
+def _exp_sum(logits: Tensor) -> Tensor:
+    """Return each row's sum of exp(logit - the row's largest), from torch's fused softmax.
+
+    The largest probability stands for exp(0). What the sum has beyond that keeps its precision.
+    """
+    probabilities = logits.softmax(1)
+    return probabilities.sum(1, dtype=compute_dtype(logits.dtype)) / probabilities.amax(1)
 
 
 def _loss_of_no_rows(**call: Any) -> _Outputs:
@@ -116,11 +147,15 @@ def _loss_of_no_rows(**call: Any) -> _Outputs:
 
 def _gradient_of_shard(part: Part, grad_loss: Tensor, log_prob: Tensor, **call: Any) -> Tensor:
     """Differentiate a rank's rows and classes. Only a mean all-reduces, for its total weight."""
-    if call["label_smoothing"] or not _can_use_kernel(part, log_prob):
-        return _backward(grad_loss, log_prob, part, **call)
-    grad_rows = _Targets(part, log_prob, call).row_gradients(grad_loss)
-    grad = cross_entropy_backward(grad_rows, upcast(log_prob), **call | {"reduction": "sum"})
-    return round_like(grad, grad_loss)
+    has_one_dtype = grad_loss.dtype == log_prob.dtype
+    if call["label_smoothing"] or not (has_one_dtype and _can_use_kernel(part, log_prob)):
+        keeps_dtype = has_one_dtype and _can_keep_dtype(log_prob, call)
+        return _backward(grad_loss, log_prob, part, keeps_dtype, **call)
+    # The weights are fp32, so the factor of a mean loses nothing among them.
+    targets = _Targets(part, log_prob, call)
+    weight = targets.all_weights() * targets.row_gradients(grad_loss)
+    options = call | {"weight": weight, "reduction": "sum"}
+    return cross_entropy_backward(torch.ones_like(grad_loss), log_prob, **options)
 
 
 def _has_label_smoothing(label_smoothing: float) -> bool:
@@ -218,50 +253,73 @@ class _Targets:
         row_weights: the weight of each row's target, or 0 if the row is ignored.
         is_local: whether the row counts, and its target is among this rank's classes.
         local_column: where the target then is in the local logits.
-        all_weights: the weights of all ranks' classes.
-        local_weights: the weights of this rank's classes.
     """
 
     def __init__(self, part: Part | None, logits: Tensor, call: Call) -> None:
-        target, weight = call["target"], call["weight"]
-        self.part = part
+        self.part, self._weight = part, call["weight"]
         self.smoothing = call["label_smoothing"]
         self.reduction = call["reduction"]
         self.classes = part.size("c") if part else logits.shape[1]
+        self._ranges = (part.ranges("c") if part else [(0, self.classes)]) or [(0, 0)]
 
-        dtype = compute_dtype(logits.dtype)
-        if weight is None:
-            self.all_weights = logits.new_ones(self.classes, dtype=dtype)
-        else:
-            self.all_weights = weight.to(dtype)
+        target = call["target"]
         self.is_counted = target != call["ignore_index"]
-        target_weights = self.all_weights.index_select(0, target * self.is_counted)
-        self.row_weights = target_weights * self.is_counted
+        self.row_weights = self.is_counted.to(compute_dtype(logits.dtype))
+        # Without weights too, this is what refuses a target that is out of range.
+        self.row_weights *= self.all_weights().index_select(0, target * self.is_counted)
 
-        self.local_column = torch.zeros_like(target)
-        self.is_local = torch.zeros_like(self.is_counted)
-        ranges = part.ranges("c") if part else [(0, self.classes)]
         local_start = 0
-        for start, length in ranges:
+        for number, (start, length) in enumerate(self._ranges):
             inside = self.is_counted & (target >= start) & (target < start + length)
-            column = target + (local_start - start)
-            self.local_column = torch.where(inside, column, self.local_column)
-            self.is_local = self.is_local | inside
+            column = (target + (local_start - start)) * inside
+            if number == 0:
+                self.is_local, self.local_column = inside, column
+            else:
+                self.is_local, self.local_column = (
+                    self.is_local | inside,
+                    self.local_column + column,
+                )
             local_start += length
-        self.local_weights = torch.cat(
-            [self.all_weights.narrow(0, start, length) for start, length in ranges or [(0, 0)]]
-        )
+
+    def all_weights(self) -> Tensor:
+        """Return the weights of all ranks' classes."""
+        if self._weight is None:
+            return self.row_weights.new_ones(self.classes)
+        return self._weight.to(self.row_weights.dtype)
+
+    def local_weights(self) -> Tensor:
+        weights = self.all_weights()
+        return torch.cat([weights.narrow(0, start, length) for start, length in self._ranges])
 
     def all_reduce(self, values: Tensor, dim: str, op: str = "sum") -> Tensor:
         return self.part.all_reduce(values, dim, op) if self.part else values
 
     def row_gradients(self, grad_loss: Tensor) -> Tensor:
         """Return the gradient of each row's loss."""
-        grad = grad_loss.flatten().to(self.all_weights.dtype)
+        grad = grad_loss.flatten().to(self.row_weights.dtype)
         if self.reduction != "mean":
             return grad
         total_weight = self.all_reduce(self.row_weights.sum().view(1), "n")
         return torch.where(total_weight == 0, 0, grad / total_weight)
+
+    def losses(
+        self, exp_sum: Tensor, at_target: Tensor, shifted_sum: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Return each row's loss, and the log of its sum of exp(shifted) over all classes.
+
+        The arguments are this rank's terms, for the logits less each row's largest. `shifted_sum`
+        is by the classes' weights, and is needed only for smoothing.
+        """
+        terms = [exp_sum, torch.where(self.is_local, at_target, 0)]
+        if shifted_sum is not None:
+            terms.append(shifted_sum)
+        sums = self.all_reduce(torch.stack(terms), "c").unbind()
+        log_sum = sums[0].log()
+        losses = (log_sum - sums[1]) * self.row_weights
+        if self.smoothing:
+            uniform_losses = (log_sum * self.all_weights().sum() - sums[2]) / self.classes
+            losses = losses * (1 - self.smoothing) + uniform_losses * self.smoothing
+        return torch.where(self.is_counted, losses, 0), log_sum
 
     def outputs(self, losses: Tensor, log_prob: Tensor, input: Tensor) -> _Outputs:
         """Reduce the rows' losses, and round the results. The z-loss's two outputs are empty."""
@@ -292,34 +350,43 @@ def _forward(input: Tensor, part: Part | None = None, **call: object) -> _Output
     else:
         at_target = exp_sum  # any values will do, since no target is local
 
-    terms = [exp_sum, torch.where(targets.is_local, at_target, 0)]
-    if targets.smoothing:
-        terms.append(shifted @ targets.local_weights)
-    sums = targets.all_reduce(torch.stack(terms), "c").unbind()
-    log_sum, at_target = sums[0].log(), sums[1]
-
-    losses = (log_sum - at_target) * targets.row_weights
-    if targets.smoothing:
-        uniform_losses = (log_sum * targets.all_weights.sum() - sums[2]) / targets.classes
-        losses = losses * (1 - targets.smoothing) + uniform_losses * targets.smoothing
+    shifted_sum = shifted @ targets.local_weights() if targets.smoothing else None
+    losses, log_sum = targets.losses(exp_sum, at_target, shifted_sum)
     log_prob = shifted - log_sum.unsqueeze(1) if part else shifted
-    return targets.outputs(torch.where(targets.is_counted, losses, 0), log_prob, input)
+    return targets.outputs(losses, log_prob, input)
 
 
 @cross_entropy_backward.formula
 def _backward(
-    grad_loss: Tensor, log_prob: Tensor, part: Part | None = None, **call: object
+    grad_loss: Tensor,
+    log_prob: Tensor,
+    part: Part | None = None,
+    keeps_dtype: bool = False,
+    **call: object,
 ) -> Tensor:
+    """Each probability times a row's `factor`, less a term for the target and one for smoothing."""
     targets = _Targets(part, log_prob, call)
-    grad_rows = (targets.row_gradients(grad_loss) * targets.is_counted).unsqueeze(1)
-    for_target = grad_rows * targets.row_weights.unsqueeze(1) * (1 - targets.smoothing)
-    for_each_class = grad_rows * targets.smoothing / targets.classes
-    grad = upcast(log_prob).exp().mul_(for_target + for_each_class * targets.all_weights.sum())
-    if targets.smoothing:
-        grad = grad - for_each_class * targets.local_weights
+    grad_rows = targets.row_gradients(grad_loss)
+    factor = for_target = (grad_rows * targets.row_weights).unsqueeze(1)
+    grad = log_prob.exp() if keeps_dtype else upcast(log_prob).exp()
+    if not targets.smoothing:
+        grad.mul_(factor)
+    else:
+        for_target = for_target * (1 - targets.smoothing)
+        for_each_class = (grad_rows * targets.is_counted).unsqueeze(1)
+        for_each_class = for_each_class * (targets.smoothing / targets.classes)
+        factor = for_target + for_each_class * targets.all_weights().sum()
+        if keeps_dtype:  # all weights are 1
+            torch.addcmul(-for_each_class, grad, factor, out=grad)
+        else:
+            grad = grad.mul_(factor) - for_each_class * targets.local_weights()
     if grad.shape[1] > 0:
+        # The two terms at the target nearly cancel, so that value is worked out anew, in fp32.
         columns, is_local = targets.local_column.unsqueeze(1), targets.is_local.unsqueeze(1)
-        grad.scatter_add_(1, columns, -for_target * is_local)
+        at_target = upcast(log_prob.gather(1, columns)).exp() * factor - for_target * is_local
+        if targets.smoothing:
+            at_target = at_target - for_each_class * targets.local_weights()[columns]
+        grad.scatter_(1, columns, at_target.to(grad.dtype))
     return round_like(grad, grad_loss)
 
 

@@ -4,6 +4,12 @@ x1 + x2; and the same with Gemma's 1 + gamma.
 Rows are independent, so the leading dims `b` split freely. The normalised dims `n` split through
 a body, which exchanges one statistic for each row and never the activations. The norms are
 linear in gamma too, but to reduce gamma is always cheaper than to leave `y` partial.
+
+A body runs the fused kernel on its shard, and corrects the result. In bf16 that adds one rounding
+to `y`, and one to each of the two terms of `dx`. fp16 could overflow in between, so there a body
+uses the formula, in fp32. The backward op's body uses the kernel in bf16 alone, where the formula's
+casts cost most. There it counts on the forward op's `rstd`: one that is thousands of times too
+large for its row would cost it more than a rounding.
 """
 
 from __future__ import annotations
@@ -40,6 +46,9 @@ rms_norm_backward = declare(
 )
 
 _Pair = tuple[Tensor, Tensor]
+_LEAST_EPSILON = 1e-30
+#: A power of 2, so that it rounds nothing. In bf16, a term divided by its square can be ignored.
+_SCALE = 2.0**16
 
 # The specs
 
@@ -87,26 +96,59 @@ def _rstd_lacks_row_dims(input: TensorLike, gamma: TensorLike, rstd: TensorLike)
     return rstd.ndim < input.ndim - gamma.ndim
 
 
+def _can_use_kernel(x: Tensor, epsilon: float) -> bool:
+    """Without an epsilon, a shard of zeros would get an infinite `rstd` from the kernel."""
+    return x.dtype != torch.float16 and 0 not in x.shape and epsilon >= _LEAST_EPSILON
+
+
+def _rescaled(part: Part, gamma: Tensor, y: Tensor, rstd: Tensor) -> _Pair:
+    """Turn the kernel's results for a rank's columns into those for the whole rows.
+
+    rstd ** -2 is a mean of squares plus epsilon, so the whole row's is the ranks' average.
+    """
+    fraction = gamma.numel() / part.size("n")
+    whole_rstd = part.all_reduce(rstd.pow(-2) * fraction, "n").rsqrt()
+    return y.mul_(torch.where(rstd == 0, 0, whole_rstd / rstd)), whole_rstd
+
+
 def _norm_of_shard(part: Part, input: Tensor, gamma: Tensor, epsilon: float) -> _Pair:
-    """Normalise a rank's columns, after an all-reduce of each row's sum of squares."""
-    return _norm(input, gamma, epsilon, part)
+    """Normalise a rank's columns, with an all-reduce of each row's mean of squares."""
+    if not _can_use_kernel(input, epsilon):
+        return _norm(input, gamma, epsilon, part)
+    return _rescaled(part, gamma, *rms_norm(input, gamma, epsilon))
 
 
 def _gemma_norm_of_shard(part: Part, input: Tensor, gamma: Tensor, epsilon: float) -> _Pair:
-    """Normalise a rank's columns, after an all-reduce of each row's sum of squares."""
-    return _gemma_norm(input, gamma, epsilon, part)
+    """Normalise a rank's columns, with an all-reduce of each row's mean of squares."""
+    if not _can_use_kernel(input, epsilon):
+        return _gemma_norm(input, gamma, epsilon, part)
+    return _rescaled(part, gamma, *gemma_rms_norm(input, gamma, epsilon))
 
 
 def _add_norm_of_shard(
     part: Part, x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Add and normalise a rank's columns, after an all-reduce of each row's sum of squares."""
-    return _add_norm(x1, x2, gamma, epsilon, part)
+    """Add and normalise a rank's columns, with an all-reduce of each row's mean of squares."""
+    if not _can_use_kernel(x1, epsilon):
+        return _add_norm(x1, x2, gamma, epsilon, part)
+    y, rstd, x = add_rms_norm(x1, x2, gamma, epsilon)
+    return *_rescaled(part, gamma, y, rstd), x
 
 
 def _backward_of_shard(part: Part, dy: Tensor, input: Tensor, gamma: Tensor, rstd: Tensor) -> _Pair:
-    """Differentiate a rank's columns, after an all-reduce of one dot product for each row."""
-    return _backward(dy, input, gamma, rstd, part)
+    """Differentiate a rank's columns, with an all-reduce of one dot product for each row."""
+    is_bf16 = input.dtype == torch.bfloat16 and torch.float16 not in (gamma.dtype, rstd.dtype)
+    if not is_bf16 or 0 in input.shape:
+        return _backward(dy, input, gamma, rstd, part)
+    # dx = t - x * rstd**2 * mean(t * x), where t = dy * gamma * rstd. The kernel would take that
+    # mean over the shard alone. With a tiny `rstd` and a huge gamma, it gives just `t`.
+    dx, dgamma = rms_norm_backward(dy, input, gamma * _SCALE, rstd / _SCALE)
+    # Half of the rows at a time, so that the products take half as much memory.
+    halves = (tensor.reshape(-1, gamma.numel()).tensor_split(2) for tensor in (dx, input))
+    sums = [(t * x).sum(1, dtype=torch.float32) for t, x in zip(*halves, strict=True)]
+    rstd = rstd.reshape(*input.shape[: -gamma.ndim], *[1] * gamma.ndim)
+    mean = part.all_reduce(torch.cat(sums).view(rstd.shape) / part.size("n"), "n")
+    return dx.addcmul_(input, mean * rstd * rstd, value=-1), dgamma * _SCALE
 
 
 def _samples() -> list[tuple[Tensor, Tensor]]:
@@ -161,17 +203,18 @@ add_rms_norm.spec(
 # The formulas, for one rank's columns, or for whole rows if `part` is None
 
 
-def _row_mean(values: Tensor, gamma: Tensor, part: Part | None) -> Tensor:
+def _row_mean(values: Tensor, gamma: Tensor, part: Part | None, offset: float = 0.0) -> Tensor:
+    """Return `offset` plus each row's mean. A rank all-reduces its term of that."""
     total = values.sum(tuple(range(-gamma.ndim, 0)), keepdim=True)
     if part is None:
-        return total / gamma.numel()
-    return part.all_reduce(total, "n") / part.size("n")
+        return total / gamma.numel() + offset
+    return part.all_reduce((total + offset * gamma.numel()) / part.size("n"), "n")
 
 
 @rms_norm.formula
 def _norm(input: Tensor, gamma: Tensor, epsilon: float, part: Part | None = None) -> _Pair:
     x = upcast(input)
-    rstd = torch.rsqrt(_row_mean(x * x, gamma, part) + epsilon)
+    rstd = torch.rsqrt(_row_mean(x * x, gamma, part, epsilon))
     return round_like((x * rstd).mul_(gamma), input), rstd
 
 

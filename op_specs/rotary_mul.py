@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from npu_sharding import Form
-from npu_sharding.library import Operator, declare
+from npu_sharding.library import Operator, declare, helper_op
 
 from ._chips import (
     A2_AND_A3,
@@ -431,8 +431,7 @@ def _write_table_gradients_only_if_required(
     return dx, unwritten(dr1), unwritten(dr2)
 
 
-@torch.library.custom_op("npu_sharding::rotary_mul_backward_with_tables", mutates_args=())
-def _backward_with_tables(
+def _backward_requiring_table_gradients(
     grad: Tensor, input: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The device writes dr1 and dr2 only if the tables that it is handed have `requires_grad`.
@@ -444,8 +443,15 @@ def _backward_with_tables(
         return rotary_mul_backward(grad, input, r1, r2, rotary_mode)
 
 
-@_backward_with_tables.register_fake
 def _backward_with_tables_fake(
     grad: Tensor, input: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str
 ) -> tuple[Tensor, Tensor, Tensor]:
     return input.new_empty(input.shape), input.new_empty(r1.shape), input.new_empty(r2.shape)
+
+
+_backward_with_tables = helper_op(
+    "rotary_mul_backward_with_tables(Tensor grad, Tensor input, Tensor r1, Tensor r2,"
+    " str rotary_mode) -> (Tensor, Tensor, Tensor)",
+    _backward_requiring_table_gradients,
+    _backward_with_tables_fake,
+)

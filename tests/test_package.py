@@ -139,3 +139,11 @@ def test_package_that_imports_us_before_it_defines_its_ops(tmp_path):
 def test_unknown_torch_is_named():
     code = "import torch.distributed.tensor as t; del t.DTensor._op_dispatcher; import npu_sharding"
     assert "does not recognise the internals of torch" in python("-c", code, check=False).stderr
+
+
+@pytest.mark.slow
+def test_import_leaves_out_the_planner_and_the_tools():
+    modules = python("-c", "import sys, npu_sharding; print(*sys.modules)").stdout.split()
+    later = ("npu_sharding._planning.plan", "npu_sharding._adapter.handler", "npu_sharding._tools")
+    assert "npu_sharding.op_specs.swiglu" in modules
+    assert [name for name in modules if name.startswith(later)] == []

@@ -1,10 +1,31 @@
 """Connect the engine to DTensor, autograd and the compiler. `internals` has torch's private names.
 
-A call of an op: `registry` installs `handler` in DTensor. It finds a `prepared` call in the
-`plan_cache` or makes one, and that runs the plan, with `dtensors` and `collectives`.
+A call of an op: `registry` installs `above_autograd` in the dispatcher, and `handler` in DTensor.
+The handler finds a `prepared` call in the `plan_cache` or makes one, and that runs the plan, with
+`dtensors` and `collectives`. A plan that only calls the kernel runs as a `direct_call`.
 
 A call of a `sharded` function: `function_wrapper` passes it to `function_calls`, which takes it
 across the `function_boundary` from DTensors to local tensors and back.
 
-An op with `sequence=` also goes through `sequence`, above autograd, and `sequence_order`.
+Under autograd, an op's inputs are redistributed before they are saved: by `saved_inputs`, or for
+an op with `sequence=` by `sequence` and `sequence_order`.
 """
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from . import above_autograd as above_autograd
+    from . import function_wrapper as function_wrapper
+    from . import handler as handler
+    from . import strategy as strategy
+
+#: These bring the planner with them. Reach them as attributes of this package, as in
+#: `_adapter.handler`, so that they are imported by the first call and not by `import npu_sharding`.
+_LAZY = ("above_autograd", "function_wrapper", "handler", "strategy")
+
+
+def __getattr__(name: str) -> object:
+    if name in _LAZY:
+        return importlib.import_module(f".{name}", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -11,6 +11,7 @@ version with dicts by name takes three times the host time.
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cached_property
 from operator import itemgetter
 from typing import Any
 
@@ -22,7 +23,8 @@ from .._errors import SpecError, suggest
 from .._notation.form import Condition, Kernel
 from .._notation.signature import Arguments, Signature, TensorInfo, call_by_name, parameters_of
 from . import internals, ops
-from .internals import any_requires_grad, below_autograd, records_nothing
+from .internals import any_requires_grad, below_autograd, records_nothing, retains_graph
+from .split_backward import SpareGradients, only
 
 #: For each of some values, its length if it is a list, and else None.
 Lengths = list[int | None]
@@ -87,12 +89,14 @@ class _AutogradKernel:
         self._sort_derivatives_arguments(outputs, wanted)
         self._choose_outputs_in_graph(outputs, wanted)
 
+    @cached_property
+    def apply(self) -> Kernel:
         methods = {"forward": staticmethod(self.forward), "backward": staticmethod(self.backward)}
-        function = type(signature.name.split("::")[1], (torch.autograd.Function,), methods)
-        self.apply = internals.bare_apply.__get__(None, function)
+        function = type(self.signature.name.split("::")[1], (torch.autograd.Function,), methods)
+        return internals.bare_apply.__get__(None, function)
 
     def _sort_derivatives_arguments(self, outputs: Sequence[str], wanted: Collection[str]) -> None:
-        """The derivative may ask for four kinds: tensors, scalars, `TensorInfo` and gradients."""
+        """It may ask for tensors, scalars, `TensorInfo`, gradients, and which of them to return."""
         signature = self.signature
         #: The names in a call's `arguments + results`.
         self.value_names = [*signature.parameters, *outputs]
@@ -104,6 +108,7 @@ class _AutogradKernel:
         scalars = [name for name in wanted_values if name not in self.saved]
         self.infos = [name for name in signature.tensors if f"{name}_info" in wanted]
         self.differentiable = [name for name in outputs if f"grad_{name}" in wanted]
+        self.may_skip = [name for name in signature.tensors if f"{name}_needs_grad" in wanted]
         self.derivative_names = (
             *self.saved,
             *scalars,
@@ -187,7 +192,7 @@ class _AutogradKernel:
             to_save, ctx.saved_lengths = _flatten(to_save)
             in_graph, call.output_lengths = _flatten(in_graph)
             ctx.output_lengths = call.output_lengths
-        ctx.constants = constants, call.input_lengths
+        ctx.constants, ctx.spare = (constants, call.input_lengths), None
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*to_save)
         return in_graph
@@ -204,6 +209,27 @@ class _AutogradKernel:
                 break
         else:
             return (None,) * len(ctx.needs_input_grad)
+        is_plain = type(first_grad) is Tensor
+        if ctx.spare is None and not (self.may_skip or retains_graph()):
+            return None, *self._differentiate(ctx, grad_outputs, is_plain, ())
+
+        wanted = internals.wanted_gradients(ctx)
+        may_reuse = not (torch.is_grad_enabled() or internals.is_tracing())
+        if may_reuse and ctx.spare is not None and ctx.spare.answer(grad_outputs, wanted):
+            grads = ctx.spare.grads
+        else:
+            grads = self._differentiate(ctx, grad_outputs, is_plain, wanted)
+        ctx.spare = None
+        if may_reuse and retains_graph():
+            # No pass can ask for the gradient of an input that requires none.
+            is_done = [w or node is None for w, (node, _) in zip(wanted, ctx.next_functions)]  # noqa: B905
+            ctx.spare = SpareGradients.of(grad_outputs, grads, is_done)
+        return None, *only(grads, wanted)
+
+    def _differentiate(
+        self, ctx: Any, grad_outputs: tuple[Any, ...], is_plain: bool, wanted: Sequence[bool]
+    ) -> list[Tensor | None]:
+        """Return a gradient for each input. `wanted` is needed only with `may_skip`."""
         # Reading `saved_tensors` raises in a second backward pass, even if there are none.
         tensors = ctx.saved_tensors if self.saved else ()
         constants, input_lengths = ctx.constants
@@ -218,7 +244,9 @@ class _AutogradKernel:
         # The gradients of guarded and mutated outputs come last, and have no name.
         values = (*tensors, *constants, *grad_outputs)
         arguments = dict(zip(self.derivative_names, values))  # noqa: B905
-        if self.is_built_in and type(first_grad) is Tensor and records_nothing():
+        if self.may_skip:
+            arguments |= self._needs_grad_arguments(wanted, input_lengths)
+        if self.is_built_in and is_plain and records_nothing():
             with below_autograd():
                 grads = self.derivative(**arguments)
         else:
@@ -226,8 +254,17 @@ class _AutogradKernel:
         if type(grads) is not dict or not self.input_names.issuperset(grads):
             _check_keys(self.signature, grads)
         if input_lengths is None:
-            return None, *map(grads.get, self.signature.tensors)
-        return None, *_flatten_gradients(self.signature, grads, input_lengths)
+            return [*map(grads.get, self.signature.tensors)]
+        return _flatten_gradients(self.signature, grads, input_lengths)
+
+    def _needs_grad_arguments(
+        self, wanted: Sequence[bool], lengths: InputLengths | None
+    ) -> dict[str, bool]:
+        """A list needs a gradient if one of its items does."""
+        lengths = lengths or dict.fromkeys(self.signature.tensors)
+        by_name = dict(zip(lengths, _unflatten(wanted, [*lengths.values()]), strict=True))
+        needs = {name: any(x) if isinstance(x, list) else x for name, x in by_name.items()}
+        return {f"{name}_needs_grad": needs.get(name, False) for name in self.may_skip}
 
 
 def _reads_constants_only(

@@ -144,9 +144,16 @@ def _names_of(group: dist.ProcessGroup) -> Iterator[str]:
     yield group.group_name
 
 
+def group_of(collective: Collective, arguments: Arguments) -> dist.ProcessGroup:
+    try:
+        return _group_named(arguments[collective.group], arguments.get(collective.size))
+    except ValueError as error:
+        raise ShardingError(str(error)) from None
+
+
 def mesh_dims_of(collective: Collective, arguments: Arguments, mesh: DeviceMesh) -> tuple[int, ...]:
     """Return the mesh dims whose ranks, flattened, are those of the call's communicator."""
-    hcom, size = arguments[collective.group], arguments.get(collective.size)
+    size = arguments.get(collective.size)
     choices = [
         mesh_dims
         for count in range(1, mesh.ndim + 1)
@@ -157,10 +164,7 @@ def mesh_dims_of(collective: Collective, arguments: Arguments, mesh: DeviceMesh)
         fitting = (dims for dims in choices if math.prod(map(mesh.size, dims)) == size)
         return next(fitting, choices[0])
 
-    try:
-        ranks = dist.get_process_group_ranks(_group_named(hcom, size))
-    except ValueError as error:
-        raise ShardingError(str(error)) from None
+    ranks = dist.get_process_group_ranks(group_of(collective, arguments))
     with internals.without_modes():
         for mesh_dims in choices:
             index = [slice(None) if i in mesh_dims else c for i, c in enumerate(coordinate)]

@@ -1,32 +1,23 @@
 """Keep torch.compile from serving a graph that was traced under other specs or another state.
 
-Its on-disk caches see neither our rules nor the rank, so both go into their key. Dynamo does not
-see all that a plan depends on, so guards are added for that.
+Dynamo does not see all that a plan depends on, so guards are added for that. `compile_cache` does
+the same for the caches on disk.
 """
 
 from __future__ import annotations
 
-import re
-import sys
-from collections.abc import Iterable
 from functools import reduce
 from typing import Any
 
 import torch
 import torch.compiler.config
-import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torch.fx.experimental import proxy_tensor
 
 from .._notation.signature import Arguments
-from . import digest, dtensors, internals
+from . import compile_cache, dtensors, internals
 from .registry_entry import RegistryEntry
 from .sequence_order import Order
-
-#: Our part of `torch.compiler.config.cache_key_tag`. The user may have a part too.
-_OUR_TAG = re.compile(r"\|npu_sharding:\w+")
-_active_entries: list[RegistryEntry] = []
-_tag = ""
 
 
 class _GuardedState:
@@ -39,47 +30,15 @@ class _GuardedState:
 guarded_state = _GuardedState()
 
 
-def specs_changed(active: Iterable[RegistryEntry], changed: Iterable[RegistryEntry]) -> None:
-    """Update the cache key, and drop the graphs in memory if one may hold a changed spec.
-
-    `active` need not list `sharded` functions, whose code the compiler reads itself.
-    """
-    _active_entries[:] = active
-    _write_tag(_specs_tag(with_imports=False))
-    if any(entry.was_traced for entry in changed) and "torch._dynamo" in sys.modules:
-        torch.compiler.reset()
-
-
 def note_trace(entry: RegistryEntry, arguments: Arguments, order: Order | None) -> None:
     """Prepare the graph that is being traced for one call. `order` is None without `sequence=`."""
     entry.was_traced = True
-    # The same graph means something else under the balancer.
-    is_balanced = _tag.endswith("_balanced") if order is None else order is Order.HEAD_TAIL
-    tag = _specs_tag(with_imports=True)
-    if tag and dist.is_initialized():
-        # Each rank's graph has its own offsets and sizes in it, but AOTAutograd's key has only the
-        # placements. The ranks of a machine share one cache, and would load each other's graphs.
-        tag += f"_rank{dist.get_rank()}"
-    # Written each time, since the user may have replaced the tag meanwhile.
-    _write_tag(f"{tag}_balanced" if is_balanced else tag)
+    compile_cache.note_trace(None if order is None else order is Order.HEAD_TAIL)
     _add_guards(has_sequence=order is not None)
     if mode := proxy_tensor.get_proxy_mode():
         for _, _, tensor in entry.spec.signature.each_tensor(arguments):
             for size in (*tensor.shape, *dtensors.local_of(tensor).shape):
                 _bind_to_graph_input(size, mode.tracer)
-
-
-def _specs_tag(with_imports: bool) -> str:
-    texts = [f"{e.is_replicated} {digest.of_spec(e, with_imports)}" for e in _active_entries]
-    return f"|npu_sharding:{digest.of_text(digest.of_package() + str(texts))}" if texts else ""
-
-
-def _write_tag(tag: str) -> None:
-    global _tag
-    _tag = tag
-    config = torch.compiler.config
-    if not (tag and config.cache_key_tag.endswith(tag)):
-        config.cache_key_tag = _OUR_TAG.sub("", config.cache_key_tag) + tag
 
 
 def _bind_to_graph_input(size: int | torch.SymInt, tracer: Any) -> None:

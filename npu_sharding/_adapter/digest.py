@@ -51,8 +51,11 @@ def of_spec(entry: RegistryEntry, with_imports: bool) -> str:
 @cache
 def of_package() -> str:
     """Return a digest of this package's code, with the built-in specs and without the tools."""
-    paths = [path for depth in range(3) for path in _PACKAGE.glob("*/" * depth + "*.py")]
-    return str([_of_file(str(path)) for path in sorted(paths) if "_tools" not in path.parts[-3:]])
+    paths = []
+    for folder, subfolders, names in os.walk(_PACKAGE, followlinks=True):
+        subfolders[:] = set(subfolders) - {"__pycache__", "_stand_in", "_tools"}
+        paths += [os.path.join(folder, name) for name in names if name.endswith(".py")]
+    return str([_of_file(path) for path in sorted(paths)])
 
 
 def _of_file(path: str | None) -> str:

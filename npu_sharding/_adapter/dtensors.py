@@ -77,11 +77,7 @@ def make_dtensor_spec(
 
     torch has several ways to express a strided shard. It is expressed as in the specs `like`.
     """
-    strides = [1] * len(shape)
-    for dim in range(len(shape) - 1, 0, -1):
-        size = shape[dim]
-        strides[dim - 1] = strides[dim] * (max(size, 1) if isinstance(size, int) else size)
-    meta = TensorMeta(torch.Size(shape), tuple(strides), dtype)
+    meta = _contiguous_meta(shape, dtype)
     if fields := _spec_fields.get(placements):
         dtensor_spec = object.__new__(DTensorSpec)
         dtensor_spec.__dict__.update(fields, mesh=mesh, tensor_meta=meta)
@@ -93,6 +89,26 @@ def make_dtensor_spec(
         cleared = {"mesh": None, "tensor_meta": None, "_hash": None}
         _spec_fields[placements] = dtensor_spec.__dict__ | cleared
     return dtensor_spec
+
+
+def _contiguous_meta(shape: Sequence[int], dtype: torch.dtype) -> TensorMeta:
+    strides, stride = [], 1
+    for size in shape[:0:-1]:
+        stride = stride * (size or 1 if type(size) is int else size)
+        strides.append(stride)
+    return TensorMeta(torch.Size(shape), (*strides[::-1], 1) if shape else (), dtype)
+
+
+def models_for_strided_shards(dtensor_specs: Iterable[DTensorSpec]) -> list[DTensorSpec]:
+    """Return those specs that matter in `like`: one for each way of placing shards in an order."""
+    models: dict[object, DTensorSpec] = {}
+    for model in dtensor_specs:
+        is_strided = any(isinstance(placement, StridedShard) for placement in model.placements)
+        has_own_order = internals.has_own_shard_order(model)
+        if is_strided or has_own_order:
+            strides_are_order = getattr(model, internals.STRIDES_ARE_ORDER, None)
+            models.setdefault((has_own_order, strides_are_order), model)
+    return list(models.values())
 
 
 def _strided_spec(

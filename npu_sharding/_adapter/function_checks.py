@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from torch import Tensor
 from torch.autograd.graph import Node
@@ -54,22 +54,25 @@ def refuse_writes(plan: Plan, shards: Sequence[Tensor]) -> None:
             )
 
 
-def refuse_captured_gradients(
-    signature: Signature, results: Sequence[object], inputs_node: Node | None
-) -> None:
-    """A parameter that is no argument would get just this rank's term of its gradient.
+def input_nodes_reached(
+    signature: Signature, results: Sequence[object], input_nodes: Collection[Node | None]
+) -> set[Node]:
+    """Search the autograd graph from the results back. Return the arguments' nodes that it finds.
 
-    So search the autograd graph for a leaf, from the results back to the node of the arguments.
+    Raise if it finds a leaf: a parameter that is no argument would get just this rank's term of its
+    gradient.
     """
     tensors = [x for x in internals.pytree.tree_leaves(results) if isinstance(x, Tensor)]
     captured = [tensor for tensor in tensors if tensor.requires_grad and tensor.is_leaf]
     pending = [tensor.grad_fn for tensor in tensors]
-    seen = {inputs_node}
+    seen: set[Node] = set()
     while pending and not captured:
         node = pending.pop()
         if node is None or node in seen:
             continue
         seen.add(node)
+        if node in input_nodes:
+            continue
         pending += [earlier for earlier, _ in node.next_functions]
         if hasattr(node, "variable"):  # AccumulateGrad
             captured.append(node.variable)
@@ -78,3 +81,4 @@ def refuse_captured_gradients(
             f"{signature.name} uses a tensor of {list(captured[0].shape)} that requires a "
             "gradient and is no argument. Pass it in, and name it in the pattern."
         )
+    return {node for node in input_nodes if node in seen}

@@ -47,7 +47,9 @@ def wrapper_for(op: ops.Function) -> Kernel:
 
     def wrapper(*args: object, **kwargs: object) -> object:
         if not _any_dtensor((*args, *kwargs.values())):
-            return function(*args, **kwargs)
+            if torch.compiler.is_compiling() or hooks.local_function_call is None:
+                return function(*args, **kwargs)
+            return hooks.local_function_call(op, args, kwargs)
         if not torch.compiler.is_compiling() or len(args) > positional:
             return run_eagerly(kwargs, args)
         # Dynamo cannot resume inside a loop. So after a graph break in the function it runs this
@@ -234,7 +236,7 @@ def _boundary_for(key: str, values: list[object]) -> FunctionBoundary | None:
     op = _functions[key]
     arguments = dict(zip(op.signature.parameters, values, strict=True))
     prepared = function_calls.prepare(op, arguments)
-    return FunctionBoundary(prepared, arguments) if prepared else None
+    return FunctionBoundary(prepared, arguments, needs_one_token=True) if prepared else None
 
 
 def _to_local(key: str, values: list[object]) -> list[Any]:
@@ -298,7 +300,7 @@ def _from_local(
 ) -> list[object]:
     boundary = _boundary_for(key, values)
     assert boundary is not None
-    boundary.first_token, boundary.collectives.token = tokens
+    *boundary.input_tokens, boundary.collectives.token = tokens
     boundary.local_call.received, boundary.shards = list(received), list(shards)
     signature = boundary.signature
     result = results[0] if len(signature.returns) == 1 else results

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Hashable, Iterable
+from contextvars import ContextVar
 from functools import partial
 
 import torch
+from torch import is_grad_enabled
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
@@ -14,7 +16,7 @@ from .._errors import ShardingError, SpecError
 from .._notation.signature import Arguments
 from . import compiling, dtensors, hooks, ops, plan_cache, sequence_order
 from .call_site import call_site
-from .internals import STRIDES_ARE_ORDER, is_tracing, strategies
+from .internals import ABOVE_PYTHON_KEYS, STRIDES_ARE_ORDER, is_tracing, strategies, without_keys
 from .plan_cache import ATTRIBUTE
 from .prepared import PreparedCall
 from .registry_entry import RegistryEntry
@@ -23,18 +25,36 @@ from .sequence_order import Order
 _log = logging.getLogger("npu_sharding")
 
 
-def handle(entry: RegistryEntry, op: ops.Op, args: tuple[object, ...], kwargs: Arguments) -> object:
+#: The op of a call that autograd is recording. An `autograd.Function` has turned grad mode off by
+#: the time that the handler runs, which would then plan the call a second time.
+recorded: ContextVar[RegistryEntry | None] = ContextVar("recorded", default=None)
+_SCALARS = frozenset((type(None), bool, int, float, str, torch.dtype))
+
+
+def handle(entry: RegistryEntry, args: tuple[object, ...], kwargs: Arguments) -> object:
     # While tracing, symbolic sizes do not hash, and a cached plan would skip their guards.
-    prepared = prepare(entry, args, kwargs, cached=not is_tracing())
+    return run(prepare(entry, args, kwargs, not is_tracing()), args, kwargs)
+
+
+def run(
+    prepared: PreparedCall,
+    args: tuple[object, ...],
+    kwargs: Arguments,
+    local_keys: torch.DispatchKeySet | None = None,
+) -> object:
+    """Run a call. One from outside `__torch_dispatch__` comes with its local tensors' keys."""
     try:
-        if prepared.is_direct and not hooks.call_hooks:
-            return prepared.run_direct(args, kwargs)
+        if prepared.direct is not None and not hooks.call_hooks:
+            return prepared.direct.run(args, kwargs, local_keys)
         arguments = prepared.signature.name_arguments(args, kwargs)
         if prepared.plan is None:
             proceed = partial(prepared.run_other_registration, args, kwargs)
         else:
             proceed = partial(prepared.run, arguments)
-        return hooks.call_through_hooks(prepared, arguments, proceed)
+        if local_keys is None:
+            return hooks.call_through_hooks(prepared, arguments, proceed)
+        with without_keys(ABOVE_PYTHON_KEYS):
+            return hooks.call_through_hooks(prepared, arguments, proceed)
     except (SpecError, RuntimeError):
         # Shards are checked only when a call is first planned. If one is wrong now, say that.
         prepared.require_chunks(prepared.signature.name_arguments(args, kwargs))
@@ -45,46 +65,54 @@ def prepare(
     entry: RegistryEntry, args: tuple[object, ...], kwargs: Arguments, cached: bool
 ) -> PreparedCall:
     """Plan a call, or with `cached` find the plan of an earlier call like it."""
-    order = sequence_order.current() if entry.spec.may_have_sequence else None
+    spec, op = entry.spec, entry.op
+    order = sequence_order.current() if spec.may_have_sequence else None
+    grad_mode = is_grad_enabled() or recorded.get() is entry
     if not cached:
-        return _prepare(entry, args, kwargs, order, None)
+        return _prepare(entry, args, kwargs, order, grad_mode, None)
     # With the strategy in the key, a rule that is registered later is noticed.
-    key: list[Hashable] = [entry, strategies.get(entry.op), torch.is_grad_enabled(), order]
+    key: list[object] = [entry, strategies.get(op), grad_mode, order]
     values, mesh = args, None
     if kwargs:
         key += kwargs
         values = (*args, *kwargs.values())
-    for value in values:
-        if type(value) is DTensor:  # `_key_of`, inlined
+    for value in values:  # the commonest cases of `_key_of`, inlined
+        if type(value) is DTensor:
             dtensor_spec = value._spec
             key += dtensor_spec, getattr(dtensor_spec, STRIDES_ARE_ORDER, None), value.requires_grad
             mesh = dtensor_spec.mesh if mesh is None else mesh
+        elif type(value) in _SCALARS:
+            key += type(value), value
         else:
             key.append(_key_of(value))
-    if entry.spec.reads:
-        arguments = entry.spec.signature.name_arguments(args, kwargs)
-        key += [dtensors.values_of(arguments.get(name)) for name in entry.spec.reads.split()]
+    if spec.reads:
+        arguments = spec.signature.name_arguments(args, kwargs)
+        key += [dtensors.values_of(arguments.get(name)) for name in spec.reads.split()]
     if mesh is None:
         mesh = _first_mesh(values)
-    cache_owner = entry if type(entry.op) is ops.Function else mesh
+    cache_owner = entry if type(op) is ops.Function else mesh
     try:
-        prepared: PreparedCall = vars(cache_owner)[ATTRIBUTE][tuple(key)]
-    except KeyError:
-        pass  # plan outside this block, so that an error is not chained to the KeyError
+        prepared: PreparedCall = cache_owner.__dict__[ATTRIBUTE][tuple(key)]
+    except (KeyError, AttributeError):
+        pass  # plan outside this block, so that an error is not chained to this one
     else:
         prepared.hits += 1
+        if prepared.hits == 1 and cache_owner is mesh:  # many shapes never come a second time
+            prepared.prepare_direct_call(args, kwargs)
         return prepared
-    return _prepare(entry, args, kwargs, order, tuple(key))
+    return _prepare(entry, args, kwargs, order, grad_mode, tuple(key))
 
 
 def _key_of(value: object) -> Hashable:
+    if isinstance(value, (list, tuple)):
+        if value and type(value[0]) is int and set(map(type, value)) == {int}:
+            return tuple(value)  # such as the ends of thousands of documents
+        return tuple([_key_of(item) for item in value])
     if isinstance(value, DTensor):  # two specs that are equal may differ in STRIDES_ARE_ORDER
         return value._spec, getattr(value._spec, STRIDES_ARE_ORDER, None), value.requires_grad
     if isinstance(value, torch.Tensor):
         layout = value.shape, value.stride(), value.dtype
         return layout, value.requires_grad, dtensors.may_be_plain(value)
-    if isinstance(value, (list, tuple)):
-        return tuple(map(_key_of, value))
     return type(value), value  # 1 == 1.0 == True
 
 
@@ -102,6 +130,7 @@ def _prepare(
     args: tuple[object, ...],
     kwargs: Arguments,
     order: Order | None,
+    grad_mode: bool,
     key: Hashable | None,
 ) -> PreparedCall:
     signature, generation = entry.spec.signature, plan_cache.generation
@@ -109,18 +138,18 @@ def _prepare(
     if key is None and is_tracing():
         compiling.note_trace(entry, arguments, order)
     for name, _, tensor in signature.each_tensor(arguments):
-        if isinstance(tensor, DTensor) and any(map(dtensors.is_masked, tensor.placements)):
+        if isinstance(tensor, DTensor) and any(map(dtensors.is_masked, tensor._spec.placements)):
             try:
                 dtensors.unmask(tensor)
             except ShardingError as error:
                 raise ShardingError(f"{signature.name}: '{name}' {error}") from None
             # The tensor now has other placements, so the key must be made again.
             return prepare(entry, args, kwargs, cached=key is not None)
-    prepared = PreparedCall(entry, arguments, order)
+    prepared = PreparedCall(entry, arguments, order, grad_mode)
     prepared.require_chunks(arguments)
     if key is not None:
         plan_cache.store(key, prepared, generation)
-    if _log.isEnabledFor(logging.INFO):
+    if _log.isEnabledFor(logging.INFO) and not hooks.have_seen_call.get():
         summary = prepared.plan.summary() if prepared.plan else prepared.why_not_ours
         _log.info("%s at %s: %s", signature.name, call_site(), summary)
     return prepared

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from .._notation.signature import Arguments
-from .._planning.call import GlobalCall
-from .._planning.plan import Plan
-from .._planning.redistribution import Transfer
-from .._planning.search import choose
 
 if TYPE_CHECKING:
-    from .ops import Op
+    from .._planning.plan import Plan
+    from .._planning.redistribution import Transfer
+    from .ops import Function, Op
     from .prepared import PreparedCall
 
 #: Wraps each call on DTensors: `hook(prepared, arguments, proceed)` returns what `proceed()` does.
@@ -28,12 +27,16 @@ fallbacks: list[Callable[[str], bool]] = []
 plan_checks: list[Callable[[Plan], None]] = []
 #: Each gets every op whose spec has just been registered.
 registration_hooks: list[Callable[[Op], None]] = []
+#: If set, it makes each call of a `sharded` function that has no DTensor.
+local_function_call: Callable[[Function, tuple[object, ...], Arguments], object] | None = None
+#: True during the op's own call on redistributed inputs. The hooks have got the user's call.
+have_seen_call: ContextVar[bool] = ContextVar("have_seen_call", default=False)
 
 
 def call_through_hooks(
     prepared: PreparedCall, arguments: Arguments, proceed: Callable[[], object]
 ) -> object:
-    for hook in call_hooks:
+    for hook in () if have_seen_call.get() else call_hooks:
         proceed = partial(hook, prepared, arguments, proceed)
     return proceed()
 
@@ -50,11 +53,3 @@ def report_group(op: str, is_counted: bool) -> None:
     for hook in call_hooks:
         if on_group := getattr(hook, "on_group", None):
             on_group(op, is_counted)
-
-
-def plan_for(call: GlobalCall) -> Plan:
-    """Choose the plan that a call on DTensors runs, and pass it through `plan_checks`."""
-    plan = choose(call)
-    for check in plan_checks:
-        check(plan)
-    return plan

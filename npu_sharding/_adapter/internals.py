@@ -9,7 +9,7 @@ import importlib
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -78,6 +78,7 @@ else:
     OpOverload = find("torch._ops:OpOverload")
     TorchDispatchMode = find("torch.utils._python_dispatch:TorchDispatchMode")
 OpOverloadPacket = find("torch._ops:OpOverloadPacket")
+FakeTensorMode = find("torch._subclasses:FakeTensorMode")
 pytree = find("torch.utils:_pytree")
 without_modes = find("torch.utils._python_dispatch:_disable_current_modes")
 without_autocast = find("torch._C:_DisableAutocast")
@@ -90,6 +91,8 @@ below_autograd = find("torch._C:_AutoDispatchBelowAutograd")
 any_requires_grad = find("torch._C:_any_requires_grad", default=_any_requires_grad)
 in_func_transform = find("torch._C:_are_functorch_transforms_active")
 _is_forward_grad_enabled = find("torch._C:_is_fwd_grad_enabled")
+increment_versions = find("torch._C:_increment_version")
+is_any_autocast_enabled = find("torch._C:_is_any_autocast_enabled")
 current_node = find("torch._C:_current_autograd_node")
 next_node_number = find("torch.autograd:_get_sequence_nr")
 #: The name of the Python function that is on the stack during a backward pass on this thread.
@@ -103,7 +106,7 @@ find("torch:Tensor._base")
 find("torch:Tensor._version")
 find(f"{_TENSOR}:DTensor._local_tensor")
 find(f"{_TENSOR}:DTensor._spec")
-for _name in ("_op", "_schema", "_overloadname"):
+for _name in ("_op", "_handle.redispatch_boxed", "_schema", "_overloadname"):
     find(f"torch:ops.aten.add.Tensor.{_name}")
 
 _DISPATCHER = f"{_TENSOR}:DTensor._op_dispatcher"
@@ -183,9 +186,38 @@ _clear_cpp_cache = find("torch._C:_clear_DTensor_sharding_propagator_cache", def
 _FAKE = find("torch._C:_TorchDispatchModeKey.FAKE")
 _PYTHON_DISPATCHER = find("torch._C:DispatchKey.PythonDispatcher")
 _forward_ad = find("torch.autograd:forward_ad")
-_count_modes = find("torch._C:_len_torch_dispatch_stack")
+count_modes = find("torch._C:_len_torch_dispatch_stack")
 _mode = find("torch._C:_get_dispatch_mode")
 _is_included = find("torch._C:_dispatch_tls_is_dispatch_key_included")
+
+
+_custom_kernels = find("torch._library.simple_registry:singleton")
+
+
+def register_fake(op: OpOverload, kernel: Callable[..., object], library: object) -> None:
+    """`torch.library.register_fake`, less its slow search of the source for the caller's line."""
+    register = _custom_kernels.find(op.name()).fake_impl.register
+    takes_library = "lib" in register.__code__.co_varnames[: register.__code__.co_argcount]
+    register(kernel, "npu_sharding", *([library] if takes_library else []))
+
+
+_will_execute = find("torch._C:_will_engine_execute_node")
+#: Whether the running backward pass has `retain_graph=True`, so that another may follow.
+retains_graph = find("torch._C._autograd:_get_current_graph_task_keep_graph")
+
+
+def wanted_gradients(ctx: Any) -> list[bool]:
+    """For each tensor that a Function got, whether this backward pass asks for its gradient.
+
+    `ctx.needs_input_grad` tells only whether any pass could.
+    """
+    wanted = []
+    for node, _ in ctx.next_functions:
+        try:
+            wanted.append(node is not None and _will_execute(node))
+        except RuntimeError:  # it raises for a leaf that `autograd.grad` asks for, and no other
+            wanted.append(True)
+    return wanted
 
 
 def is_in_function_forward() -> bool:
@@ -200,7 +232,7 @@ def is_tracing() -> bool:
 
 def records_nothing() -> bool:
     """Whether autograd, in either mode, and every dispatch mode would let an op pass unseen."""
-    return not (torch.is_grad_enabled() or _forward_ad._current_level >= 0 or _count_modes())
+    return not (torch.is_grad_enabled() or _forward_ad._current_level >= 0 or count_modes())
 
 
 def handler_tables() -> list[Handlers]:
@@ -383,18 +415,36 @@ assume_size = (
 
 #: The one dispatch key above autograd that tensor subclasses have, and plain tensors lack.
 SUBCLASS_KEY = "PythonTLSSnapshot"
-_SUBCLASSES = find("torch._C:DispatchKeySet")(find(f"torch._C:DispatchKey.{SUBCLASS_KEY}"))
-_without_keys = find("torch._C:_ExcludeDispatchKeyGuard")
+#: Before 2.13, `__torch_dispatch__` fails unless torch's own kernel for that key has run.
+NEEDS_SUBCLASS_KERNEL = torch.__version__ < "2.13"
+_Key, _KeySet = torch.DispatchKey, torch.DispatchKeySet
+_keys_below = find("torch._C:_dispatch_keyset_full_after")
+without_keys = find("torch._C:_ExcludeDispatchKeyGuard")
+SUBCLASS_KEYS = _KeySet(getattr(_Key, SUBCLASS_KEY))
+BELOW_SUBCLASS_KEYS = _keys_below(getattr(_Key, SUBCLASS_KEY))
+#: What torch turns off within `__torch_dispatch__`, but for the key that a local tensor of a
+#: subclass needs.
+ABOVE_PYTHON_KEYS = BELOW_SUBCLASS_KEYS - _keys_below(_Key.Python) - _KeySet(_Key.Python)
+_AUTOGRAD_KEYS = _KeySet(_Key.AutogradFunctionality) | _KeySet(_Key.ADInplaceOrView)
 _SDPA = find("torch:ops.aten._scaled_dot_product_flash_attention.default")
 
 
-def below_subclass_key() -> AbstractContextManager[object]:
-    return _without_keys(_SUBCLASSES)
+def keys_below_dtensor(keys: torch.DispatchKeySet) -> torch.DispatchKeySet | None:
+    """Return the keys that are left after a subclass's; None if more than autograd comes first."""
+    if (keys - SUBCLASS_KEYS - _AUTOGRAD_KEYS).highestPriorityTypeId() != _Key.Python:
+        return None
+    return keys & _keys_below(_Key.Python)
+
+
+def goes_to_autocast(keys: torch.DispatchKeySet) -> bool:
+    """Whether the next kernel is the op's own for autocast, which casts and calls the op again."""
+    return (keys & BELOW_SUBCLASS_KEYS).highestPriorityTypeId().name.startswith("Autocast")
 
 
 def ring_attention_handlers() -> Handlers:
     """Return the handler for each op that torch_npu's ring attention takes while it is on."""
-    return getattr(sys.modules.get(_RING), "_npu_custom_ops", {})
+    module = sys.modules.get(_RING)
+    return {} if module is None else getattr(module, "_npu_custom_ops", {})
 
 
 def ring_attention_strategy() -> object:
@@ -403,6 +453,8 @@ def ring_attention_strategy() -> object:
 
 def ring_attention_is_on() -> bool:
     """Whether context parallelism is on in torch_npu's version, which replaces torch's."""
+    if _RING not in sys.modules:
+        return False
     handlers = ring_attention_handlers().items()
     return any(dispatcher._custom_op_handlers.get(op) is handler for op, handler in handlers)
 
@@ -426,3 +478,27 @@ def balances_context() -> bool:
         "_cp_options.enable_load_balance to tell whether it reorders the sequence. Install one "
         f"of torch {', '.join(TESTED)}."
     )
+
+
+def overload_for(func: Any, args: tuple[object, ...], kwargs: Mapping[str, object]) -> Any:
+    """Return the overload of a packet that takes this call; anything else as it is."""
+    if not isinstance(func, OpOverloadPacket):
+        return func
+    names = func.overloads()
+    if len(names) > 1:
+        try:
+            names = [torch._C._jit_resolve_packet(func._qualified_op_name, *args, **kwargs)]
+        except RuntimeError:  # none does, which the call itself will report
+            return func
+    return getattr(func, names[0])
+
+
+_explicit = find(f"{_TENSOR}._utils:ExplicitRedistributionContext._local", default=None)
+
+
+def is_probe(mesh: object) -> bool:
+    """Whether a call only asks which placements an op keeps, as those of `spmd_types` do.
+
+    Such a call forbids redistribution, on a mesh that has no process groups.
+    """
+    return bool(getattr(_explicit, "_active", None)) and not getattr(mesh, "_dim_group_names", None)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -18,6 +18,8 @@ from .._planning.redistribution import Transfer
 from .._runtime.collectives import NoRealRanks
 from .._runtime.local_call import LocalCall
 from . import ops
+
+_MOST_RESULTS = 256
 
 
 class _CountingCollectives:
@@ -71,10 +73,46 @@ def _describe(value: object) -> object:
     return TensorInfo.of(value) if isinstance(value, Tensor) else value
 
 
+def first_ranks_call(plan: Plan, collectives: _CountingCollectives | None = None) -> LocalCall:
+    """Return the first rank's part of a plan, with collectives that send nothing."""
+    mesh = plan.call.mesh
+    collectives = collectives or _CountingCollectives(mesh)
+    return LocalCall(plan, [0] * len(mesh), collectives, empty_shard_actions={})
+
+
+def _key_of_body_run(plan: Plan) -> Hashable | None:
+    """Return all that a body can see of a plan; None if the plan runs none, or cannot be a key."""
+    call = plan.call
+    if not (plan.runs_body and call.form.body):
+        return None
+    try:
+        arguments = tuple([(name, _frozen(value)) for name, value in call.arguments.items()])
+    except TypeError:
+        return None
+    return call.form.body.run, call.expanded, call.mesh, plan.inputs, arguments
+
+
+def _frozen(value: object) -> object:
+    """Raise `TypeError` for a symbolic size, or an object that may change."""
+    if isinstance(value, TensorInfo):
+        numbers = _frozen((value.shape, value.strides, getattr(value, "values", None)))
+        return numbers, value.dtype, value.requires_grad
+    if isinstance(value, (list, tuple)):
+        return tuple(value if set(map(type, value)) == {int} else map(_frozen, value))
+    if not isinstance(value, (type(None), int, float, str, torch.dtype)):
+        raise TypeError
+    return type(value), value
+
+
 class MetaRun(NamedTuple):
-    """The planner's `MetaRunner` for one op."""
+    """The planner's `MetaRunner` for one op.
+
+    Attributes:
+        results: what `run_plan` has found for bodies so far. None if nothing is kept.
+    """
 
     op: Any
+    results: dict[Hashable, MetaResult | str] | None = None
 
     @property
     def is_function(self) -> bool:
@@ -84,8 +122,17 @@ class MetaRun(NamedTuple):
         return ops.infer(self.op, arguments)
 
     def run_plan(self, plan: Plan) -> MetaResult | str:
+        if self.results is None or (key := _key_of_body_run(plan)) is None:
+            return self._run(plan)
+        if (result := self.results.get(key)) is None:
+            if len(self.results) >= _MOST_RESULTS:
+                self.results.clear()
+            result = self.results[key] = self._run(plan)
+        return result
+
+    def _run(self, plan: Plan) -> MetaResult | str:
         call, collectives = plan.call, _CountingCollectives(plan.call.mesh)
-        local_call = LocalCall(plan, [0] * len(call.mesh), collectives, empty_shard_actions={})
+        local_call = first_ranks_call(plan, collectives)
         try:
             with ops.without_modes(), torch.no_grad(), _RefuseDataPointers():
                 infos = call.shard_arguments(local_call.sizes)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -23,6 +23,8 @@ Op = internals.OpOverload
 DispatchMode = internals.TorchDispatchMode
 #: Hides this package's own work from a user's tracer, counter or checkpoint policy.
 without_modes = internals.without_modes
+#: Calls an op, with its args and kwargs, on the dispatch keys below our kernel above autograd.
+CallBelow = Callable[[Op, tuple[object, ...], Arguments], object]
 
 
 #: The attribute by which the wrapper that `sharded` returns names its `Function`.
@@ -85,9 +87,10 @@ _KINDS: dict[str, Kind] = {
 }
 
 
-def _kind(schema_type: object) -> Kind:
+@cache
+def _kind(schema_type: str) -> Kind:
     """Classify a type in a schema. `Optional` and `SymInt` make no difference."""
-    text = str(schema_type).replace("Optional[", "").replace("]", "").replace("SymInt", "int")
+    text = schema_type.replace("Optional[", "").replace("]", "").replace("SymInt", "int")
     return _KINDS.get(text, "other")
 
 
@@ -106,30 +109,38 @@ def mark_mutated(op: Op, name: str) -> None:
     parameters[name] = replace(parameters[name], mutated=True)
 
 
+@cache
 def parse_signature(schema: str) -> Signature:
     return _signature(schema.partition("(")[0], internals.parse_schema(schema))
 
 
 def _signature(name: str, schema: torch.FunctionSchema) -> Signature:
-    parameters = {}
+    parameters, aliases = {}, {}
     for argument in schema.arguments:
-        parameters[argument.name] = Parameter(
-            argument.name,
-            _kind(argument.real_type),
+        key, schema_type, alias = argument.name, str(argument.real_type), argument.alias_info
+        parameters[key] = Parameter(
+            key,
+            _kind(schema_type),
             required=not argument.has_default_value(),
             default=argument.default_value,
-            takes_none=argument.real_type != torch.TensorType.get(),
+            takes_none=schema_type != "Tensor",
             keyword_only=argument.kwarg_only,
-            mutated=bool(argument.alias_info and argument.alias_info.is_write),
+            mutated=bool(alias and alias.is_write),
         )
+        if alias:  # as in `Tensor(a!)`
+            aliases[key] = alias.before_set
     returned_inputs = {}
     for position, result in enumerate(schema.returns):
-        for argument in schema.arguments:
-            ours, theirs = result.alias_info, argument.alias_info
-            if ours and theirs and ours.before_set & theirs.before_set:  # as in `Tensor(a!)`
-                returned_inputs[position] = argument.name
-    returns = tuple(_kind(result.type) for result in schema.returns)
+        for key, alias_set in aliases.items():
+            if result.alias_info and result.alias_info.before_set & alias_set:
+                returned_inputs[position] = key
+    returns = tuple(_kind(str(result.type)) for result in schema.returns)
     return Signature(name, parameters, returns, returned_inputs)
+
+
+def tensors_in(tree: object) -> list[torch.Tensor]:
+    """Return the tensors among nested arguments or results."""
+    return [leaf for leaf in internals.pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def schema_text(op: Op) -> str:

@@ -10,10 +10,12 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Hashable
-from typing import SupportsIndex
+from typing import TYPE_CHECKING, SupportsIndex
 
 from . import ops
-from .prepared import PreparedCall
+
+if TYPE_CHECKING:
+    from .prepared import PreparedCall
 
 #: The most calls in one cache.
 SIZE = 512
@@ -26,7 +28,7 @@ _caches: weakref.WeakValueDictionary[int, _Cache] = weakref.WeakValueDictionary(
 generation = 0
 
 
-class _Cache(dict[Hashable, PreparedCall]):
+class _Cache(dict[Hashable, "PreparedCall"]):
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[type, tuple[()]]:
         """A copy of the mesh, or a checkpoint, gets an empty dict that `torch.load` accepts."""
         return OrderedDict, ()

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -16,21 +17,29 @@ from torch.distributed.tensor import DTensor
 from .._errors import ShardingError
 from .._notation.pattern import item_name
 from .._notation.rules import REPLICATE, PlacementInfos
-from .._notation.signature import Arguments, TensorInfo, get_item, set_item
+from .._notation.signature import Arguments, TensorInfo, get_item, set_items
 from .._planning.call import GlobalCall
 from .._planning.chunks import local_shape
 from .._planning.plan import Plan
 from .._planning.redistribution import Redistribution, effective
 from .._runtime.local_call import LocalCall, slot_number
-from . import collectives, communicators, dtensors, hooks, internals, plain_tensors, sequence_order
+from . import (
+    collectives,
+    communicators,
+    dtensors,
+    internals,
+    local_rules,
+    plain_tensors,
+    sequence_order,
+)
 from .body_collectives import BodyCollectives
+from .direct_call import DirectCall
 from .internals import DTensorSpec
 from .plain_tensors import FixedPlacements
+from .planner import global_call, plan_for
 from .redistribution import DifferentiableRedistribution, redistribute
 from .registry_entry import RegistryEntry
 from .sequence_order import Order
-
-_new_dtensor = DTensor.__new__  # for `dtensors.wrap`, inlined
 
 
 class PreparedCall:
@@ -39,17 +48,25 @@ class PreparedCall:
     Attributes:
         dtensor_specs: of each argument that is a DTensor, by a name such as `x` or `x[0]`.
         plan: None for a call that goes to another rule. `why_not_ours` then says why.
-        is_direct: whether `run_direct` can run it.
+        direct: the fast path, if the plan has one and the call is cached.
+        is_recorded: whether autograd records the call.
         hits: how often the cache has served it.
         collectives: those of the plan's body. A rank outside the mesh has none.
         redistributions: for each input that needs one.
+        before_saving: those of them that run above autograd, once it has recorded such a call.
         function_inputs: how each input of a `sharded` function becomes local, once it has run.
+        last_outputs: the local shape, the dtype and the spec that each output had in the last run.
+            The key is its position, with its index if it is the item of a list.
         stay_plain: the plain inputs that must not be made replicated DTensors, since the spec
             reads their values, or those may differ between ranks.
     """
 
     def __init__(
-        self, entry: RegistryEntry, arguments: Arguments, order: Order | None = None
+        self,
+        entry: RegistryEntry,
+        arguments: Arguments,
+        order: Order | None = None,
+        is_grad_enabled: bool = False,
     ) -> None:
         self.entry = entry
         self.signature = signature = entry.spec.signature
@@ -60,16 +77,22 @@ class PreparedCall:
             if isinstance(x, DTensor)
         }
         self.mesh = self._common_mesh()
+        if order is None:
+            order = sequence_order.current() if entry.spec.may_have_sequence else Order.SEQUENTIAL
+        self.order = order
+        with_gradient = [name for name, x in tensors.items() if x.requires_grad]
+        self.is_recorded = is_grad_enabled and bool(with_gradient)
+        self.has_plain_input_with_gradient = not self.dtensor_specs.keys() >= {*with_gradient}
         self.plan: Plan | None = None
         self.why_not_ours = "left to the previous rule, since the spec does not cover this call"
-        self.is_direct = False
+        self.direct: DirectCall | None = None
         self.hits = 0
         self.redistributions: dict[int, Redistribution] = {}
+        self.before_saving: dict[int, DifferentiableRedistribution] | None = None
         self.function_inputs: list[DifferentiableRedistribution] = []
         self.stay_plain = (entry.spec.reads or "").split()
         self._local_call: LocalCall | None = None  # stays None on a rank outside the mesh
-        # For each output of the last run: its local shape, its dtype and its spec.
-        self._last_outputs: dict[object, tuple[torch.Size, torch.dtype, DTensorSpec]] = {}
+        self.last_outputs: dict[object, tuple[torch.Size, torch.dtype, DTensorSpec]] = {}
         # For a call that goes to another rule: what to raise if that fails on a plain tensor, and
         # the placements in which the caller must get the first output.
         self._plain_error: ShardingError | None = None
@@ -78,24 +101,32 @@ class PreparedCall:
         if entry.is_superseded and not entry.is_replicated:
             self.why_not_ours = "left to a rule that was registered after the spec"
             return
-        self.require_real_ranks(arguments)
+        self._require_real(tensors.values())
         infos = signature.defaults | entry.spec.infos(arguments, dtensors.values_of)
         mesh_shape, placements = tuple(self.mesh.shape), tuple(map(self._placements_of, tensors))
-        fixed = self._check_plain_tensors(tensors, infos, placements)
-        if order is None:
-            order = sequence_order.current() if entry.spec.may_have_sequence else Order.SEQUENTIAL
+        has_plain_tensors = len(tensors) > len(self.dtensor_specs)
+        fixed = self._check_plain_tensors(tensors, infos, placements) if has_plain_tensors else {}
         sequence_order.require_a_case(entry, infos, mesh_shape, placements, order)
-        call = None if self._plain_error else entry.call(infos, mesh_shape, placements)
+        call = None if self._plain_error else global_call(entry, infos, mesh_shape, placements)
         if call is None:
             self._first_output_target = sequence_order.placements_after_other_registration(
                 entry, infos, mesh_shape, placements, order, self.why_not_ours
             )
+            return
+        if internals.is_probe(self.mesh):
+            self.plan = local_rules.plan_for_probe(entry, call)
+            self._prepare_this_rank(self.plan)
             return
         call = self._with_communicator(call)
         if entry.is_replicated:
             self._require_mutated_inputs_replicated(call)
         self.plan = self._choose_plan(sequence_order.with_order(entry, call, order), fixed)
         self._prepare_this_rank(self.plan)
+
+    @cached_property
+    def like(self) -> list[DTensorSpec]:
+        """For `make_dtensor_spec`: the inputs that show how to express a strided shard."""
+        return dtensors.models_for_strided_shards(self.dtensor_specs.values())
 
     # Planning
 
@@ -172,10 +203,10 @@ class PreparedCall:
 
     def _choose_plan(self, call: GlobalCall, fixed: dict[str, FixedPlacements]) -> Plan:
         if not fixed:
-            return hooks.plan_for(call)
+            return plan_for(call)
         with suppress(ShardingError):
-            return hooks.plan_for(replace(call, fixed=sum(fixed.values(), ())))
-        hooks.plan_for(call)  # raises if the plain tensors are not the cause
+            return plan_for(replace(call, fixed=sum(fixed.values(), ())))
+        plan_for(call)  # raises if the plain tensors are not the cause
         name = next(iter(fixed))
         fixed_input, _ = fixed[name][0]
         other = call.expanded.inputs[fixed_input].name
@@ -191,11 +222,16 @@ class PreparedCall:
         for i, steps in enumerate(plan.input_steps):
             if steps or i in plan.repeats:
                 self.redistributions[i] = plan.input_redistribution(i)
-        parameters = self.signature.parameters
-        self._mutated = [slot for slot in plan.call.expanded.inputs if parameters[slot.key].mutated]
+        self._mutated = list(compress(plan.call.expanded.inputs, plan.call.expanded.mutated))
         self._redistributes_outputs = plan.final_outputs != plan.outputs
-        has_more_to_do = self.redistributions or self._mutated or self._redistributes_outputs
-        self.is_direct = not has_more_to_do and self.signature.is_simple and plan.only_calls_op
+
+    def prepare_direct_call(self, args: tuple[object, ...], kwargs: Arguments) -> None:
+        """Set `direct` if the plan allows it. Later calls must pass their arguments as this one."""
+        local_call = self._local_call
+        if local_call is None or self.redistributions or self._redistributes_outputs:
+            return
+        if local_call.plan.only_calls_kernel:
+            self.direct = DirectCall(self, local_call, args, kwargs)
 
     # Checks that need the tensors
 
@@ -203,16 +239,16 @@ class PreparedCall:
         """Raise if this rank's shard of an input is not the one that its placements promise."""
         if self._local_call is None or internals.is_tracing():
             return
-        call = self._local_call.plan.original_call
+        call, coordinate = self._local_call.plan.original_call, self._local_call.coordinate
         tensors = self.signature.each_tensor(arguments)
         for (name, index, tensor), info, placements in zip(
             tensors, call.inputs, call.placements, strict=True
         ):
             actual = list(dtensors.local_of(tensor).shape)
-            expected = local_shape(info.shape, placements, call.mesh, self._local_call.coordinate)
-            is_strided = any(placement.split_factor != 1 for placement in placements)
-            are_empty = 0 in actual and 0 in expected
-            if actual != expected and not is_strided and not are_empty:
+            expected = local_shape(info.shape, placements, call.mesh, coordinate)
+            if actual == expected or (0 in actual and 0 in expected):
+                continue
+            if all(placement.split_factor == 1 for placement in placements):
                 raise ShardingError(
                     f"{self.signature.name}: this rank's shard of '{item_name(name, index)}' is "
                     f"{actual}, but must be {expected}: DTensor's shards follow torch.chunk, and "
@@ -221,8 +257,11 @@ class PreparedCall:
                 )
 
     def require_real_ranks(self, arguments: Arguments) -> None:
-        for _, _, tensor in self.signature.each_tensor(arguments):
-            if internals.simulates_ranks(dtensors.local_of(tensor)):
+        self._require_real([tensor for _, _, tensor in self.signature.each_tensor(arguments)])
+
+    def _require_real(self, tensors: Iterable[Tensor]) -> None:
+        for local in map(dtensors.local_of, tensors):
+            if type(local) is not Tensor and internals.simulates_ranks(local):
                 raise ShardingError(
                     f"{self.signature.name}: npu_sharding does not run under LocalTensorMode. Use "
                     "real ranks (gloo will do), or npu_sharding.check, which needs one process."
@@ -230,49 +269,47 @@ class PreparedCall:
 
     # Running
 
-    def run_direct(self, args: tuple[object, ...], kwargs: Arguments) -> object:
-        """The fast path, for the commonest call: unwrap, run the op, and wrap."""
-        local = [arg._local_tensor if isinstance(arg, DTensor) else arg for arg in args]
-        result = self.entry.op._op(*local, **kwargs)
-        if isinstance(result, tuple):
-            return tuple([self._wrap(position, None, y) for position, y in enumerate(result)])
-        return self._wrap(0, None, result)
-
     def run(self, arguments: Arguments) -> object:
         """Run the plan: redistribute the inputs, make this rank's call, and wrap its results."""
         assert self.plan is not None
-        signature = self.signature
-        wrap: Callable[..., DTensor | None]
         if self._local_call is None:
-            outputs = self._output_infos(self.plan)
-            wrap = partial(self._wrap_outside_mesh, self.plan)
-        else:
-            result = self._local_call.run(self.entry.op, self._local_arguments(arguments))
-            outputs, wrap = signature.as_tuple(result), self._wrap
-            for slot in self._mutated:  # the local tensor has a version counter of its own
-                torch.autograd.graph.increment_version(get_item(arguments, slot.key, slot.index))
-        results = list(outputs)
+            result = self.signature.as_result(self._output_infos(self.plan))
+            return self.wrap_result(result, arguments, partial(self._wrap_outside_mesh, self.plan))
+        result = self._local_call.run(self.entry.op, self._local_arguments(arguments))
+        for slot in self._mutated:  # the local tensor has a version counter of its own
+            torch.autograd.graph.increment_version(get_item(arguments, slot.key, slot.index))
+        return self.wrap_result(result, arguments)
+
+    def wrap_result(
+        self, result: Any, arguments: Arguments, wrap: Callable[..., DTensor] | None = None
+    ) -> object:
+        """Make DTensors of the tensors in a local result. A returned input is the caller's."""
+        signature, wrap = self.signature, wrap or self._wrap
+        outputs = list(signature.as_tuple(result))
         for position, (kind, value) in enumerate(zip(signature.returns, outputs, strict=True)):
             if position in signature.returned_inputs:
-                results[position] = arguments[signature.returned_inputs[position]]
+                outputs[position] = arguments[signature.returned_inputs[position]]
             elif kind == "tensor" and value is not None:
-                results[position] = wrap(position, None, value)
+                outputs[position] = wrap(position, None, value)
             elif kind == "tensors":
-                results[position] = [wrap(position, i, item) for i, item in enumerate(value)]
-        return signature.as_result(results)
+                items = enumerate(value)
+                outputs[position] = [x if x is None else wrap(position, i, x) for i, x in items]
+        return signature.as_result(outputs)
 
     def _local_arguments(self, arguments: Arguments) -> Arguments:
         """Return the arguments with this rank's shards, redistributed as the plan says."""
         assert self._local_call is not None
-        self.require_real_ranks(arguments)
         local = self.signature.map_tensors(dtensors.local_of, arguments)
-        coordinate = self._local_call.coordinate
+        if self.hits:  # or it was checked when the call was planned, just now
+            self.require_real_ranks(arguments)
+        coordinate, redistributed = self._local_call.coordinate, []
         for i, redistribution in self.redistributions.items():
             slot = self._local_call.plan.call.expanded.inputs[i]
             self.report_to_torch(i, redistribution)
             tensor = get_item(local, slot.key, slot.index)
             tensor = collectives.redistribute_local(tensor, redistribution, self.mesh, coordinate)
-            set_item(local, slot.key, slot.index, tensor)
+            redistributed.append((slot.key, slot.index, tensor))
+        set_items(local, redistributed)
         return local
 
     def report_to_torch(self, i: int, redistribution: Redistribution) -> None:
@@ -299,13 +336,11 @@ class PreparedCall:
         first = redistribute(first, self._first_output_target, self.signature.name, "the output")
         return self.signature.as_result([first, *others])
 
-    def _wrap(self, position: int, index: int | None, tensor: Tensor | None) -> DTensor | None:
+    def _wrap(self, position: int, index: int | None, tensor: Tensor) -> DTensor:
         """Make a DTensor of a local result."""
-        if tensor is None:
-            return None
-        last = self._last_outputs.get((position, index))
+        last = self.last_outputs.get(position if index is None else (position, index))
         if last and last[0] == tensor.shape and last[1] is tensor.dtype:
-            return _new_dtensor(DTensor, tensor.contiguous(), last[2], requires_grad=False)
+            return dtensors.wrap(tensor.contiguous(), last[2])
         local_call = self._local_call
         assert local_call is not None
         local, placements, shape = local_call.describe_output(position, index, tensor)
@@ -316,13 +351,15 @@ class PreparedCall:
             placements = back.target
         dtensor_spec = self._make_spec(placements, shape, tensor.dtype)
         if not (local_call.empty_dims or self._redistributes_outputs):
-            self._last_outputs[position, index] = tensor.shape, tensor.dtype, dtensor_spec
+            key = position if index is None else (position, index)
+            self.last_outputs[key] = tensor.shape, tensor.dtype, dtensor_spec
         return dtensors.wrap(local, dtensor_spec)
 
     def _make_spec(
         self, placements: PlacementInfos, shape: Sequence[int], dtype: torch.dtype
     ) -> DTensorSpec:
-        like = self.dtensor_specs.values()
+        is_strided = {placement.split_factor for placement in placements} != {1}
+        like = self.like if is_strided else ()
         return dtensors.make_dtensor_spec(self.mesh, placements, shape, dtype, like)
 
     def _output_infos(self, plan: Plan) -> Sequence[Any]:

@@ -46,6 +46,7 @@ class DifferentiableRedistribution:
         like: as for `make_dtensor_spec`.
         is_reported: whether the hooks are told of the forward pass. A plan tells them itself.
         is_differentiable: whether the result gets a gradient.
+        redistributes_gradient: if not, the result's gradient is the input's, as it comes.
         is_view: whether the result is a view of another tensor, which autograd cannot see.
         depends_on_token: whether to tie the gradient's collectives to the tokens' gradients. On a
             rank that has an empty shard, or ignores what a body received, they may depend on
@@ -65,6 +66,7 @@ class DifferentiableRedistribution:
     like: Sequence[DTensorSpec] = ()
     is_reported: bool = True
     is_differentiable: bool = True
+    redistributes_gradient: bool = True
     is_view: bool = False
     depends_on_token: bool = False
     result_gradient: PlacementInfos | None = None
@@ -78,6 +80,11 @@ class DifferentiableRedistribution:
         _, (result,) = redistribute_together([self], [tensor], None, before_backward)
         assert isinstance(result, DTensor)
         return result
+
+    @property
+    def may_send_gradient(self) -> bool:
+        stays = self.input_gradient is not None and self.input_gradient == self.result_gradient
+        return not stays or self.redistribution.repeat is not None
 
     @property
     def _gradient_name(self) -> str:
@@ -223,6 +230,7 @@ class _Redistribute(torch.autograd.Function):
         ctx.mark_non_differentiable(*constants)
         ctx.set_materialize_grads(False)
         ctx.redistributions, ctx.before_backward = redistributions, before_backward
+        ctx.has_token = token is not None
         first = tensors[0] if tensors else token
         assert first is not None
         ctx.device = first.device
@@ -235,15 +243,21 @@ class _Redistribute(torch.autograd.Function):
         if ctx.before_backward:
             ctx.before_backward()
         _, _, token_needs_grad, *tensors_need_grad = ctx.needs_input_grad
-        results, dependencies = [], []
-        for redistribution, (is_dtensor, shape, dtype), grad, needs_grad in zip(
-            ctx.redistributions, ctx.infos, grads, tensors_need_grad, strict=True
+        # Without a token the tensors are the caller's, so all ranks' passes ask for the same ones.
+        are_wanted = [True] * len(grads) if ctx.has_token else internals.wanted_gradients(ctx)
+        results: list[Tensor | None] = []
+        dependencies = []
+        for redistribution, (is_dtensor, shape, dtype), grad, needs_grad, is_wanted in zip(
+            ctx.redistributions, ctx.infos, grads, tensors_need_grad, are_wanted, strict=True
         ):
+            if needs_grad and not is_wanted:
+                results.append(None)
+                continue
             # A rank with an empty shard may lack a gradient, or need none. The others would wait
             # for it in the collectives, so it runs them all the same.
             if needs_grad and grad is None and redistribution.result_gradient is not None:
                 grad = torch.zeros(shape, dtype=dtype, device=ctx.device)
-            if grad is not None:
+            if grad is not None and redistribution.redistributes_gradient:
                 if torch.is_grad_enabled():
                     grad = redistribution.differentiable_backward(grad, is_dtensor)
                 else:

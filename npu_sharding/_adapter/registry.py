@@ -5,16 +5,20 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, MutableMapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
+import torch
+
+from .. import _adapter
 from .._errors import SpecError
 from .._notation.backward import backward_spec
 from .._notation.form import Kernel
 from .._notation.signature import by_name
 from .._notation.spec import Spec
-from . import compiling, handler, hooks, internals, ops, plan_cache, sequence, strategy
+from . import compile_cache, hooks, internals, ops, plan_cache
 from .registry_entry import Registration, RegistryEntry, in_other_handler
 
 
@@ -57,6 +61,25 @@ class _Entries(MutableMapping[ops.Op, RegistryEntry]):
 entries = _Entries()
 _enabled = True
 _lock = threading.RLock()
+_is_loading_built_ins = False
+#: For each op that has our kernel above autograd, by name: the entry that was installed last.
+_latest_entries: dict[str, RegistryEntry] = {}
+
+
+@contextmanager
+def loading_built_ins() -> Iterator[None]:
+    """Register the specs of this block without parsing them, which is then left to their first use.
+
+    To validate them takes longer than all the rest of the import, and the tests do that.
+    """
+    global _is_loading_built_ins
+    with _lock:
+        _is_loading_built_ins = True
+        try:
+            yield
+        finally:
+            _is_loading_built_ins = False
+        changed([])
 
 
 def declare(
@@ -80,7 +103,8 @@ def declare(
 def register(specs: Sequence[tuple[ops.Op, Spec]]) -> None:
     """Register all of the specs or, if one is faulty, none."""
     for op, spec in specs:
-        spec.validate()
+        if not _is_loading_built_ins:
+            spec.validate()
         _require_shardable(op, spec)
     with _lock:
         replaced = [entries[op] for op, _ in specs if op in entries]
@@ -88,6 +112,8 @@ def register(specs: Sequence[tuple[ops.Op, Spec]]) -> None:
             # The reference and the previous rule belong to the op, and outlive a spec.
             old = entries.get(op) or RegistryEntry(op, spec)
             entry = replace(old, spec=spec, was_traced=False, digest="", digest_has_imports=False)
+            if _is_loading_built_ins:  # the digest of the package covers its code
+                entry.digest, entry.digest_has_imports = spec.signature.name, True
             if _enabled:
                 _install(entry)
             entries[op] = entry
@@ -96,7 +122,8 @@ def register(specs: Sequence[tuple[ops.Op, Spec]]) -> None:
             for hook in hooks.registration_hooks:
                 hook(op)
         # No cache can hold anything that depends on a new `sharded` function.
-        if replaced or not all(isinstance(op, ops.Function) for op, _ in specs):
+        are_new_functions = not replaced and all(isinstance(op, ops.Function) for op, _ in specs)
+        if not (are_new_functions or _is_loading_built_ins):
             changed(replaced)
 
 
@@ -161,7 +188,7 @@ def changed(affected: Iterable[RegistryEntry]) -> None:
     with _lock:
         plan_cache.forget_plans()
         internals.clear_propagator_caches()
-        compiling.specs_changed(entries.without_functions() if _enabled else (), affected)
+        compile_cache.specs_changed(entries.without_functions() if _enabled else (), affected)
 
 
 def is_active(entry: RegistryEntry) -> bool:
@@ -176,8 +203,37 @@ def _strategy(op: ops.Op, schema: internals.OpSchema) -> object:
     """
     entry = entries.get(op)
     if entry and entry.is_installed and not in_other_handler.get():
-        return strategy.strategy(entry, schema)
-    return strategy.previous_strategy(entry.previous if entry else Registration(), schema)
+        return _adapter.strategy.strategy(entry, schema)
+    return _adapter.strategy.previous_strategy(entry.previous if entry else Registration(), schema)
+
+
+def _schema_info(entry: RegistryEntry) -> object:
+    """Make every argument part of the propagator's cache key."""
+    parameters = entry.spec.signature.parameters.values()
+    keywords = [p.name for p in parameters if p.keyword_only]
+    return internals.RuntimeSchemaInfo(0, keywords, any(p.kind == "tensors" for p in parameters))
+
+
+def _register_above_autograd(entry: RegistryEntry) -> None:
+    """Give the op a kernel on the key of tensor subclasses, which plain tensors never reach.
+
+    It is registered once for each name, and stays: a thread may be running it.
+    """
+    name = entry.op.name()
+
+    def kernel(keys: torch.DispatchKeySet, /, *args: object, **kwargs: object) -> object:
+        return _adapter.above_autograd.run(_latest_entries[name], keys, args, kwargs)
+
+    is_new = name not in _latest_entries
+    _latest_entries[name] = entry
+    if is_new:
+        library = _library_of(entry.op.namespace)
+        library.impl(entry.op, kernel, internals.SUBCLASS_KEY, with_keyset=True)
+
+
+@cache
+def _library_of(namespace: str) -> torch.library.Library:
+    return torch.library.Library(namespace, "IMPL")
 
 
 def _install(entry: RegistryEntry) -> None:
@@ -185,13 +241,12 @@ def _install(entry: RegistryEntry) -> None:
     if isinstance(op, ops.Function):  # DTensor never sees it; its wrapper reads this flag
         entry.is_installed = True
         return
-    if entry.spec.has_sequence:
-        sequence.intercept(op, partial(entries.get, op))
+    _register_above_autograd(entry)
     entry.previous = entry.registration_without_ours()
     ours = entry.installed
     if ours is None:
-        ours = Registration(None, partial(_strategy, op), strategy.schema_info(entry))
-    entry.installed = ours._replace(handler=partial(handler.handle, entry))
+        ours = Registration(None, partial(_strategy, op), _schema_info(entry))
+    entry.installed = ours._replace(handler=entry.handler)
     entry.installed.write(op)
     entry.is_installed = True
 

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
-from .._errors import ShardingError
+from .. import _adapter
 from .._notation.form import Kernel
-from .._notation.rules import PlacementInfos
 from .._notation.signature import Arguments
 from .._notation.spec import Spec
-from .._planning.call import GlobalCall
-from .._planning.chunks import MeshShape
 from . import hooks, internals, ops
-from .meta_run import MetaRun
 
 #: True while a handler other than ours runs. If it asks DTensor for the op's strategy, it must get
 #: the one that came with it, and not ours.
@@ -96,6 +93,16 @@ class RegistryEntry:
     digest_has_imports: bool = False
     _other_dispatcher: tuple[Registration, object] | None = None
 
+    @cached_property
+    def handler(self) -> Callable[..., object]:
+        """What DTensor calls with the op, its args and its kwargs."""
+        return lambda op, args, kwargs: _adapter.handler.handle(self, args, kwargs)
+
+    @cached_property
+    def body_results(self) -> dict[Any, Any]:
+        """The cache of `MetaRun`, which goes with the spec."""
+        return {}
+
     @property
     def had_registration(self) -> bool:
         return self.previous.can_propagate or self.op in internals.rules
@@ -103,34 +110,10 @@ class RegistryEntry:
     @property
     def is_replicated(self) -> bool:
         """Whether the op is on the fallback list, and so runs fully replicated."""
+        if not hooks.fallbacks:
+            return False
         is_listed = any(matches(self.spec.signature.name) for matches in hooks.fallbacks)
         return is_listed and not self.spec.communicates
-
-    def call(
-        self, arguments: Arguments, mesh: MeshShape, placements: tuple[PlacementInfos, ...]
-    ) -> GlobalCall | None:
-        """Bind a call whose tensors are `TensorInfo`. Return None if `previous` gets it.
-
-        A call that neither the spec nor a previous registration covers runs replicated.
-        """
-        spec = self.spec
-        form = spec.form_for(arguments)
-        if form is None and spec.communicates:
-            # No other rule is told the communicator's mesh dim, and "replicated" has no meaning.
-            raise ShardingError(
-                f"{spec.signature.name}: the spec does not cover this call, and the kernel "
-                "communicates. Call it on local tensors."
-            )
-        if form is None and self.had_registration and not self.is_replicated:
-            return None
-        if form is None or self.is_replicated:
-            case = spec.case_for(arguments) if spec.has_sequence else None
-            if case and case.sequence:  # so the output still goes back to the sequence's shards
-                form = replace(case, split="", linear=(), body=None, where=None)
-            else:
-                form = spec.replicated_form(arguments, form.kernel if form else None)
-        binding = spec.bind(form, arguments)
-        return GlobalCall(form, binding, arguments, mesh, placements, MetaRun(self.op))
 
     def registration_without_ours(self) -> Registration:
         """Return what DTensor's tables would hold without us, later registrations included."""

@@ -1,6 +1,6 @@
 """Live beside torch_npu's ring attention, which takes the v3 attention ops in context parallelism.
 
-Our handler does not see those calls. So `sequence.intercept` calls this, above autograd.
+Our handler does not see those calls. So `above_autograd` calls this.
 """
 
 from __future__ import annotations
@@ -12,6 +12,8 @@ from .sequence_order import ForwardState, Order
 
 
 def before_call(entry: RegistryEntry) -> None:
+    if entry.op not in internals.ring_attention_handlers():
+        return
     is_on = internals.ring_attention_is_on()
     _require_both_passes_or_neither(entry, is_on)
     if not is_on:

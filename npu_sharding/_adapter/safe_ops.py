@@ -12,21 +12,21 @@ from torch.distributed.tensor import DTensor
 
 from .._notation.form import Form
 from .._notation.spec import Spec
+from .._runtime.helper_ops import helper_op
 from . import internals, ops, registry
 
 
 def _add(terms: list[Tensor], constant: float, gather: bool = False) -> Tensor:
     """`gather` only picks the case of the spec that replicates the result."""
     total = sum(terms[1:], terms[0])
-    # A custom op must not return its input, so a single term gets the constant even if that is 0.
+    # An op must not return its input, so a single term gets the constant even if that is 0.
     return total + constant if constant or len(terms) == 1 else total
 
 
-_add_op = torch.library.custom_op("npu_sharding::add", _add, mutates_args=())
-_add_op.register_fake(_add)
+_add_op = helper_op("add(Tensor[] terms, float constant, bool gather=False) -> Tensor", _add)
 _PATTERN = "terms: *b -> total: *b"
 _spec = Spec(
-    ops.signature_of(ops.overload_of(_add_op)),
+    ops.signature_of(_add_op),
     Form("", kernel=_add),
     samples=lambda: [(list(torch.randn(2, 4, 5)), 0.0), ([torch.randn(6)], 1.0)],
     cases=(
@@ -35,7 +35,7 @@ _spec = Spec(
         Form(_PATTERN),
     ),
 )
-registry.register([(ops.overload_of(_add_op), _spec)])
+registry.register([(_add_op, _spec)])
 
 
 def add(terms: list[Tensor], constant: float = 0.0) -> Tensor:

@@ -8,12 +8,6 @@ stored on its autograd node.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextvars import ContextVar
-from dataclasses import dataclass
-from functools import partial
-
-import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -24,118 +18,62 @@ from .._planning import context
 from .._planning.context import ContextPlan
 from .._planning.redistribution import Redistribution
 from .._runtime.local_call import slot_number
-from . import dtensors, handler, internals, ops, ring_attention, sequence_order
+from . import dtensors, internals, sequence_order
+from .ops import CallBelow
 from .prepared import PreparedCall
 from .redistribution import DifferentiableRedistribution
 from .registry_entry import RegistryEntry
 from .sequence_order import ForwardState, Order
 from .version_counters import VersionLinks
 
-#: Each keeps the kernel of one op registered.
-_libraries: dict[ops.Op, torch.library.Library] = {}
 
-
-def intercept(op: ops.Op, current_entry: Callable[[], RegistryEntry | None]) -> None:
-    """Give the op a kernel above autograd, once. Plain tensors never reach it."""
-
-    def kernel(*args: object, **kwargs: object) -> object:
-        entry, tensor = current_entry(), _first_subclass_tensor(args, kwargs)
-        if entry and not entry.is_installed:
-            entry = None
-        call, is_on_dtensors = partial(op, *args, **kwargs), isinstance(tensor, DTensor)
-        if entry and is_on_dtensors and op in internals.ring_attention_handlers():
-            ring_attention.before_call(entry)
-        needs_grad = torch.is_grad_enabled() and internals.any_requires_grad(*args, **kwargs)
-        if not (needs_grad and is_on_dtensors):
-            return _redispatch(tensor, call)
-
-        state = ForwardState(sequence_order.current(), internals.ring_attention_is_on())
-        with sequence_order.fixed_to(state.order):
-            if entry and not entry.is_superseded:
-                prepared = handler.prepare(entry, args, kwargs, cached=not internals.is_tracing())
-                plan = prepared.plan
-                if isinstance(plan, ContextPlan) and _redistributes_first(prepared, plan, state):
-                    arguments = prepared.signature.name_arguments(args, kwargs)
-                    return _redistribute_and_call(prepared, plan, arguments, state)
-            return _call_and_store_state(tensor, call, state)
-
-    if op not in _libraries:
-        _libraries[op] = torch.library.Library(op.namespace, "IMPL")
-        _libraries[op].impl(op, kernel, internals.SUBCLASS_KEY)
-
-
-@dataclass
-class _PendingCall:
-    call: Callable[[], object]
-    result: object = None
-
-
-_pending: ContextVar[_PendingCall] = ContextVar("pending")
-
-
-def _redispatch(tensor: Tensor, call: Callable[[], object]) -> object:
-    """Make the call on the dispatch keys below our kernel. `tensor` is one of its subclass inputs.
-
-    torch's own kernel for `PythonTLSSnapshot` saves the thread's dispatch state, and before torch
-    2.13 `__torch_dispatch__` fails without that. Our kernel has replaced it for this op. So the
-    call is made from within a dummy op, which still has torch's kernel.
-    """
-    pending = _PendingCall(call)
-    token = _pending.set(pending)
-    try:
-        torch.ops.npu_sharding.redispatch(tensor)
-    finally:
-        _pending.reset(token)
-    return pending.result
-
-
-def _run_pending_call(tensor: Tensor) -> None:
-    pending = _pending.get()
-    with internals.below_subclass_key():
-        pending.result = pending.call()
-
-
-_library = torch.library.Library("npu_sharding", "FRAGMENT")
-_library.define("redispatch(Tensor tensor) -> ()")
-for _key in ("Autograd", "Python", "CompositeExplicitAutograd"):  # whichever comes first
-    _library.impl("redispatch", _run_pending_call, _key)
-
-
-def _first_subclass_tensor(args: tuple[object, ...], kwargs: Arguments) -> Tensor:
-    """Return the first DTensor; else the first tensor of a subclass, or of any class."""
-    if args and isinstance(args[0], DTensor):
-        return args[0]
-    tensors = [x for x in internals.pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
-    return min(tensors, key=lambda x: (not isinstance(x, DTensor), type(x) is Tensor))
-
-
-def _call_and_store_state(
-    tensor: Tensor, call: Callable[[], object], state: ForwardState
+def run(
+    entry: RegistryEntry,
+    prepared: PreparedCall | None,
+    args: tuple[object, ...],
+    kwargs: Arguments,
+    call_below: CallBelow,
 ) -> object:
-    result = _redispatch(tensor, call)
-    for output in internals.pytree.tree_leaves(result):
-        if isinstance(output, Tensor) and output.grad_fn is not None:
+    """Make a call on DTensors that autograd records. `prepared` is None if the spec is not used."""
+    order = prepared.order if prepared else sequence_order.current()
+    state = ForwardState(order, internals.ring_attention_is_on())
+    token = sequence_order.of_call.set(order)
+    try:
+        plan = prepared.plan if prepared else None
+        if prepared and isinstance(plan, ContextPlan) and _redistributes_first(prepared, plan):
+            arguments = prepared.signature.name_arguments(args, kwargs)
+            return _redistribute_and_call(prepared, plan, arguments, state, call_below)
+        return _with_state(call_below(entry.op, args, kwargs), state)
+    finally:
+        sequence_order.of_call.reset(token)
+
+
+def _with_state(result: object, state: ForwardState) -> object:
+    for output in result if isinstance(result, (list, tuple)) else [result]:
+        if isinstance(output, (list, tuple)):
+            _with_state(output, state)
+        elif isinstance(output, Tensor) and output.grad_fn is not None:
             state.store_on(output.grad_fn)
     return result
 
 
-def _redistributes_first(prepared: PreparedCall, plan: ContextPlan, state: ForwardState) -> bool:
+def _redistributes_first(prepared: PreparedCall, plan: ContextPlan) -> bool:
     """Whether the inputs and outputs need autograd nodes of ours, apart from the op's.
 
     They do where that saves bytes. They do under the balancer, where the backward op would misread
     a gradient that DTensor has sharded by sequence. And a plain input needs a plain gradient.
     """
-    call = plan.original_call
-    has_plain_input = any(
-        info.requires_grad and slot.name not in prepared.dtensor_specs
-        for slot, info in zip(call.expanded.inputs, call.inputs, strict=True)
-    )
-    is_balanced = state.order is not Order.SEQUENTIAL
+    has_plain_input = prepared.has_plain_input_with_gradient
+    is_balanced = prepared.order is not Order.SEQUENTIAL
     return plan.is_forward and (plan.redistributes_before_saving or is_balanced or has_plain_input)
 
 
 def _redistribute_and_call(
-    prepared: PreparedCall, plan: ContextPlan, arguments: Arguments, state: ForwardState
+    prepared: PreparedCall,
+    plan: ContextPlan,
+    arguments: Arguments,
+    state: ForwardState,
+    call_below: CallBelow,
 ) -> object:
     signature, links = prepared.signature, VersionLinks()
     for i, slot in enumerate(plan.call.expanded.inputs):
@@ -144,8 +82,7 @@ def _redistribute_and_call(
             redistributed = redistribution(tensor)
             links.link(tensor, redistributed)
             set_item(arguments, slot.key, slot.index, redistributed)
-    call = partial(prepared.entry.op, **arguments)
-    result = _call_and_store_state(_first_subclass_tensor((), arguments), call, state)
+    result = _with_state(call_below(prepared.entry.op, (), arguments), state)
     results = list(signature.as_tuple(result))
     for position, value in enumerate(results):
         items = enumerate(value) if isinstance(value, (list, tuple)) else [(None, value)]
@@ -188,7 +125,7 @@ def _input_redistribution(
         slot.name,
         prepared.mesh,
         forward,
-        like=list(prepared.dtensor_specs.values()),
+        like=prepared.like,
         input_gradient=(REPLICATE,) * len(call.mesh) if is_plain else None,
         read_gradient=read_gradient,
     )

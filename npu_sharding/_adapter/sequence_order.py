@@ -7,8 +7,6 @@ call's placements. Its backward pass uses that same order, whatever has become o
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import Enum
@@ -36,6 +34,8 @@ class Order(Enum):
     HEAD_TAIL = "head-tail"
     #: The call is part of a backward pass, and the flag has changed since the forward pass.
     UNKNOWN = "unknown"
+
+    __hash__ = object.__hash__  # it is part of a plan's cache key, and Enum's own hash is slow
 
 
 @dataclass
@@ -71,26 +71,17 @@ class _Period:
     began_in_function: bool
 
 
-_order_of_call: ContextVar[Order | None] = ContextVar("order", default=None)
+#: What `current` returns during the inner steps of one call.
+of_call: ContextVar[Order | None] = ContextVar("order", default=None)
 _periods: deque[_Period] = deque(maxlen=1024)
-
-
-@contextmanager
-def fixed_to(order: Order) -> Iterator[None]:
-    """Make `current` return this order, for the inner steps of one call."""
-    token = _order_of_call.set(order)
-    try:
-        yield
-    finally:
-        _order_of_call.reset(token)
 
 
 def current() -> Order:
     """Return the order for a call that is made now."""
-    if (order := _order_of_call.get()) is not None:
+    if (order := of_call.get()) is not None:
         return order
     node = internals.current_node()
-    if state := ForwardState.of(node):
+    if node is not None and (state := ForwardState.of(node)):
         state.was_read = True
         return state.order
     order = Order.HEAD_TAIL if internals.balances_context() else Order.SEQUENTIAL
@@ -104,8 +95,8 @@ def current() -> Order:
 
 def _record_forward_call(order: Order) -> None:
     number = internals.next_node_number()
-    if _periods and _periods[-1].order is order:
-        _periods[-1].last = number
+    if _periods and (period := _periods[-1]).order is order:
+        period.last = number
     else:
         _periods.append(_Period(order, number, number, internals.is_in_function_forward()))
 

@@ -15,14 +15,8 @@ from .._planning.search import choose, options_for, with_other_rule
 from .._runtime.local_call import slot_number
 from . import dtensors, internals
 from .internals import DTensorSpec, OpSchema
+from .planner import global_call
 from .registry_entry import Registration, RegistryEntry
-
-
-def schema_info(entry: RegistryEntry) -> object:
-    """Make every argument part of the propagator's cache key."""
-    parameters = entry.spec.signature.parameters.values()
-    keywords = [p.name for p in parameters if p.keyword_only]
-    return internals.RuntimeSchemaInfo(0, keywords, any(p.kind == "tensors" for p in parameters))
 
 
 def strategy(entry: RegistryEntry, schema: OpSchema) -> object:
@@ -37,7 +31,7 @@ def strategy(entry: RegistryEntry, schema: OpSchema) -> object:
     mesh = input_specs[0].mesh
     infos = signature.map_tensors(_info_of, specs)
     placements = tuple(map(dtensors.placement_infos_of, input_specs))
-    call = entry.call(signature.defaults | infos, tuple(mesh.shape), placements)
+    call = global_call(entry, signature.defaults | infos, tuple(mesh.shape), placements)
     if call is None:
         return previous_strategy(entry.previous, schema)
 

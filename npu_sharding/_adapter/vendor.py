@@ -57,6 +57,11 @@ def newer_arguments(op: ops.Op, schema: str) -> dict[str, object]:
     return {p.name: p.default for p in newer}
 
 
+def has_same_parameters(op: ops.Op, schema: str) -> bool:
+    installed, declared = ops.signature_of(op), ops.parse_signature(schema)
+    return installed.parameters == declared.parameters
+
+
 def autograd_kernel_of(op: ops.Op) -> Kernel | None:
     """Return the op's autograd kernel for NPU tensors. It takes a key set first."""
     if internals.get_kernel and ops.has_kernel(op, AUTOGRAD):

@@ -35,7 +35,8 @@ def gradients_in(backward: Signature, inputs: list[str], outputs: list[str]) -> 
     by_name = {}
     for name in candidates:
         for output in outputs:
-            if re.fullmatch(rf"(d|g|grad)_?{re.escape(output)}|{re.escape(output)}_grad", name):
+            prefixed = [prefix + output for prefix in ("d", "d_", "g", "g_", "grad", "grad_")]
+            if name in (*prefixed, f"{output}_grad"):
                 by_name[name] = output
     by_order = [name for name in candidates if name not in by_name]
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from .._errors import ShardingError
@@ -53,17 +54,22 @@ def _first_name(dim: Factors) -> str | None:
 
 def bind(checked: CheckedForm, arguments: Arguments) -> ShapeBinding:
     """Raise `ShardingError` if the call's shapes do not fit the pattern."""
-    keys, shapes = [], []
-    for name, index, tensor in checked.signature.each_tensor(arguments):
-        keys.append((name, index))
-        shapes.append(tensor.shape)
+    tensors = checked.signature.each_tensor(arguments)
+    keys = [(name, index) for name, index, _ in tensors]
+    shapes = [tensor.shape for _, _, tensor in tensors]
     for name in checked.sizes:  # an argument in `sizes=` is bound like a tensor of that shape
         if (value := arguments[name]) is not None:
             keys.append((name, None))
             shapes.append(tuple(value) if isinstance(value, (list, tuple)) else (value,))
     names = checked.dim_arguments + checked.block_arguments
-    values = tuple([(name, arguments[name]) for name in names])
+    values = tuple([(name, arguments[name]) for name in names]) if names else ()
     expanded = expand(checked, tuple(keys), tuple(map(len, shapes)), values)
+    if (dim_names := expanded.plain_dim_names) is not None:
+        # The commonest pattern, in which each dim has one name. `_solve_sizes` reports a mismatch.
+        flat = [*chain.from_iterable(shapes)]
+        sizes = dict(zip(dim_names, flat, strict=True))
+        if set(map(type, flat)) <= {int} and [*map(sizes.get, dim_names)] == flat:
+            return ShapeBinding(expanded, sizes, expanded.input_dims)
     sizes = _solve_sizes(expanded.inputs + expanded.sizes, shapes)
     return ShapeBinding(expanded, sizes, tuple(map(_factors_of, expanded.inputs, shapes)))
 

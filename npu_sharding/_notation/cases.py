@@ -36,8 +36,10 @@ class Case(NamedTuple):
     form: Form
 
     def fits(self, signature: Signature, arguments: Arguments) -> bool:
-        has_layout = layout_for(self.written, arguments) == self.layout
-        return has_layout and holds(self.written.when, signature, arguments)
+        for argument in self.written.layouts or ():  # a layout's name may be in either case
+            if str(arguments[argument]).upper() != self.layout.upper():
+                return False
+        return holds(self.written.when, signature, arguments)
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,14 +135,6 @@ def holds(when: When | None, signature: Signature, arguments: Arguments) -> bool
         if not fits:
             return False
     return True
-
-
-def layout_for(form: Form, arguments: Arguments) -> str | None:
-    """Return the name of the call's layout, in upper or lower case; None if it is unknown."""
-    for argument, table in (form.layouts or {}).items():
-        passed = str(arguments[argument]).upper()
-        return next((name for name in table if name.upper() == passed), None)
-    return ""
 
 
 def check_case(signature: Signature, form: Form) -> None:

@@ -64,10 +64,18 @@ class Slot:
 
     def shape(self, sizes: Mapping[str, int]) -> list[Any]:
         """Return its shape when the dims have these sizes. One that they leave open is None."""
+        if self._single_factors is not None:
+            return [sizes.get(f) if type(f) is str else f for f in self._single_factors]
         pairs = zip(self.dims, self.blocks, strict=True)
         return [size_of(dim, sizes, block) for dim, block in pairs]
 
-    @property
+    @cached_property
+    def _single_factors(self) -> list[str | int] | None:
+        """The name or number of each dim; None if one is a product, or counts blocks."""
+        is_simple = all(len(dim) == 1 for dim in self.dims) and set(self.blocks) <= {1}
+        return [dim[0] for dim in self.dims] if is_simple else None
+
+    @cached_property
     def fused_axis(self) -> int | None:
         """The axis along which the kernel gathers or scatters this tensor, if it does."""
         collective = self.operand.collective
@@ -94,6 +102,8 @@ class ExpandedPattern:
 
     def block_of(self, dim: str) -> int:
         """Return the number of which each shard of `dim` must start at a multiple."""
+        if not self.checked.blocks:
+            return 1
         name = (dim.partition("#")[0],)
         axes = [axis for axis in self.checked.blocks if axis.factors == name]
         return math.lcm(*(_block_size(axis, self.values) for axis in axes))
@@ -123,6 +133,34 @@ class ExpandedPattern:
                 if positions and positions[-1] > 0:
                     names += [f for f in dim[: positions[-1] + 1] if isinstance(f, str)]
         return tuple(dict.fromkeys(names))
+
+    @cached_property
+    def input_dims(self) -> tuple[tuple[Factors, ...], ...]:
+        return tuple(slot.dims for slot in self.inputs)
+
+    @cached_property
+    def plain_dim_names(self) -> list[str] | None:
+        """The name of each dim of the inputs and sizes; None unless a name is all that each is."""
+        names = []
+        for slot in self.inputs + self.sizes:
+            for dim, block, may_broadcast in zip(
+                slot.dims, slot.blocks, slot.may_broadcast, strict=True
+            ):
+                if len(dim) != 1 or not isinstance(dim[0], str) or block != 1 or may_broadcast:
+                    return None
+                names.append(dim[0])
+        return names
+
+    @cached_property
+    def mutated(self) -> tuple[bool, ...]:
+        """For each input, whether the op writes to it."""
+        return tuple(self.checked.signature.parameters[slot.key].mutated for slot in self.inputs)
+
+    @cached_property
+    def output_numbers(self) -> dict[tuple[int, int | None], int]:
+        """The number of each output slot, by its position among the returns and in its list."""
+        numbers = reversed(list(enumerate(self.outputs)))  # so that the first of two counts
+        return {(slot.key, slot.index): number for number, slot in numbers}
 
     def dims_of(self, name: str) -> list[str]:
         """Return the dims that a name in the pattern stands for: for `*b`, `b[0]` and `b[1]`."""
@@ -344,7 +382,7 @@ def _output_slots(
     model = checked.inputs.get(output.source, output)
     optional = output.optional or model.optional
     slots = []
-    for i, source in enumerate(inputs):
+    for i, source in enumerate(inputs if output.source else ()):
         if output.source == source.name:
             name, item = output.label, output.index
         elif output.source == source.key:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Literal, NamedTuple
 
 from .binding import ShapeBinding
@@ -84,10 +84,24 @@ class Rule:
     def split_factor(self) -> int:
         return self.splits[0][1] if self.splits else 1
 
-    @property
+    @cached_property
+    def is_replicated(self) -> bool:
+        return all(placement == REPLICATE for placement in self.inputs)
+
+    @cached_property
+    def first_partial_input(self) -> PlacementInfo | None:
+        return next((placement for placement in self.inputs if placement.kind == "P"), None)
+
+    @cached_property
     def is_linear(self) -> bool:
-        has_partial_input = any(placement.kind == "P" for placement in self.inputs)
-        return has_partial_input and not (self.splits or self.first_rank_only)
+        return self.first_partial_input is not None and not (self.splits or self.first_rank_only)
+
+    @cached_property
+    def is_plain_split(self) -> bool:
+        """Whether it takes only whole tensors and ordinary shards, and runs no body."""
+        has_usual_outputs = all(p.reduce_op in ("", "sum") for p in self.outputs)
+        has_usual_inputs = all(p.kind != "P" and p.is_contiguous for p in self.inputs)
+        return has_usual_inputs and has_usual_outputs and not (self.body or self.first_rank_only)
 
     def strided(self, split_factor: int) -> Rule:
         """Return this rule for strided shards."""
@@ -247,8 +261,10 @@ def format_table(rows: Sequence[Sequence[object]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
-def format_rules(binding: ShapeBinding) -> str:
+def format_rules(binding: ShapeBinding, keep: Callable[[Rule], bool] | None = None) -> str:
+    """Return a table of the call's rules: all of them, or those that `keep` accepts."""
+    rules = filter(keep, rules_of(binding))
     inputs, outputs = binding.expanded.inputs, binding.expanded.outputs
     header = ["rule", *(slot.name for slot in inputs), "->", *(slot.name for slot in outputs)]
-    rows = [[rule.name, *rule.inputs, "->", *rule.outputs] for rule in rules_of(binding)]
+    rows = [[rule.name, *rule.inputs, "->", *rule.outputs] for rule in rules]
     return format_table([header, *rows])

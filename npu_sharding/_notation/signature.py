@@ -5,10 +5,10 @@ from __future__ import annotations
 import inspect
 import math
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple, TypeVar, overload
 
 import torch
@@ -131,13 +131,6 @@ class Signature:
     def tensors(self) -> tuple[str, ...]:
         return tuple(p.name for p in self.parameters.values() if p.kind in ("tensor", "tensors"))
 
-    @cached_property
-    def is_simple(self) -> bool:
-        """Whether it takes single tensors by position, and returns new, single tensors."""
-        tensors = [self.parameters[name] for name in self.tensors]
-        has_simple_inputs = all(p.kind == "tensor" and not p.keyword_only for p in tensors)
-        return has_simple_inputs and set(self.returns) == {"tensor"} and not self.returned_inputs
-
     def name_arguments(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Arguments:
         """Name the arguments of a call that the dispatcher has already accepted."""
         return dict(zip(self.parameters, args, strict=False), **kwargs)
@@ -166,20 +159,26 @@ class Signature:
                 raise ShardingError(f"{self.name}: '{name}' must be a list of tensors.")
         return {name: named[name] for name in self.parameters}
 
-    def each_tensor(self, arguments: Arguments) -> Iterator[tuple[str, int | None, Any]]:
-        """Yield the name, the index in its list and the value of each tensor that is present."""
+    def each_tensor(self, arguments: Arguments) -> list[tuple[str, int | None, Any]]:
+        """Return the name, the index in its list and the value of each tensor that is present."""
+        found: list[tuple[str, int | None, Any]] = []
         for name in self.tensors:
             value = arguments.get(name)
             if isinstance(value, (list, tuple)):
-                yield from ((name, i, item) for i, item in enumerate(value) if item is not None)
+                found += [(name, i, item) for i, item in enumerate(value) if item is not None]
             elif value is not None:
-                yield name, None, value
+                found.append((name, None, value))
+        return found
 
     def map_tensors(self, function: Callable[..., object], arguments: Arguments) -> Arguments:
         """Return a copy of the arguments with `function(tensor)` for each tensor."""
         mapped = dict(arguments)
-        for name, index, value in self.each_tensor(arguments):
-            set_item(mapped, name, index, function(value))
+        for name in self.tensors:
+            value = arguments.get(name)
+            if isinstance(value, (list, tuple)):
+                mapped[name] = [item if item is None else function(item) for item in value]
+            elif value is not None:
+                mapped[name] = function(value)
         return mapped
 
     def as_tuple(self, result: Any) -> tuple[Any, ...]:
@@ -191,6 +190,16 @@ class Signature:
         return outputs[0] if len(self.returns) == 1 else tuple(outputs) or None
 
 
+def each_return(returns: Sequence[object]) -> Iterator[tuple[tuple[int, int | None], object]]:
+    """Yield each output of an op with its position, and its index if it is the item of a list."""
+    for position, value in enumerate(returns):
+        if isinstance(value, (list, tuple)):
+            for index, item in enumerate(value):
+                yield (position, index), item
+        else:
+            yield (position, None), value
+
+
 def get_item(arguments: Any, key: Any, index: int | None) -> Any:
     """Return an argument by name or a result by position; with `index`, an item of that list."""
     return arguments[key] if index is None else arguments[key][index]
@@ -198,9 +207,20 @@ def get_item(arguments: Any, key: Any, index: int | None) -> Any:
 
 def set_item(arguments: Any, key: Any, index: int | None, value: Any) -> None:
     """Set what `get_item` returns. A list of tensors is copied, since it may be the caller's."""
-    if index is not None:
-        value = [*arguments[key][:index], value, *arguments[key][index + 1 :]]
-    arguments[key] = value
+    set_items(arguments, [(key, index, value)])
+
+
+def set_items(arguments: Any, items: Iterable[tuple[Any, int | None, Any]]) -> None:
+    """`set_item` for each key, index and value. It copies each list only once."""
+    copied = set()
+    for key, index, value in items:
+        if index is None:
+            arguments[key] = value
+            continue
+        if key not in copied:
+            arguments[key] = list(arguments[key])
+            copied.add(key)
+        arguments[key][index] = value
 
 
 class _Inspected(NamedTuple):
@@ -239,6 +259,12 @@ def call_by_name(function: Callable[..., T], arguments: Arguments, *first: objec
     if wanted is None:
         return function(*first, **arguments)
     return function(*first, **{name: arguments[name] for name in wanted if name in arguments})
+
+
+def with_arguments(function: Callable[..., T], arguments: Arguments) -> Callable[..., T]:
+    """As `call_by_name`, for many calls that differ only in their first arguments."""
+    names = names_of(function) or arguments
+    return partial(function, **{name: arguments[name] for name in names if name in arguments})
 
 
 def by_name(signature: Signature, function: Callable[..., T]) -> Callable[..., T]:

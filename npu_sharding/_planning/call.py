@@ -9,19 +9,19 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from .._notation.binding import ShapeBinding
-from .._notation.expansion import ExpandedPattern, Slot
+from .._notation.expansion import Slot
 from .._notation.form import Form
 from .._notation.rules import PlacementInfos
 from .._notation.signature import (
     WHOLE,
     Arguments,
-    Signature,
+    ReadInfo,
     TensorInfo,
     dense_like,
     get_item,
     is_quantised,
     parameters_of,
-    set_item,
+    set_items,
 )
 from .chunks import MeshShape
 from .redistribution import Transfer
@@ -55,9 +55,9 @@ class MetaRunner(Protocol):
         """Run the first rank's part of a plan. A string says why that fails on meta tensors."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class GlobalCall:
-    """A call on DTensors, as plain data.
+    """A call on DTensors, as plain data. Nothing changes it once it is made.
 
     Attributes:
         arguments: with a `TensorInfo` of global shape for each tensor.
@@ -65,6 +65,11 @@ class GlobalCall:
         placements: for each input, its placement on each mesh dim.
         fixed: the placements that a plan must not change, each as (input, mesh dim).
         communicator_dims: for a kernel that communicates, the mesh dims whose ranks it reaches.
+        group_mesh_dims: the same, where a tool without ranks gets the last mesh dim.
+        inputs: the `TensorInfo` of each of the pattern's inputs.
+        is_quantised: whether strides carry meaning, so that each shard must keep its tensor's dim
+            order. A transposed view asks a quantised matmul to transpose, and tells along which dim
+            fp4 is packed. The kernels want an operand and its scale transposed alike.
     """
 
     form: Form
@@ -76,33 +81,16 @@ class GlobalCall:
     fixed: tuple[tuple[int, int], ...] = ()
     communicator_dims: tuple[int, ...] = ()
 
-    @property
-    def expanded(self) -> ExpandedPattern:
-        return self.binding.expanded
-
-    @property
-    def signature(self) -> Signature:
-        return self.binding.expanded.checked.signature
-
-    @cached_property
-    def inputs(self) -> list[TensorInfo]:
-        return [get_item(self.arguments, slot.key, slot.index) for slot in self.expanded.inputs]
-
-    @cached_property
-    def is_quantised(self) -> bool:
-        """Whether strides carry meaning, so that each shard must keep its tensor's dim order.
-
-        A transposed view asks a quantised matmul to transpose, and tells along which dim fp4 is
-        packed. The kernels want an operand and its scale transposed alike.
-        """
-        return any(is_quantised(info.dtype) for info in self.inputs)
-
-    @cached_property
-    def group_mesh_dims(self) -> tuple[int, ...]:
-        """The mesh dims over which the kernel communicates. A tool without ranks gets the last."""
-        if not self.expanded.checked.collective:
-            return ()
-        return self.communicator_dims or (len(self.mesh) - 1,)
+    def __post_init__(self) -> None:
+        self.expanded = expanded = self.binding.expanded
+        self.signature = expanded.checked.signature
+        self.inputs: list[TensorInfo] = [
+            get_item(self.arguments, slot.key, slot.index) for slot in expanded.inputs
+        ]
+        self.is_quantised = any(map(is_quantised, {info.dtype for info in self.inputs}))
+        self.group_mesh_dims: tuple[int, ...] = ()
+        if expanded.checked.collective:
+            self.group_mesh_dims = self.communicator_dims or (len(self.mesh) - 1,)
 
     @cached_property
     def group_size(self) -> int:
@@ -123,6 +111,10 @@ class GlobalCall:
             if slot.fused_axis is not None and isinstance(info := whole[slot.key], TensorInfo):
                 whole[slot.key] = dense_like(info, slot.shape(self.binding.sizes))
         return whole
+
+    def require_valid_for_fake_kernel(self) -> None:
+        """Raise if the fake kernel refuses the call, before a real one does so on some ranks."""
+        _ = self.returns
 
     @cached_property
     def outputs(self) -> list[list[TensorInfo]]:
@@ -174,6 +166,23 @@ class GlobalCall:
                 changed[slot.key] = shape[0] if is_int else shape
         return changed
 
+    @cached_property
+    def rounded_up(self) -> GlobalCall | None:
+        """The same call with each dim's size rounded up to a power of 2.
+
+        It is None if a size is symbolic, or if other arguments may have to fit the sizes.
+        """
+        sizes, kept = self.binding.sizes, self.expanded.split_factor_dims
+        is_symbolic = not all(isinstance(size, int) for size in sizes.values())
+        if is_symbolic or self.form.sequence or any(isinstance(x, ReadInfo) for x in self.inputs):
+            return None
+        larger = {
+            dim: size if size < 2 or dim in kept else 1 << (size - 1).bit_length()
+            for dim, size in sizes.items()
+        }
+        binding = self.binding._replace(sizes=larger)
+        return replace(self, binding=binding, arguments=self.shard_arguments(larger))
+
     def whole_for(self, function: Callable[..., object]) -> Arguments:
         """Return the argument `whole`, if the function asks for it."""
         return {WHOLE: self.arguments} if WHOLE in parameters_of(function) else {}
@@ -181,11 +190,13 @@ class GlobalCall:
     def shard_arguments(self, sizes: dict[str, int]) -> Arguments:
         """Describe the call that a kernel sees when the dims have these sizes."""
         arguments = {**self.arguments, **self.size_arguments(sizes)}
+        shards = []
         for i, (slot, info) in enumerate(zip(self.expanded.inputs, self.inputs, strict=True)):
             shape = self.kernel_shape(slot, self.input_shape(i, sizes))
             if self.is_quantised:
                 shard = dense_like(info, shape)
             else:
                 shard = replace(info, shape=tuple(shape), strides=None)
-            set_item(arguments, slot.key, slot.index, shard)
+            shards.append((slot.key, slot.index, shard))
+        set_items(arguments, shards)
         return arguments

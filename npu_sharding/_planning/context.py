@@ -17,11 +17,11 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 
 from .._errors import ShardingError
 from .._notation.binding import bind
-from .._notation.expansion import Factors, size_of
+from .._notation.expansion import ExpandedPattern, Factors, size_of
 from .._notation.rules import REPLICATE, PlacementInfos, Rule
 from .._notation.signature import set_item
 from .._notation.sizes import guard_or_false
@@ -31,10 +31,15 @@ from .plan import Plan, PlanMaker
 from .redistribution import Repeat
 
 
-def sequence_axes(call: GlobalCall, dims: Sequence[Factors]) -> list[int]:
+def sequence_axes(call: GlobalCall, dims: tuple[Factors, ...]) -> tuple[int, ...]:
     """Return which of a tensor's dims are sequences."""
-    sequences = [(name,) for name in call.form.sequence.split()]
-    return [axis for axis, dim in enumerate(dims) if dim in sequences]
+    return _axes_named(call.form.sequence, dims)
+
+
+@lru_cache(maxsize=1024)
+def _axes_named(names: str, dims: tuple[Factors, ...]) -> tuple[int, ...]:
+    named = [(name,) for name in names.split()]
+    return tuple(axis for axis, dim in enumerate(dims) if dim in named)
 
 
 def _query(call: GlobalCall) -> int:
@@ -42,9 +47,15 @@ def _query(call: GlobalCall) -> int:
 
     In a backward op, one whose gradient is returned goes before the others.
     """
-    first_sequence = (call.form.sequence.split()[0],)
-    candidates = [i for i, dims in enumerate(call.binding.factors) if first_sequence in dims]
-    with_gradient = {slot.source for slot in call.expanded.outputs}
+    return _query_of(call.expanded, call.binding.factors, call.form.sequence)
+
+
+@lru_cache(maxsize=256)
+def _query_of(
+    expanded: ExpandedPattern, factors: tuple[tuple[Factors, ...], ...], sequence: str
+) -> int:
+    candidates = [i for i, dims in enumerate(factors) if (sequence.split()[0],) in dims]
+    with_gradient = {slot.source for slot in expanded.outputs}
     return min(candidates, key=lambda i: i not in with_gradient, default=0)
 
 
@@ -147,9 +158,12 @@ class ContextPlan(Plan):
         super().__init__(call, rules)
         self.original_call, self.repeats = original_call, repeats
         self.sequence_mesh_dims = _sequence_mesh_dims(call, _query(call))
-        self.final_outputs = tuple(
-            final_placements(call, output, placements)
-            for output, placements in enumerate(self.outputs)
+
+    @cached_property
+    def final_outputs(self) -> tuple[PlacementInfos, ...]:
+        pairs = enumerate(self.outputs)
+        return tuple(
+            [final_placements(self.call, output, placements) for output, placements in pairs]
         )
 
     @cached_property

@@ -10,14 +10,22 @@ from typing import Literal
 
 import torch
 
+from .._errors import ShardingError
 from .._notation.expansion import expand_axes, expand_blocks, size_of
 from .._notation.rules import REPLICATE, PlacementInfo, PlacementInfos, Rule
-from .._notation.signature import Arguments, TensorInfo, call_by_name, is_8_bit_float
-from .._notation.sizes import guard_or_false
+from .._notation.signature import (
+    Arguments,
+    TensorInfo,
+    call_by_name,
+    is_8_bit_float,
+    with_arguments,
+)
+from .._notation.sizes import ceil_div, guard_or_false
 from . import fused
 from .call import TAKES_GROUP, GlobalCall, MetaResult
 from .chunks import (
     Range,
+    chunk,
     distinct_sizes,
     local_shape,
     nonempty_shards,
@@ -27,6 +35,7 @@ from .chunks import (
 )
 from .neighbours import ShardOrder
 from .redistribution import (
+    BODY,
     Redistribution,
     Repeat,
     Transfer,
@@ -39,8 +48,6 @@ from .redistribution import (
 
 #: How the name of a `Transfer` starts when it lends a slice to a rank with an empty shard.
 BORROWED = "a slice of "
-#: The name of a `Transfer` that a body makes.
-BODY = "(body)"
 
 #: What a rank with an empty shard does. Many kernels refuse an empty tensor, and made-up values
 #: may be no valid input.
@@ -49,6 +56,12 @@ BODY = "(body)"
 #:   run: it runs on the empty shard. Only code that is written for that is asked to.
 EmptyShardAction = Literal["skip", "borrow", "run"]
 PlanMaker = Callable[[Sequence[Rule]], "Plan"]
+
+
+def _placements_of(rules: Sequence[Rule]) -> tuple[tuple[PlacementInfos, ...], ...]:
+    """Return the placements of each input, and those of each output."""
+    inputs = tuple(zip(*[rule.inputs for rule in rules], strict=True))
+    return inputs, tuple(zip(*[rule.outputs for rule in rules], strict=True))
 
 
 class Plan:
@@ -61,7 +74,6 @@ class Plan:
         inputs: for each input, the placements that the rules need.
         input_steps: for each input, the steps that take it there.
         outputs: for each output, the placements that the rules leave it in.
-        final_outputs: for each output, the placements that the caller gets it in.
         splits: for each named dim that is split, the mesh dims of 2 ranks or more that split it.
         split_factors: the split factor for each such pair of a dim and a mesh dim.
         idle_mesh_dims: on how many mesh dims a rank lacks work. Only `ContextPlan` counts them.
@@ -73,15 +85,9 @@ class Plan:
         self.call = self.original_call = call
         self.repeats: dict[int, Repeat] = {}
         self.rules = tuple(rules)
-        self.inputs: tuple[PlacementInfos, ...] = tuple(
-            zip(*(rule.inputs for rule in rules), strict=True)
-        )
-        self.outputs: tuple[PlacementInfos, ...] = tuple(
-            zip(*(rule.outputs for rule in rules), strict=True)
-        )
-        self.final_outputs = self.outputs
+        self.inputs, self.outputs = _placements_of(self.rules)
         self.input_steps = [
-            redistribution_steps(source, target, call.mesh, info.shape)
+            () if source == target else redistribution_steps(source, target, call.mesh, info.shape)
             for source, target, info in zip(call.placements, self.inputs, call.inputs, strict=True)
         ]
         self.splits: dict[str, list[int]] = {}
@@ -95,6 +101,11 @@ class Plan:
                 self.splits.setdefault(dim, []).append(mesh_dim)
                 self.split_factors[dim, mesh_dim] = split_factor
                 self.runs_body |= rule.body
+
+    @property
+    def final_outputs(self) -> tuple[PlacementInfos, ...]:
+        """For each output, the placements that the caller gets it in."""
+        return self.outputs
 
     # What each rank holds
 
@@ -118,19 +129,28 @@ class Plan:
         return distinct_sizes(self.call.binding.sizes[dim], self._splits_of(dim))
 
     def has_empty_shard(self, dim: str) -> bool:
+        size, mesh_dims = self.call.binding.sizes[dim], self.splits.get(dim, ())
+        if type(size) is int and len(mesh_dims) == 1 and self.split_factors[dim, mesh_dims[0]] == 1:
+            ranks = self.call.mesh[mesh_dims[0]]
+            return ceil_div(size, ranks) * (ranks - 1) >= size
         return any(guard_or_false(size == 0) for size in self.shard_sizes(dim))
 
     def ranges(self, dim: str, coordinate: Sequence[int]) -> list[Range]:
         """Return the global ranges of `dim` that a rank holds."""
+        size, mesh_dims = self.call.binding.sizes[dim], self.splits.get(dim, ())
+        if len(mesh_dims) == 1:  # a body's `where=` asks this for each of thousands of ranks
+            (mesh_dim,) = mesh_dims
+            if self.split_factors[dim, mesh_dim] == 1 and not self.rules[mesh_dim].head_tail:
+                return [chunk(size, self.call.mesh[mesh_dim], coordinate[mesh_dim])]
         splits = []
-        for mesh_dim in self.splits.get(dim, ()):
+        for mesh_dim in mesh_dims:
             placement = PlacementInfo(
                 "S",
                 split_factor=self.split_factors[dim, mesh_dim],
                 head_tail=self.rules[mesh_dim].head_tail,
             )
             splits.append((placement, self.call.mesh[mesh_dim], coordinate[mesh_dim]))
-        return ranges_of(self.call.binding.sizes[dim], splits)
+        return ranges_of(size, splits)
 
     def mesh_dims(self, name: str) -> list[int]:
         """Return the mesh dims that split a dim, or any dim of a run."""
@@ -166,19 +186,16 @@ class Plan:
 
     # What each rank does
 
-    @property
+    @cached_property
     def is_balanced(self) -> bool:
         """Whether an input came in head-tail order."""
         return any(p.head_tail for placements in self.original_call.placements for p in placements)
 
     @property
-    def only_calls_op(self) -> bool:
-        """Whether every rank calls the op itself on its shards, with the caller's scalars."""
-        call = self.call
-        changes_sizes = call.expanded.sizes and call.size_arguments(self.local_sizes())
-        changes_inputs = call.is_quantised or any(rule.first_rank_only for rule in self.rules)
-        has_substitute = self.runs_body or call.form.kernel or self.empty_shard_actions
-        return not (changes_sizes or changes_inputs or has_substitute)
+    def only_calls_kernel(self) -> bool:
+        """Whether every rank calls the op, or its `kernel=`, on its own shards."""
+        changes_inputs = any(rule.first_rank_only for rule in self.rules)
+        return not (changes_inputs or self.runs_body or self.empty_shard_actions)
 
     def input_redistribution(self, i: int, target: PlacementInfos | None = None) -> Redistribution:
         """Return how input `i` gets to `target`; by default, to where the rules need it."""
@@ -207,6 +224,14 @@ class Plan:
         """What the first rank's part gives on meta tensors; None if it does not run on them."""
         result = self._meta_result_or_error
         return None if isinstance(result, str) else result
+
+    @property
+    def refusal(self) -> str:
+        """What the spec's own code says if it raises `ShardingError` on meta tensors."""
+        result = self._meta_result_or_error
+        kind, _, message = result.partition(": ") if isinstance(result, str) else ("", "", "")
+        prefix = f"{self.call.signature.name}: "
+        return message.removeprefix(prefix).rstrip(".") if kind == ShardingError.__name__ else ""
 
     @cached_property
     def empty_shard_actions(self) -> dict[str, EmptyShardAction]:
@@ -258,13 +283,37 @@ class Plan:
             if self.input_steps[i] or i in self.repeats:
                 itemsize = call.inputs[i].dtype.itemsize
                 transfers += self.input_redistribution(i).transfers(slot.name, itemsize)
-        for output, slot in enumerate(call.expanded.outputs):
-            if self.final_outputs[output] != self.outputs[output]:
+        for output, final in enumerate(self.final_outputs):
+            if final != self.outputs[output]:
+                slot = call.expanded.outputs[output]
                 shape = call.shape(slot, call.binding.sizes)
                 redistribution = self.output_redistribution(output, shape, self.outputs[output])
                 itemsize = call.inputs[slot.source or 0].dtype.itemsize
                 transfers += redistribution.transfers(slot.name, itemsize)
         return transfers
+
+    @cached_property
+    def redistribution_bytes(self) -> int:
+        return sum(transfer.bytes for transfer in self.redistribution_transfers)
+
+    @property
+    def body_bytes(self) -> int:
+        """What counts of a body in the choice of a plan.
+
+        Borrowed slices are left out, so that an empty shard does not change the choice.
+        """
+        return sum(transfer.bytes for transfer in self._own_transfers()) if self.runs_body else 0
+
+    def most_body_bytes(self) -> int | None:
+        """Return `body_bytes` for the call with each size rounded up to a power of 2, if known.
+
+        A body sends no more for smaller tensors. So one run of it on meta tensors serves all the
+        shapes up to that one, and every rank gets the same bound, whichever it has seen before.
+        """
+        if (larger := self.call.rounded_up) is None:
+            return None
+        plan = Plan(larger, self.rules)
+        return plan.body_bytes if plan.meta_result else None
 
     def body_transfers(self) -> list[Transfer]:
         """What the ranks send after the redistributions: borrowed slices, and the collectives of
@@ -280,11 +329,12 @@ class Plan:
                 for mesh_dim in self.splits[dim]:
                     sent = (call.mesh[mesh_dim] - 1) * size
                     transfers.append(Transfer(BORROWED + slot.name, "all-gather", mesh_dim, sent))
-        if self.runs_body:
-            transfers += self._declared_all_reduces()
-            measured = self.meta_result.transfers if self.meta_result else ()
-            transfers += [transfer for transfer in measured if not self._is_declared(transfer)]
-        return transfers
+        return transfers + self._own_transfers() if self.runs_body else transfers
+
+    def _own_transfers(self) -> list[Transfer]:
+        measured = self.meta_result.transfers if self.meta_result else ()
+        undeclared = [transfer for transfer in measured if not self._is_declared(transfer)]
+        return [*self._declared_all_reduces(), *undeclared]
 
     def _is_declared(self, transfer: Transfer) -> bool:
         """A body's `all_reduces=` stands for all of its all-reduces."""
@@ -386,6 +436,17 @@ class Plan:
 
     # Whether it is valid
 
+    @property
+    def is_plain_split(self) -> bool:
+        """Whether the inputs fit rules that hold at any size. Such a plan is valid, and free."""
+        call, expanded = self.call, self.call.expanded
+        if self.inputs != call.placements or call.form.where or call.is_quantised:
+            return False
+        for rule in self.rules:
+            if not rule.is_plain_split:
+                return False
+        return not (expanded.packed_with or expanded.checked.blocks or expanded.checked.collective)
+
     def why_invalid(self) -> str | None:
         """Return why these rules cannot run together, or None if they can."""
         call = self.call
@@ -397,10 +458,13 @@ class Plan:
                 name = call.expanded.inputs[i].name
                 return f"a plain tensor could be the slice for this rank's shard of '{name}'"
         for slot, placements in zip(call.expanded.outputs, self.outputs, strict=True):
-            if reduce_ops := conflicting_reduce_ops(placements, call.mesh):
+            if len(placements) > 1 and (
+                reduce_ops := conflicting_reduce_ops(placements, call.mesh)
+            ):
                 return f"'{slot.name}' would be partial by {' and '.join(reduce_ops)} at once"
         for dim, mesh_dims in self.splits.items():
-            if call.binding.must_divide(dim) and not self._splits_evenly(dim):
+            is_packed = dim in call.expanded.packed_with
+            if is_packed and call.binding.must_divide(dim) and not self._splits_evenly(dim):
                 ranks = math.prod(call.mesh[mesh_dim] for mesh_dim in mesh_dims)
                 return (
                     f"'{dim}' leads a packed dim, and its size {call.binding.sizes[dim]} does not "
@@ -491,10 +555,19 @@ class Plan:
             return f"its kernel communicates, and a shard of '{self.borrowed_dims[0]}' is empty"
         if not body.where:
             return None
-        splitting = {mesh_dim for mesh_dims in self.splits.values() for mesh_dim in mesh_dims}
-        counts = [size if mesh_dim in splitting else 1 for mesh_dim, size in enumerate(call.mesh)]
-        for coordinate in itertools.product(*map(range, counts)):
-            ranges = partial(self.ranges, coordinate=coordinate)
-            if not call_by_name(body.where, call.arguments, ranges):
-                return f"the body's condition refuses the shard of rank {list(coordinate)}"
+        # Only the mesh dims that split a dim which the condition asks about can change its answer.
+        asked: set[str] = set()
+
+        def ranges(dim: str, coordinate: Sequence[int]) -> list[Range]:
+            asked.add(dim)
+            return self.ranges(dim, coordinate)
+
+        where = with_arguments(body.where, call.arguments)
+        varied: set[int] | None = None
+        while varied != (splitting := {i for dim in asked for i in self.splits.get(dim, ())}):
+            varied = splitting
+            counts = [size if mesh_dim in varied else 1 for mesh_dim, size in enumerate(call.mesh)]
+            for coordinate in itertools.product(*map(range, counts)):
+                if not where(partial(ranges, coordinate=coordinate)):
+                    return f"the body's condition refuses the shard of rank {list(coordinate)}"
         return None

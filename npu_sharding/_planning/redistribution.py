@@ -15,6 +15,8 @@ from .chunks import MeshShape, local_shape
 
 #: The reductions that commute with a linear op, and with each other.
 LINEAR_OPS = ("sum", "avg")
+#: The name of a `Transfer` that a body makes.
+BODY = "(body)"
 #: The kinds of step, in the order of preference: what shrinks a tensor before what grows it.
 _KINDS = (
     "slice",

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import heapq
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from enum import IntEnum
 from functools import lru_cache, partial
+from operator import attrgetter
 from typing import NamedTuple
 
 from .._errors import ShardingError, SpecError
@@ -16,7 +20,7 @@ from .._notation.rules import REPLICATE, PlacementInfos, Rule, rules_of
 from .._notation.signature import is_8_bit_float
 from . import context, fused
 from .call import GlobalCall
-from .plan import BORROWED, Plan, PlanMaker
+from .plan import Plan, PlanMaker
 from .redistribution import LINEAR_OPS, conflicting_reduce_ops, effective
 
 #: For each mesh dim, the rules to try.
@@ -26,6 +30,7 @@ Options = Sequence[Sequence[Rule]]
 TRY_ALL = 128
 #: How often the local search passes over the mesh dims. A fixed number keeps its time quadratic.
 _SWEEPS = 3
+_REDUCE_OP = attrgetter("reduce_op")
 
 
 class Score(NamedTuple):
@@ -45,12 +50,21 @@ def choose(call: GlobalCall, allowed: Callable[[Plan], bool] | None = None) -> P
     With `allowed`, the plan is one that this function accepts, and redistributes only inputs.
     """
     _check_partials(call)
-    fused.require_fitting_ranks(call)
+    if call.group_mesh_dims:
+        fused.require_fitting_ranks(call)
     if call.expanded.items > 1:
         return _plan_item_by_item(call)
     if allowed or not call.form.sequence:
-        return _search(partial(Plan, call), options_for(call), allowed)
-    return _choose_with_sequence(call)
+        options = options_for(call)
+        plan = Plan(call, [rules[0] for rules in options])
+        if not allowed and plan.is_plain_split:
+            return plan
+        plan = _search(partial(Plan, call), options, allowed)
+    else:
+        plan = _choose_with_sequence(call)
+    if plan.runs_body or plan.redistribution_transfers:
+        call.require_valid_for_fake_kernel()
+    return plan
 
 
 def _choose_with_sequence(call: GlobalCall) -> Plan:
@@ -58,12 +72,10 @@ def _choose_with_sequence(call: GlobalCall) -> Plan:
     for make_plan, variant in context.variants(call):
         options = context.options(variant, options_for(variant))
         try:
-            plan = _search(make_plan, options)
+            best = _search(make_plan, options, rival=best)
         except ShardingError as error:  # another number of repeats may still fit
             errors.append(error)
             continue
-        if best is None or _score(plan) < _score(best):
-            best = plan
         if _is_free(best):
             break
     if best is None:
@@ -72,29 +84,29 @@ def _choose_with_sequence(call: GlobalCall) -> Plan:
 
 
 def _search(
-    make_plan: PlanMaker, options: Options, allowed: Callable[[Plan], bool] | None = None
+    make_plan: PlanMaker,
+    options: Options,
+    allowed: Callable[[Plan], bool] | None = None,
+    rival: Plan | None = None,
 ) -> Plan:
+    """Return the best plan with these options, or `rival` unless that one is better."""
+    usable = {rival}
+
     def is_usable(plan: Plan) -> bool:
-        return plan.why_invalid() is None and (allowed is None or allowed(plan))
+        if plan not in usable and plan.why_invalid() is None and (not allowed or allowed(plan)):
+            usable.add(plan)
+        return plan in usable
 
     def best_of(candidates: Iterable[Sequence[Rule]], best: Plan | None = None) -> Plan | None:
-        best_score = _score(best) if best else None
-        for rules in candidates:
-            plan = make_plan(rules)
-            if best_score is not None and not _may_beat(plan, best_score):
-                continue
-            if is_usable(plan):
-                score = _score(plan)
-                if best_score is None or score < best_score:
-                    best, best_score = plan, score
-        return best
+        plans = [make_plan(rules) for rules in candidates]
+        return _best([best, *plans] if best else plans, is_usable)
 
     nearest = make_plan([rules[0] for rules in options])
+    best: Plan | None
     if _is_free(nearest) and is_usable(nearest):
-        return nearest
-    open_mesh_dims = sum(len(rules) > 1 for rules in options)
-    if open_mesh_dims <= 2 or math.prod(map(len, options)) <= TRY_ALL:
-        best = best_of(itertools.product(*options))
+        best = nearest
+    elif sum(len(rules) > 1 for rules in options) <= 2 or math.prod(map(len, options)) <= TRY_ALL:
+        best = best_of(itertools.product(*options), rival)
     else:
         best = best_of(_starting_points(nearest.call, options))
         for _ in range(_SWEEPS):
@@ -104,6 +116,8 @@ def _search(
             best = best and best_of(_with_two_rules_swapped(best.rules, options), best)
             if best is before:
                 break
+    if rival and best is not rival:
+        best = _best([rival, best], is_usable) if best else rival
     if best is None:
         reason = nearest.why_invalid() or "no rule keeps the placements of its keyword tensors"
         raise ShardingError(
@@ -113,19 +127,55 @@ def _search(
     return best
 
 
-def _may_beat(plan: Plan, best: Score) -> bool:
-    """Whether the plan would win if its body sent nothing. To measure a body is slow."""
-    bytes_now = sum(transfer.bytes for transfer in plan.redistribution_transfers)
-    if (plan.idle_mesh_dims, bytes_now) > (best.idle_mesh_dims, best.total_bytes):
-        return False
-    return _score(plan, bytes_now) < best
+class _Stage(IntEnum):
+    """How much of a plan's score is known. Each stage costs more time than the one before."""
+
+    IDLE = 0
+    REDISTRIBUTIONS = 1
+    WITHOUT_BODY = 2
+    COMPLETE = 3
+
+
+def _best(plans: Sequence[Plan], is_usable: Callable[[Plan], bool]) -> Plan | None:
+    """Return the usable plan with the least score; of equal ones, the first.
+
+    Each plan waits in a queue with a lower bound of its score, and only the plan at the front is
+    looked at more closely. So a body is measured only if nothing else can decide.
+    """
+    queue: list[tuple[tuple[int, ...], int, _Stage]]
+    queue = [((plan.idle_mesh_dims,), number, _Stage.IDLE) for number, plan in enumerate(plans)]
+    heapq.heapify(queue)
+    while queue:
+        _, number, stage = heapq.heappop(queue)
+        plan = plans[number]
+        bound: tuple[int, ...]
+        if stage is _Stage.IDLE:
+            bound, stage = (plan.idle_mesh_dims, plan.redistribution_bytes), _Stage.REDISTRIBUTIONS
+        elif stage is _Stage.REDISTRIBUTIONS:
+            if not is_usable(plan):
+                continue
+            if not queue or queue[0][0][0] > plan.idle_mesh_dims:  # no bytes can change the order
+                return plan
+            bound = _score(plan, body_bytes=0)
+            stage = _Stage.WITHOUT_BODY if plan.runs_body else _Stage.COMPLETE
+        elif stage is _Stage.WITHOUT_BODY:
+            if not queue:
+                return plan
+            most = plan.most_body_bytes()
+            if most is not None and _score(plan, most) < queue[0][0]:
+                return plan
+            bound, stage = _score(plan), _Stage.COMPLETE
+        else:
+            return plan
+        heapq.heappush(queue, (bound, number, stage))
+    return None
 
 
 def _plan_item_by_item(call: GlobalCall) -> Plan:
     """Plan each item of the lists marked `each` as a call of its own, and join the rules."""
     expanded = call.expanded
-    plans = [choose(_call_for_item(call, item)) for item in range(expanded.items)]
-    item_pattern = plans[0].call.expanded
+    rules_by_item = [choose(item_call).rules for item_call in _calls_for_items(call)]
+    item_pattern = next(_calls_for_items(call)).expanded
 
     def joined(
         slots: Sequence[Slot], item_slots: Sequence[Slot], by_item: Sequence[PlacementInfos]
@@ -137,7 +187,7 @@ def _plan_item_by_item(call: GlobalCall) -> Plan:
         )
 
     rules = []
-    for item_rules in zip(*(plan.rules for plan in plans), strict=True):
+    for item_rules in zip(*rules_by_item, strict=True):
         splits = []
         for item, rule in enumerate(item_rules):
             splits += [(dim.replace("#0", f"#{item}"), factor) for dim, factor in rule.splits]
@@ -148,25 +198,31 @@ def _plan_item_by_item(call: GlobalCall) -> Plan:
     return Plan(call, rules)
 
 
-def _call_for_item(call: GlobalCall, item: int) -> GlobalCall:
-    """Return the call in which each list marked `each` has just this one item."""
+def _calls_for_items(call: GlobalCall) -> Iterator[GlobalCall]:
+    """For each item, yield the call in which each list marked `each` has just that one."""
     slots = call.expanded.inputs
     lists = {slot.key for slot in slots if slot.operand.each}
-    arguments = call.arguments | {name: call.arguments[name][item : item + 1] for name in lists}
-    kept = [i for i, slot in enumerate(slots) if not slot.operand.each or slot.index == item]
-    return replace(
-        call,
-        binding=bind(call.expanded.checked, arguments),
-        arguments=arguments,
-        placements=tuple(call.placements[i] for i in kept),
-        fixed=tuple((kept.index(i), mesh_dim) for i, mesh_dim in call.fixed if i in kept),
-    )
+    shared = [i for i, slot in enumerate(slots) if not slot.operand.each]
+    of_item = defaultdict(list)
+    for i, slot in enumerate(slots):
+        if slot.operand.each:
+            of_item[slot.index].append(i)
+    for item in range(call.expanded.items):
+        kept = sorted(shared + of_item[item])
+        arguments = call.arguments | {name: call.arguments[name][item : item + 1] for name in lists}
+        yield replace(
+            call,
+            binding=bind(call.expanded.checked, arguments),
+            arguments=arguments,
+            placements=tuple(call.placements[i] for i in kept),
+            fixed=tuple((kept.index(i), mesh_dim) for i, mesh_dim in call.fixed if i in kept),
+        )
 
 
 def options_for(call: GlobalCall) -> Options:
     """Return the rules worth trying on each mesh dim, those nearest to the inputs first."""
     rules, body = rules_of(call.binding), call.form.body
-    mutated = tuple(call.signature.parameters[slot.key].mutated for slot in call.expanded.inputs)
+    mutated = call.expanded.mutated
     options = []
     for mesh_dim, placements in enumerate(zip(*call.placements, strict=True)):
         is_fused = mesh_dim in call.group_mesh_dims
@@ -257,12 +313,11 @@ def _starting_points(call: GlobalCall, options: Options) -> Iterator[Sequence[Ru
             yield [rule if rule in rules else rules_of(call.binding)[0] for rules in options]
 
 
-def _score(plan: Plan, bytes_now: int | None = None) -> Score:
+def _score(plan: Plan, body_bytes: int | None = None) -> Score:
     call = plan.call
-    if bytes_now is None:
-        # Borrowed slices are left out, so that an empty shard does not change the choice.
-        transfers = plan.transfers if plan.runs_body else plan.redistribution_transfers
-        bytes_now = sum(t.bytes for t in transfers if not t.tensor.startswith(BORROWED))
+    if body_bytes is None:
+        body_bytes = plan.body_bytes
+    bytes_now = plan.redistribution_bytes + body_bytes
     collectives = sum(step.communicates for steps in plan.input_steps for step in steps)
     output_bytes = 0
     for infos, placements in zip(call.outputs, plan.outputs, strict=True):
@@ -302,6 +357,8 @@ def _is_free(plan: Plan) -> bool:
 def _check_partials(call: GlobalCall) -> None:
     inputs = zip(call.expanded.inputs, call.inputs, call.placements, strict=True)
     for slot, info, placements in inputs:
+        if not any(map(_REDUCE_OP, placements)):
+            continue
         if is_8_bit_float(info.dtype) and any(
             p.reduce_op for p in effective(placements, call.mesh)
         ):

@@ -15,6 +15,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from .._planning.neighbours import Hop, ShardOrder
 from .._planning.redistribution import Transfer
+from .helper_ops import helper_op
 
 
 class NoRealRanks(Exception):
@@ -82,16 +83,13 @@ def depending_on(tensor: Tensor, dependencies: list[Tensor]) -> Tensor:
     return _depending_on(tensor, [dependency.detach() for dependency in dependencies])
 
 
-@torch.library.custom_op("npu_sharding::depending_on", mutates_args=())
-def _depending_on(tensor: Tensor, dependencies: list[Tensor]) -> Tensor:
-    return tensor.clone()
-
-
 def _save_count(ctx: Any, inputs: tuple[Tensor, list[Tensor]], output: Tensor) -> None:
     ctx.count = len(inputs[1])
 
 
-_depending_on.register_fake(lambda tensor, dependencies: tensor.clone())
-_depending_on.register_autograd(
-    lambda ctx, grad: (grad, [None] * ctx.count), setup_context=_save_count
+_depending_on = helper_op(
+    "depending_on(Tensor tensor, Tensor[] dependencies) -> Tensor",
+    lambda tensor, dependencies: tensor.clone(),
+    backward=lambda ctx, grad: (grad, [None] * ctx.count),
+    setup_context=_save_count,
 )

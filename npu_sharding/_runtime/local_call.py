@@ -58,15 +58,22 @@ class LocalCall:
         self.sizes = plan.local_sizes(coordinate)
         actions = plan.empty_shard_actions if empty_shard_actions is None else empty_shard_actions
         self._actions = actions
+        self.empty_dims: list[str] = []
+        self.borrowed_dims: list[str] = []
+        self._skips_kernel = False
+        if actions:
+            self._find_empty_dims()
+        self.size_arguments = plan.call.size_arguments(self.sizes)
+        self.received: list[Tensor] = []
+
+    def _find_empty_dims(self) -> None:
+        actions = self._actions
         self.empty_dims = [dim for dim in actions if guard_or_false(self.sizes[dim] == 0)]
         self._skips_kernel = any(actions[dim] == "skip" for dim in self.empty_dims)
-        self.borrowed_dims: list[str] = []
         if not self._skips_kernel:
             self.borrowed_dims = [dim for dim in self.empty_dims if actions[dim] == "borrow"]
         for dim in self.borrowed_dims:
-            self.sizes[dim] = plan.call.expanded.block_of(dim)
-        self.size_arguments = plan.call.size_arguments(self.sizes)
-        self.received: list[Tensor] = []
+            self.sizes[dim] = self.plan.call.expanded.block_of(dim)
 
     def run(self, op: Kernel, arguments: Arguments) -> Any:
         """Call the op on redistributed local tensors. This changes the dict `arguments`."""
@@ -217,6 +224,11 @@ class LocalCall:
         output = slot_number(self.plan, position, index)
         slot, placements = call.expanded.outputs[output], self.plan.outputs[output]
         actual, expected = tensor.shape, call.kernel_shape(slot, call.shape(slot, self.sizes))
+        is_traced = type(tensor) is not Tensor or tensor.is_meta  # its sizes may be symbolic
+        if not (is_traced or self.received or self.borrowed_dims) and [*actual] == expected:
+            shape = tuple(call.shape(slot, call.binding.sizes))
+            return Output(tensor.contiguous(), placements, shape)
+
         extra_dims = len(actual) - len(expected)
         ndim_fits = extra_dims == 0 or (slot.has_more_dims and extra_dims > 0)
         if slot.optional and _is_placeholder(tensor, expected, ndim_fits):
@@ -250,11 +262,10 @@ class LocalCall:
 
 def slot_number(plan: Plan, position: int, index: int | None) -> int:
     """Return which of the pattern's outputs describes a return, or an item of a returned list."""
-    slots = plan.call.expanded.outputs
+    numbers = plan.call.expanded.output_numbers
     for wanted in (index, None):
-        for number, slot in enumerate(slots):
-            if slot.key == position and slot.index == wanted:
-                return number
+        if (position, wanted) in numbers:
+            return numbers[position, wanted]
     raise SpecError(
         f"{plan.call.signature.name}: the pattern does not cover item {index} of return "
         f"{position}. Describe each item of the list, or all at once."

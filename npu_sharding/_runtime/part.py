@@ -11,8 +11,7 @@ from torch import Tensor
 from .._errors import ShardingError, SpecError, suggest
 from .._notation.sizes import guard_or_false
 from .._planning.neighbours import ShardOrder, hops
-from .._planning.plan import BODY
-from .._planning.redistribution import Transfer, all_reduce_bytes
+from .._planning.redistribution import BODY, Transfer, all_reduce_bytes
 from .collectives import depending_on, identity_like
 
 if TYPE_CHECKING:

@@ -15,6 +15,7 @@ from .._notation.rules import PlacementInfos, format_table
 from .._planning.context import ContextPlan
 from .._planning.plan import Plan, Transfer
 from .._planning.search import options_for
+from .body_work import body_work
 from .names import entry_for_call
 
 
@@ -40,6 +41,11 @@ class Explanation:
             `work_fraction`.
         working: How many ranks have work of their own: neither an empty shard, nor a copy of
             another rank's. Also called `working_ranks`.
+        body_work: The bytes that the first rank's body reads and writes in its own memory, with
+            each op counted as one kernel. None if no body runs, or if it does not run on fake
+            tensors.
+        kernel_work: The same for one fused kernel, which reads that rank's inputs and writes its
+            outputs.
     """
 
     op: str
@@ -53,6 +59,8 @@ class Explanation:
     reasons: list[str] = field(default_factory=list)
     share: float | None = None
     working: int | None = None
+    body_work: int | None = None
+    kernel_work: int | None = None
 
     @property
     def given_placements(self) -> dict[str, list[str]]:
@@ -84,6 +92,11 @@ class Explanation:
             lines += [f"  {line}" for line in self._placement_table().splitlines()]
             lines.append(f"sends {self.bytes:,} bytes per rank")
         lines += [f"  {describe_transfer(transfer)}" for transfer in self.transfers]
+        if self.body_work is not None and self.kernel_work:
+            lines.append(
+                f"its body reads and writes {self.body_work:,} bytes, "
+                f"{self.body_work / self.kernel_work:.1f} times what one kernel would"
+            )
         if self.share is not None and self.working is not None:
             work = f"the busiest rank does {100 * self.share:.3g}% of the work"
             ranks = math.prod(self.mesh)
@@ -134,7 +147,7 @@ def describe(
     name = entry.spec.signature.name
     if plan is None:
         return Explanation(name, mesh, reasons=_reasons_without_plan(entry, why_not_ours))
-    expanded = plan.call.expanded
+    expanded, work = plan.call.expanded, body_work(entry.op, plan)
     return Explanation(
         op=name,
         mesh=mesh,
@@ -147,6 +160,8 @@ def describe(
         transfers=plan.transfers,
         share=plan.work_fraction,
         working=plan.working_ranks,
+        body_work=work.bytes if work else None,
+        kernel_work=work.kernel_bytes if work else None,
     )
 
 

@@ -6,7 +6,10 @@ tensor's values, except the ends of the packed documents, which are on the host.
 
 from __future__ import annotations
 
-from itertools import pairwise, zip_longest
+import operator
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -131,10 +134,12 @@ class Window(NamedTuple):
 
 def can_read_ends(call: Call) -> bool:
     """The v3 ops take the documents' ends as tensors, which have no values while traced."""
-    return all(_is_readable(call.get(name)) for name in ENDS.values())
+    return _is_readable(call.get("actual_seq_qlen")) and _is_readable(call.get("actual_seq_kvlen"))
 
 
 def _is_readable(ends: object) -> bool:
+    if isinstance(ends, list):
+        return True
     if isinstance(ends, Tensor):
         return type(ends) is Tensor and not ends.is_meta
     if hasattr(ends, "shape"):  # a `TensorInfo`, to which `reads=` may have added the values
@@ -158,7 +163,8 @@ def ends_of(call: Call, name: str) -> list[int]:
 
 
 def _ranges(call: Call, name: str) -> list[range]:
-    return [range(start, stop) for start, stop in pairwise([0, *ends_of(call, name)])]
+    ends = ends_of(call, name)
+    return list(map(range, [0, *ends], ends))
 
 
 def _listed_documents(call: Call) -> list[tuple[range, range]]:
@@ -169,6 +175,41 @@ def _listed_documents(call: Call) -> list[tuple[range, range]]:
 def documents(call: Call) -> list[tuple[range, range]]:
     """Return the queries and the keys of each packed document. Padding rows may follow them."""
     return [(queries, keys) for queries, keys in _listed_documents(call) if queries]
+
+
+def documents_in(call: Call, start: int, stop: int) -> list[tuple[range, range]]:
+    """Return those of `documents` that have a query in this range, without a look at the others."""
+    query_ends = _sequence_of_ends(call["actual_seq_qlen"])
+    key_ends = _sequence_of_ends(call["actual_seq_kvlen"])
+    query_count, key_count = _count_of_ends(query_ends), _count_of_ends(key_ends)
+    found = []
+    first = bisect_right(query_ends, start, hi=query_count)
+    query_start = query_ends[first - 1] if first else 0
+    for number in range(first, query_count if start < stop else 0):
+        if query_start >= stop:
+            break
+        query_stop, keys = query_ends[number], range(0)
+        if number < key_count:
+            keys = range(key_ends[number - 1] if number else 0, key_ends[number])
+        if query_stop > query_start:
+            found.append((range(query_start, query_stop), keys))
+        query_start = query_stop
+    return found
+
+
+def _sequence_of_ends(given: Any) -> Sequence[int]:
+    """Return the ends without a copy, unless they are a tensor."""
+    if isinstance(given, list):
+        return given
+    return given.tolist() if isinstance(given, Tensor) else getattr(given, "values", given)
+
+
+def _count_of_ends(ends: Sequence[int]) -> int:
+    """Return the length of `ends_of`. Zeros may stand at the front too, for empty documents."""
+    if ends[-1] != 0:
+        return len(ends)
+    first = next((number for number, end in enumerate(ends) if end != 0), None)
+    return 1 if first is None else bisect_left(ends, True, lo=first, key=lambda end: end == 0)
 
 
 class Block(NamedTuple):
@@ -261,7 +302,13 @@ def sequence_lengths(call: Call) -> list[tuple[int, int]]:
         return [(call["query"].shape[dim], call["key"].shape[dim])]
     if not can_read_ends(call):
         return []
-    return [(len(queries), len(keys)) for queries, keys in documents(call)]
+    lengths = zip_longest(*(_lengths(call, name) for name in ENDS.values()), fillvalue=0)
+    return [(queries, keys) for queries, keys in lengths if queries]
+
+
+def _lengths(call: Call, name: str) -> list[int]:
+    ends = ends_of(call, name)
+    return list(map(operator.sub, ends, [0, *ends]))
 
 
 def longest_sequence(call: Call) -> tuple[int, int] | None:
@@ -276,7 +323,7 @@ def packed_mask_shape(call: Call) -> tuple[int, int] | None:
     """As `longest_sequence`, but the keys of a document without queries count too."""
     if not can_read_ends(call):
         return None
-    queries, keys = (max(map(len, _ranges(call, name)), default=0) for name in ENDS.values())
+    queries, keys = (max(_lengths(call, name), default=0) for name in ENDS.values())
     return queries, keys
 
 
@@ -299,9 +346,13 @@ def zeroes_masked_rows(call: Call) -> bool:
 
 
 def score_count(call: Call) -> int:
-    sizes = Sizes.of(call)
-    for_each_head = sum(queries * keys for queries, keys in sequence_lengths(call))
-    return int(sizes.batch * sizes.heads * for_each_head)
+    layout = call["input_layout"].upper()
+    if layout == "TND":
+        for_each_head = sum([queries * keys for queries, keys in sequence_lengths(call)])
+    else:
+        query, key, dim = call["query"].shape, call["key"].shape, layout.index("S")
+        for_each_head = query[layout.index("B")] * query[dim] * key[dim]
+    return int(call["head_num"] * for_each_head)
 
 
 def is_head_major(call: Call) -> bool:

@@ -248,6 +248,10 @@ def forward_v3_fake(**call: object) -> Outputs:
 
 def _empty_outputs(call: Call) -> MainOutputs:
     require_valid_call(**call)
+    return allocate_outputs(call)
+
+
+def allocate_outputs(call: Call) -> MainOutputs:
     sizes, query = Sizes.of(call), call["query"]
     width = sizes.value_width * sizes.heads if "H" in sizes.layout else sizes.value_width
     rows = query.shape[:2] if sizes.layout == "TND" else (sizes.batch, sizes.heads, sizes.queries)

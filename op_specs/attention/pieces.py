@@ -15,13 +15,13 @@ from torch import Tensor
 
 from npu_sharding import Part
 
-from .._common import Call
+from .._common import Call, TensorLike, compute_dtype, round_like
 from .call import (
     NO_LIMIT,
     ZERO_MASKED_ROWS,
     Window,
     can_read_ends,
-    documents,
+    documents_in,
     is_packed,
     padding_start,
     sequence_dim,
@@ -44,6 +44,33 @@ class Piece(NamedTuple):
         return self.keys[1] > 0
 
 
+class SumOverKeys:
+    """Adds up the pieces' gradients of a tensor that has a row for each key along `dim`.
+
+    The pieces of one range of queries share no key. A sum of two terms is rounded once in any
+    dtype, so only a rank with more ranges needs fp32.
+    """
+
+    def __init__(self, tensor: Tensor, dim: int, part: Part) -> None:
+        self._tensor, self._dim = tensor, dim
+        self._dtype = compute_dtype(tensor.dtype) if len(part.ranges("s")) > 2 else tensor.dtype
+        self._total: Tensor | None = None
+
+    def add(self, grad: Tensor, piece: Piece) -> None:
+        if self._total is not None:
+            self._total.narrow(self._dim, *piece.keys).add_(grad)
+        elif piece.keys[1] == self._tensor.shape[self._dim]:
+            self._total = grad.to(self._dtype)
+        else:
+            self._total = self._tensor.new_zeros(self._tensor.shape, dtype=self._dtype)
+            self._total.narrow(self._dim, *piece.keys).copy_(grad)
+
+    def result(self) -> Tensor:
+        if self._total is None:
+            return self._tensor.new_zeros(self._tensor.shape)
+        return round_like(self._total, self._tensor)
+
+
 class _Document(NamedTuple):
     """Global positions: of all its queries, of those in one range of a rank's, and of its keys."""
 
@@ -56,22 +83,29 @@ class _Document(NamedTuple):
         return self.held == self.queries
 
 
-def has_its_keys(ranges: Callable[[str], Ranges], **whole: Any) -> bool:
+def has_its_keys(
+    ranges: Callable[[str], Ranges], key: TensorLike, actual_seq_qlen: Any, actual_seq_kvlen: Any
+) -> bool:
     """The rank holds all keys, or else complete documents together with their keys."""
-    if not can_read_ends(whole):
+    ends = {"actual_seq_qlen": actual_seq_qlen, "actual_seq_kvlen": actual_seq_kvlen}
+    if not can_read_ends(ends):
         return False
-    query_ranges, key_ranges = ranges("s"), ranges("t")
-    if key_ranges == [(0, whole["key"].shape[0])]:
+    key_ranges = ranges("t")
+    if key_ranges == [(0, key.shape[0])]:
         return True
-    has_queries = any(length for _, length in query_ranges)
-    has_keys = any(length for _, length in key_ranges)
-    if has_queries != has_keys:
+    query_ranges = ranges("s")
+    if _is_empty(query_ranges) != _is_empty(key_ranges):
         return False  # one empty shard would make the rank skip the kernel for both
     for start, length in query_ranges:
-        for document in _documents_in(whole, start, length):
-            if not document.is_complete or _local_start(key_ranges, document.keys) is None:
+        for queries, keys in documents_in(ends, start, start + length):
+            is_complete = start <= queries.start and queries.stop <= start + length
+            if not is_complete or _local_start(key_ranges, keys) is None:
                 return False
     return True
+
+
+def _is_empty(ranges: Ranges) -> bool:
+    return not any(length for _, length in ranges)
 
 
 def pieces(part: Part, whole: Call, local: Call) -> Iterator[Piece]:
@@ -191,12 +225,11 @@ def _packed_pieces(part: Part, whole: Call, local: Call) -> Iterator[Piece]:
 
 def _documents_in(whole: Call, start: int, length: int) -> list[_Document]:
     """Return the documents that have queries in this range."""
-    found = []
-    for queries, keys in documents(whole):
-        held = range(max(queries.start, start), min(queries.stop, start + length))
-        if held:
-            found.append(_Document(queries, held, keys))
-    return found
+    stop = start + length
+    return [
+        _Document(queries, range(max(queries.start, start), min(queries.stop, stop)), keys)
+        for queries, keys in documents_in(whole, start, stop)
+    ]
 
 
 def _local_start(ranges: Ranges, wanted: range) -> int | None:

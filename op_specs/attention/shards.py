@@ -6,6 +6,7 @@ forward or the backward op, `whole` the global call, and `local` this rank's arg
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NoReturn
 
 import torch
@@ -15,13 +16,13 @@ from npu_sharding import Part, ShardingError
 from npu_sharding.library import Operator
 
 from .._chips import strict_chips
-from .._common import Call, cat, fp32_zeros_like, round_like
+from .._common import Call, cat, fp32_zeros_like, round_like, upcast
 from . import formula
 from .call import is_head_major, is_packed, score_count, sequence_dim
 from .formula import Grads, Outputs, differentiated
 from .layouts import to_head_major, to_token_major
 from .masked_rows import ZEROED_ROW_SUM
-from .pieces import Piece, pieces
+from .pieces import Piece, SumOverKeys, pieces
 
 _STATISTICS = "softmax_max", "softmax_sum"
 #: The inputs with a row for each query, and those with a row for each key. Only v2 has rope parts.
@@ -32,6 +33,8 @@ _OF_KEYS = "key", "value", "key_rope"
 
 
 def forward(op: Operator, part: Part, whole: Call, local: Call) -> tuple[Tensor | int, ...]:
+    if local["query"].is_meta:
+        return _forward_on_meta(op, part, whole, local)
     local_pieces = list(pieces(part, whole, local))
     calls = [_call_for(piece, local) for piece in local_pieces]
     results = [
@@ -71,6 +74,8 @@ def _forward_piece(op: Operator, whole: Call, local: Call, piece: Piece, call: C
 
 
 def backward(op: Operator, part: Part, whole: Call, local: Call) -> Grads:
+    if local["query"].is_meta:
+        return _backward_on_meta(part, whole, local)
     exchanges_statistics = _must_exchange_statistics(part, local)
     if exchanges_statistics:
         packed = _pack(local["softmax_max"], local["softmax_sum"])
@@ -82,7 +87,8 @@ def backward(op: Operator, part: Part, whole: Call, local: Call) -> Grads:
     dim = _sequence_dim(local)
     # A piece has the whole gradient of its queries, and a term of every other.
     by_piece: dict[str, list[Tensor]] = {name: [] for name in given if name in _OF_QUERIES}
-    sums = {name: fp32_zeros_like(local[name]) for name in given if name not in by_piece}
+    of_keys = {name: SumOverKeys(local[name], dim, part) for name in given if name in _OF_KEYS}
+    sums = {name: fp32_zeros_like(local[name]) for name in given if name in ("pse", "sink")}
 
     for piece in pieces(part, whole, local):
         call = _call_for(piece, local)
@@ -99,19 +105,50 @@ def backward(op: Operator, part: Part, whole: Call, local: Call) -> Grads:
             if name in _OF_QUERIES:
                 by_piece[name].append(grad)
             elif name in _OF_KEYS:
-                sums[name].narrow(dim, *piece.keys).add_(grad)
+                of_keys[name].add(grad, piece)
             elif name == "sink":
                 sums[name].add_(grad)
             else:
                 _narrow_pse(sums[name], piece).add_(grad)
 
-    dsink = sums.pop("sink") if "sink" in given else sums["key"].new_zeros(0)
+    dsink = sums.pop("sink") if "sink" in given else upcast(local["key"].new_zeros(0))
     grads = {name: round_like(total, local[name]) for name, total in sums.items()}
+    grads |= {name: total.result() for name, total in of_keys.items()}
     grads |= {name: cat(found, dim) for name, found in by_piece.items()} | {"sink": dsink}
     return tuple(map(grads.get, differentiated(local)))
 
 
+# The same on meta tensors, where the planner counts their collectives. It does that for each step's
+# new documents, so these skip the pieces.
+
+
+def _forward_on_meta(
+    op: Operator, part: Part, whole: Call, local: Call
+) -> tuple[Tensor | int, ...]:
+    y, largest, total, softmax_in = formula.allocate_outputs(local)
+    if _must_exchange_statistics(part, local):
+        rows, heads = len(largest), whole["head_num"]
+        part.all_reduce(part.all_reduce(largest.new_empty(rows, heads, 2), "n"), "g")
+        part.all_reduce(largest.new_empty(part.size("s"), heads, 2), "s")
+        largest, total = (largest.new_empty(rows, heads, 8) for _ in _STATISTICS)
+    is_v3 = "numels" not in op.outputs
+    others = formula.seed_and_offset(y) if is_v3 else (0, 0, score_count(whole))
+    return y, largest, total, softmax_in, *others
+
+
+def _backward_on_meta(part: Part, whole: Call, local: Call) -> Grads:
+    if _must_exchange_statistics(part, local):
+        part.all_reduce(local["softmax_max"].new_empty(part.size("s"), whole["head_num"], 2), "s")
+    return formula.backward_fake(**local)
+
+
 # The kernels
+
+
+def changes_no_tensor(kernel: Callable[..., Outputs]) -> Callable[..., Outputs]:
+    """Say that the op itself gives this `kernel=`'s tensors, so that `spmd_types` may type it."""
+    kernel.changes_no_tensor = True  # type: ignore[attr-defined]
+    return kernel
 
 
 def with_global_count(op: Operator, whole: Call, local: Call) -> Outputs:

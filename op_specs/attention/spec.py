@@ -86,6 +86,7 @@ def _head_dim_of_mask() -> tuple[int, ...]:
     return (-3,)
 
 
+@shards.changes_no_tensor
 def _with_global_count(whole: Call, **local: object) -> Outputs:
     """Return the whole call's number of scores as `numels`, and not this rank's."""
     return shards.with_global_count(attention, whole, local)

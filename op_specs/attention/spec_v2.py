@@ -85,6 +85,7 @@ def _differentiate_by_pieces(part: Part, whole: Call, **local: object) -> Grads:
     return shards.backward(attention_grad_v2, part, whole, local)
 
 
+@shards.changes_no_tensor
 def _with_global_count(whole: Call, **local: object) -> Outputs:
     """Return the whole call's number of scores as `numels`, and not this rank's."""
     return shards.with_global_count(attention_v2, whole, local)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from npu_sharding import spec
-from npu_sharding.library import transposable
+from npu_sharding.library import helper_op, transposable
 
 from .._common import Gradients, upcast
 from .call import group_sizes
@@ -32,13 +32,14 @@ def _derivative(
     scale: list[Tensor] | None,
     antiquant_scale: list[Tensor] | None,
     act_type: int,
+    x_needs_grad: bool,
+    weight_needs_grad: bool,
+    bias_needs_grad: bool,
 ) -> Gradients:
     if scale or antiquant_scale or act_type:
         raise NotImplementedError(
             "a quantised grouped matmul has no derivative. Detach its inputs."
         )
-    x_needs_grad = x[0].requires_grad
-    weight_needs_grad = any(w.requires_grad for w in weight)
     grad_y = [transposable(tensor) for tensor in grad_y]
     x = [transposable(tensor) for tensor in x]
     weight = [transposable(tensor) for tensor in weight]
@@ -49,20 +50,24 @@ def _derivative(
         group_list = torch.tensor(group_list, device=x[0].device)
         group_type, group_list_type = 0, 0
     if not has_stacked_rows or not isinstance(group_list, Tensor):
-        return _group_by_group(grad_y, x, weight, bias, group_list)
+        needs_grad = x_needs_grad, weight_needs_grad, bias_needs_grad
+        return _group_by_group(grad_y, x, weight, bias, group_list, *needs_grad)
 
     groups = group_list, group_list_type or 0
     grad = grad_y[0].contiguous()
-    if group_type == 2:
-        grad_x = _row_product(weight[0], [grad.mT], *groups).mT
-        return {"x": [grad_x], "weight": [_row_product(x[0].mT, [grad], *groups)]}
     grads = {}
+    if group_type == 2:
+        if x_needs_grad:
+            grads["x"] = [_row_product(weight[0], [grad.mT], *groups).mT]
+        if weight_needs_grad:
+            grads["weight"] = [_row_product(x[0].mT, [grad], *groups)]
+        return grads
     if x_needs_grad:
         grads["x"] = [_row_product(grad, [w.mT for w in weight], *groups)]
     if weight_needs_grad:
         stacked = inner_product(x[0].mT, grad, *groups)
         grads["weight"] = [stacked] if weight[0].ndim == 3 else unstack([stacked], 2)
-    if bias:
+    if bias and bias_needs_grad:
         # Ones times the gradient add up each group's rows. A single row of ones would not count as
         # the transposed view that the chips want, so there are two.
         ones = grad.new_ones(grad.shape[0], 2, dtype=bias[0].dtype).mT
@@ -92,6 +97,9 @@ def _group_by_group(
     weight: list[Tensor],
     bias: list[Tensor] | None,
     ends: Tensor | list[int] | None,
+    x_needs_grad: bool,
+    weight_needs_grad: bool,
+    bias_needs_grad: bool,
 ) -> Gradients:
     """The gradients of a call whose groups are known on the host, by ordinary matmuls."""
     matrices = unstack(weight, 2)
@@ -106,15 +114,19 @@ def _group_by_group(
     for rows, matrix, grad in zip(groups, matrices, grad_y, strict=True):
         if grad is None:
             grad = rows.new_zeros(*rows.shape[:-1], matrix.shape[1])
-        grad_x.append(grad @ matrix.mT)
-        grad_weight.append(rows.flatten(0, -2).mT @ grad.flatten(0, -2))
-        grad_bias.append(upcast(grad).flatten(0, -2).sum(0))
+        if x_needs_grad:
+            grad_x.append(grad @ matrix.mT)
+        if weight_needs_grad:
+            grad_weight.append(rows.flatten(0, -2).mT @ grad.flatten(0, -2))
+        if bias_needs_grad:
+            grad_bias.append(upcast(grad).flatten(0, -2).sum(0))
 
-    grads = {
-        "x": grad_x if groups is x else [cat_groups(grad_x, x[0].shape[0])],
-        "weight": grad_weight if weight[0].ndim == 2 else [torch.stack(grad_weight)],
-    }
-    if bias:
+    grads = {}
+    if x_needs_grad:
+        grads["x"] = grad_x if groups is x else [cat_groups(grad_x, x[0].shape[0])]
+    if weight_needs_grad:
+        grads["weight"] = grad_weight if weight[0].ndim == 2 else [torch.stack(grad_weight)]
+    if bias and bias_needs_grad:
         grads["bias"] = grad_bias if bias[0].ndim == 1 else [torch.stack(grad_bias)]
     return grads
 
@@ -147,11 +159,12 @@ def _zero_padding_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
 
 
 # An op with a spec, since older versions of torch gather a strided `group_list` in the wrong order.
-_zero_padding_op = torch.library.custom_op(
-    "npu_sharding::zero_padding_rows", _zero_local_padding_rows, mutates_args=()
+_zero_padding_op = helper_op(
+    "zero_padding_rows(Tensor rows, Tensor group_list, SymInt group_list_type) -> Tensor",
+    _zero_local_padding_rows,
+    backward=_zero_padding_backward,
+    setup_context=_save_groups,
 )
-_zero_padding_op.register_fake(_zero_local_padding_rows)
-_zero_padding_op.register_autograd(_zero_padding_backward, setup_context=_save_groups)
 spec(
     _zero_padding_op,
     "rows: m n, group_list: g -> y: m n",

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from npu_sharding import Body, Form, Part
-from npu_sharding.library import declare
+from npu_sharding.library import declare, helper_op
 
 from .._common import Samples, leaf
 from . import formula, quantised_cases
@@ -172,11 +172,12 @@ def _local_inner_product(x: Tensor, y: Tensor, group_list: Tensor, group_list_ty
     return _group_inner_dim(column_major, y.contiguous(), group_list, group_list_type)
 
 
-_opaque_inner_product = torch.library.custom_op(
-    "npu_sharding::inner_product", _local_inner_product, mutates_args=()
-)
-
-
-@_opaque_inner_product.register_fake
 def _inner_product_fake(x: Tensor, y: Tensor, group_list: Tensor, group_list_type: int) -> Tensor:
     return x.new_empty(group_list.shape[0], x.shape[0], y.shape[1])
+
+
+_opaque_inner_product = helper_op(
+    "inner_product(Tensor x, Tensor y, Tensor group_list, SymInt group_list_type) -> Tensor",
+    _local_inner_product,
+    _inner_product_fake,
+)

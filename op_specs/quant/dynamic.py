@@ -176,6 +176,7 @@ def _with_global_maximum(
     if smooth_scales is None or local_scales is None:
         appended = largest.to(input.dtype).expand(appended_shape)
     else:
+        smooth_scales = _factors_for_any_maximum(smooth_scales)
         appended = _inputs_that_give(largest, _factors(input, smooth_scales, group_index, dim))
         if is_per_tensor:  # one of them is enough
             columns = appended.argmax().expand(_COPIES)
@@ -205,6 +206,19 @@ def _all_reduce_max(part: Part, magnitudes: Tensor, dims: Sequence[str]) -> Tens
     for dim in dims:
         bits = part.all_reduce(bits, dim, "max")
     return bits.view(torch.float32)
+
+
+def _factors_for_any_maximum(smooth_scales: Tensor) -> Tensor:
+    """Return factors by one of which an input reaches the maximum, wherever that came from.
+
+    All ranks' `smooth_scales` will do. In bf16 so do its 128 mantissas, since an input can take
+    over the exponent: once as they are, and once scaled down for the smallest products.
+    """
+    if smooth_scales.dtype != torch.bfloat16 or smooth_scales.shape[-1] <= 256:
+        return smooth_scales
+    mantissas = torch.arange(128, 256, dtype=torch.int32, device=smooth_scales.device) / 128
+    factors = torch.cat((mantissas, mantissas * 2.0**-64)).bfloat16()
+    return factors.expand(*smooth_scales.shape[:-1], -1)
 
 
 def _inputs_that_give(largest: Tensor, factors: Tensor) -> Tensor:
@@ -297,7 +311,7 @@ def _smoothed(
 ) -> Tensor:
     if smooth_scales is None:
         return input
-    return input.float() * _factors(input, smooth_scales, group_index, dim).float()
+    return input * _factors(input, smooth_scales, group_index, dim).float()
 
 
 def _largest_magnitude(z: Tensor, quant_mode: str) -> Tensor:
@@ -305,7 +319,7 @@ def _largest_magnitude(z: Tensor, quant_mode: str) -> Tensor:
     dims = list(range(z.ndim)) if quant_mode == "pertensor" else [_SMOOTHED_DIMS[quant_mode]]
     if 0 in z.shape:
         return z.sum(dims, keepdim=True).float()
-    return z.abs().amax(dims, keepdim=True).float()
+    return torch.linalg.vector_norm(z, torch.inf, dims, keepdim=True).float()
 
 
 @dynamic_quant.formula

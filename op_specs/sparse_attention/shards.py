@@ -19,8 +19,8 @@ from torch import Tensor
 from npu_sharding import Part
 from npu_sharding.library import Operator
 
-from .._common import Call, cat, fp32_zeros_like, round_like
-from ..attention.pieces import Piece
+from .._common import Call, cat, round_like
+from ..attention.pieces import Piece, SumOverKeys
 from .call import (
     STATISTICS,
     blocks,
@@ -51,7 +51,7 @@ def by_ranges(op: Operator, part: Part, whole: Call, local: Call) -> tuple[Tenso
     pieces = list(_pieces(part, local))
     results = [op(**_call_for(piece, local)) for piece in pieces]
     by_output = zip(op.outputs, zip(*results, strict=True), strict=True)
-    return tuple(_joined(name, of_pieces, pieces, local) for name, of_pieces in by_output)
+    return tuple(_joined(name, of_pieces, pieces, part, local) for name, of_pieces in by_output)
 
 
 def _check_lengths_on_cpu(whole: Call, local: Call) -> None:
@@ -76,7 +76,9 @@ def _call_for(piece: Piece, local: Call) -> Call:
     return local | narrowed | piece.options
 
 
-def _joined(name: str, results: tuple[Tensor, ...], pieces: list[Piece], local: Call) -> Tensor:
+def _joined(
+    name: str, results: tuple[Tensor, ...], pieces: list[Piece], part: Part, local: Call
+) -> Tensor:
     """Make one output of the rank from those of its pieces."""
     first, dim, source = results[0], sequence_dim(local), name.removeprefix("d_")
     if name == "loss":
@@ -85,10 +87,10 @@ def _joined(name: str, results: tuple[Tensor, ...], pieces: list[Piece], local: 
         return first
     if source not in _OF_KEYS:
         return cat(results, dim + 1 if name in STATISTICS else dim)
-    total = fp32_zeros_like(local[source])
+    total = SumOverKeys(local[source], dim, part)
     for piece, term in zip(pieces, results, strict=True):
-        total.narrow(dim, *piece.keys).add_(term)
-    return round_like(total, first)
+        total.add(term, piece)
+    return round_like(total.result(), first)
 
 
 # The pieces

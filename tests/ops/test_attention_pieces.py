@@ -17,10 +17,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import npu_sharding
 from devtools.fake_mesh import fake_mesh, placed
 from npu_sharding._adapter import registry
+from npu_sharding._adapter.planner import global_call
 from npu_sharding._notation.rules import REPLICATE, rules_of
 from npu_sharding._planning.plan import Plan
 from npu_sharding._tools.prove.simulate import Simulation
 from npu_sharding.op_specs._chips import broken_limits, run_strictly
+from npu_sharding.op_specs.attention.call import documents_in
 from npu_sharding.op_specs.attention.layouts import to_head_major
 
 TEMPLATE = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
@@ -115,7 +117,7 @@ def on_ranks(op, call, rule, ranks):
     signature = entry.spec.signature
     call = signature.bind((), {k: v for k, v in call.items() if k in signature.parameters})
     places = ((REPLICATE,),) * len(list(signature.each_tensor(call)))
-    bound = entry.call(entry.spec.infos(call), (ranks,), places)
+    bound = global_call(entry, entry.spec.infos(call), (ranks,), places)
     (chosen,) = (r for r in rules_of(bound.binding) if r.dims == tuple(rule.split("+")))
     if (plan := Plan(bound, [chosen])).why_invalid():
         return None
@@ -281,3 +283,18 @@ def test_an_uncovered_call_refuses_a_plain_mask_that_may_be_the_ranks_own(is_ali
             options = {"pse": placed(mesh, q.new_empty(1, 1, 1024, 1025)), "next_tockens": 0}
         with pytest.raises(npu_sharding.ShardingError, match="Each rank holds 1 of dim 0"):
             FORWARD(*[placed(mesh, q, [S(0)])] * 3, 1, "BSH", atten_mask=mask, **options)
+
+
+def test_documents_in_a_range_are_those_with_a_query_there():
+    rng = random.Random(0)
+    for _ in range(200):
+        query_ends, key_ends = (sorted(rng.choices(range(1, 12), k=5)) for _ in range(2))
+        start, stop = sorted(rng.choices(range(13), k=2))
+        queries, keys = (
+            [*itertools.starmap(range, itertools.pairwise([0, *ends]))]
+            for ends in (query_ends, key_ends)
+        )
+        pairs = zip(queries, keys, strict=True)
+        expected = [pair for pair in pairs if set(pair[0]) & set(range(start, stop))]
+        call = {"actual_seq_qlen": query_ends, "actual_seq_kvlen": key_ends}
+        assert documents_in(call, start, stop) == expected

@@ -208,3 +208,32 @@ def test_save_if_refuses_a_name_that_the_derivative_does_not_ask_for():
     op = library.declare(registry.entries[npu.npu_moe_token_unpermute.default].schema, "y")
     with pytest.raises(SpecError, match="Did you mean 'permuted_tokens'"):
         op.derivative(derivative, save_if={"permuted_token": lambda: False})
+
+
+def add_norm_with_leaves():
+    x, gamma = torch.randn(3, 4, requires_grad=True), torch.randn(4, requires_grad=True)
+    y = torch.ops.npu.npu_add_rms_norm(x, torch.zeros(3, 4), gamma)[0]
+    return x, gamma, y, torch.nn.functional.rms_norm(x, [4], gamma, 1e-6)
+
+
+@pytest.mark.parametrize("second", ["the same", "another", "the same, changed in place"])
+def test_gradient_kept_from_one_pass_serves_only_the_same_output_gradient(second):
+    x, gamma, y, expected = add_norm_with_leaves()
+    grad = torch.randn(3, 4)
+    torch.autograd.grad(y, x, grad, retain_graph=True)
+    if second != "the same":
+        grad = torch.randn(3, 4) if second == "another" else grad.mul_(2)
+    torch.testing.assert_close(
+        torch.autograd.grad(y, gamma, grad), torch.autograd.grad(expected, gamma, grad)
+    )
+
+
+def test_kept_gradient_is_dropped_if_its_alias_was_changed():
+    """Both terms of the sum get one tensor as their gradient."""
+    x1, x2 = torch.randn(2, 3, 4).requires_grad_().unbind()
+    x1, x2, gamma, grad = x1 * 1, x2 * 1, torch.randn(4), torch.randn(3, 4)
+    y = torch.ops.npu.npu_add_rms_norm(x1, x2, gamma)[0]
+    (first,) = torch.autograd.grad(y, x1, grad, retain_graph=True)
+    expected = first.clone()
+    first.zero_()
+    torch.testing.assert_close(torch.autograd.grad(y, x2, grad)[0], expected)

@@ -107,3 +107,11 @@ def test_a_plain_table_is_the_whole_one_unless_it_could_be_a_slice():
         torch.testing.assert_close(y.to_local(), npu.npu_rotary_mul(q, cos, sin)[:, :32])
         with pytest.raises(ShardingError, match="this rank's slice"):
             npu.npu_rotary_mul(placed(mesh, q[:1], [S(0)]), cos, sin)
+
+
+def test_every_built_in_spec_is_valid():
+    """The import leaves them unchecked."""
+    entries = [entry for op, entry in registry.entries.items() if op.namespace.startswith("npu")]
+    assert len(entries) >= len(ENTRIES_WITH_RULES) > 0
+    for entry in entries:
+        entry.spec.validate()

@@ -1,8 +1,9 @@
 import math
 
 import pytest
-from support.plans import call_of
+from support.plans import call_of, entry_of
 
+from npu_sharding._adapter.meta_run import MetaRun
 from npu_sharding._planning.search import choose
 
 
@@ -46,3 +47,13 @@ def test_four_mesh_dims_keep_their_placements():
         call_of("npu_rotary_mul", "input=4,8,4,8:S0,S0,S1,S2 r1=1,8,1,8 r2=1,8,1,8", (2,) * 4)
     )
     assert (plan.bytes, " ".join(map(str, plan.outputs[0]))) == (0, "S(0) S(0) S(1) S(2)")
+
+
+def test_body_is_measured_once_for_many_shapes(monkeypatch):
+    runs, run = [], MetaRun._run
+    monkeypatch.setattr(MetaRun, "_run", lambda self, plan: runs.append(plan) or run(self, plan))
+    entry_of("npu_rms_norm").body_results.clear()
+    for rows in range(129, 256):
+        plan = choose(call_of("npu_rms_norm", f"input={rows},512:S1 gamma=512", (4,)))
+        assert plan.runs_body
+    assert len(runs) == 1

@@ -1,5 +1,6 @@
 """Calls for the planner, typed as on the command line. They need no process group."""
 
+from npu_sharding._adapter.planner import global_call
 from npu_sharding._tools.cli.parsing import parse_call
 from npu_sharding._tools.names import entries_named
 
@@ -11,4 +12,4 @@ def entry_of(name):
 def call_of(name, words, mesh):
     entry = entry_of(name)
     arguments, places = parse_call(entry, words.split(), mesh)
-    return entry.call(arguments, mesh, places)
+    return global_call(entry, arguments, mesh, places)

@@ -17,8 +17,8 @@ from typing import NamedTuple
 import torch
 
 from ... import __version__
-from ..._adapter.hooks import plan_for
 from ..._adapter.internals import pytree
+from ..._adapter.planner import global_call, plan_for
 from ..._adapter.registry_entry import RegistryEntry
 from ..._errors import ShardingError, SpecError
 from ..._stand_in import launcher, machine
@@ -73,7 +73,7 @@ def _explain(options: argparse.Namespace, loader: TargetLoader) -> Outcome:
     mesh = parse_mesh(options.mesh)
     arguments, placements = parse_call(entry, options.arguments, mesh)
     try:
-        call = entry.call(arguments, mesh, placements)
+        call = global_call(entry, arguments, mesh, placements)
         plan = plan_for(call) if call else None
         explanation = describe(entry, mesh, plan)
     except (TypeError, AttributeError, LookupError, ArithmeticError) as error:

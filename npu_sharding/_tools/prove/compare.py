@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -227,16 +227,6 @@ def is_identical(a: Tensor, b: Tensor) -> bool:
         a = a.detach().view(_INT_DTYPE_BY_ITEMSIZE[a.itemsize])
         b = b.detach().view(_INT_DTYPE_BY_ITEMSIZE[b.itemsize])
     return torch.equal(a, b.to(a.device))
-
-
-def each_return(returns: Sequence[object]) -> Iterator[tuple[OutputKey, object]]:
-    """Yield each output of an op with its key. Each item of a list is an output of its own."""
-    for position, value in enumerate(returns):
-        if isinstance(value, (list, tuple)):
-            for index, item in enumerate(value):
-                yield (position, index), item
-        else:
-            yield (position, None), value
 
 
 def is_left_out(actual: object, expected: object) -> bool:

@@ -21,7 +21,6 @@ from .findings import Failure, Report, caught
 from .sample_call import Sample
 from .simulate import Results, Simulation, results_of
 from .tolerance import gradient_tolerance
-from .tracing import tensors_in
 from .trials import plan_failure
 
 
@@ -53,14 +52,14 @@ class BackwardRecorder(ops.DispatchMode):
     ) -> object:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        inputs = tensors_in((args, kwargs))
+        inputs = ops.tensors_in((args, kwargs))
         if func.namespace not in ("aten", "prim", "profiler"):
             signature = ops.signature_of(func)
             arguments = signature.defaults | signature.name_arguments(args, kwargs)
             self.custom_op_calls.append((func, arguments))
         elif all(id(tensor) in self._plain for tensor in inputs):
             factory = self._factory_of(inputs[0]) if inputs else func.name()
-            for tensor in tensors_in(result):
+            for tensor in ops.tensors_in(result):
                 self._plain[id(tensor)] = (tensor, factory)
         else:
             self.note_use_with_dtensors(inputs)

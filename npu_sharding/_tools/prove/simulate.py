@@ -13,14 +13,14 @@ from ..._adapter import communicators
 from ..._errors import SpecError
 from ..._notation.pattern import item_name
 from ..._notation.rules import PlacementInfos
-from ..._notation.signature import Arguments, Signature, get_item, set_item
+from ..._notation.signature import Arguments, Signature, each_return, get_item, set_item
 from ..._planning.chunks import MeshShape
 from ..._planning.plan import Plan
 from ..._runtime.local_call import LocalCall, slot_number
 from ..._runtime.redistribution import in_dim_order, repeat_slices
 from . import shards
 from .communication import SimulatedCommunicator, alone
-from .compare import Difference, OutputKey, each_return, is_identical, is_left_out
+from .compare import Difference, OutputKey, is_identical, is_left_out
 from .rank_threads import SimulatedRank, run_ranks
 from .shards import Coordinate
 

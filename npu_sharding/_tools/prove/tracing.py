@@ -108,7 +108,7 @@ class Step(NamedTuple):
         tensors = iter(inputs)
         leaves = [next(tensors) if isinstance(leaf, TracedTensor) else leaf for leaf in self.leaves]
         args, kwargs = pytree.tree_unflatten(leaves, self.tree)
-        return tensors_in(self.op(*args, **kwargs))
+        return ops.tensors_in(self.op(*args, **kwargs))
 
 
 class _RecordReads(torch.overrides.TorchFunctionMode):
@@ -198,7 +198,7 @@ class Trace(ops.DispatchMode):
 
     def record_read(self, function: Callable[..., object], args: Sequence[Any]) -> object:
         """Record a `READ`, and return the value that the reference gets."""
-        inputs: list[object] = [self._traced(tensor) for tensor in tensors_in(args)]
+        inputs: list[object] = [self._traced(tensor) for tensor in ops.tensors_in(args)]
         self.steps.append(Step(READ, overload=None, tree=None, leaves=inputs, outputs=[]))
         number = len(self.reads)
         if self._baseline is not None and args[0].is_meta:
@@ -235,7 +235,7 @@ class Trace(ops.DispatchMode):
         step = Step(name, func, tree, traced, outputs=[])
         self.steps.append(step)  # before the call, so that a step that raises is recorded
         result = func(*args, **kwargs)
-        for tensor in tensors_in(result):
+        for tensor in ops.tensors_in(result):
             has_new_storage = _address(tensor) not in input_addresses
             step.outputs.append(self._traced(tensor, has_new_storage))
         return result
@@ -243,7 +243,3 @@ class Trace(ops.DispatchMode):
 
 def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
-
-
-def tensors_in(tree: object) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..._adapter import registry
+from ..._adapter.planner import global_call
 from ..._adapter.registry_entry import RegistryEntry
 from ..._notation.rules import REPLICATE, format_table
 from ..._notation.signature import Arguments, TensorInfo
@@ -133,7 +134,7 @@ def _plan(entry: RegistryEntry, arguments: Arguments, saved: SavedCall) -> Plan 
         if name not in tensors:
             raise LookupError(f"it places {name!r}, which is no tensor of the call")
     infos = signature.map_tensors(TensorInfo.of, arguments)
-    call = entry.call(infos, saved.mesh, tuple(all_placements))
+    call = global_call(entry, infos, saved.mesh, tuple(all_placements))
     return choose(replace(call, communicator_dims=saved.communicator_dims)) if call else None
 
 

@@ -16,7 +16,7 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor
 
-from ..._adapter import dtensors
+from ..._adapter import dtensors, ops
 from ..._adapter.internals import pytree
 from ..._errors import ShardingError
 from ..._notation.rules import PlacementInfo, PlacementInfos
@@ -112,12 +112,8 @@ def _copy_to_cpu(tensor: Tensor) -> Tensor:
     return tensor.detach().cpu().clone().requires_grad_(tensor.requires_grad)
 
 
-def _tensors_in(tree: object) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
-
-
 def _tensor_bytes(tree: object) -> int:
-    return sum(tensor.nbytes for tensor in _tensors_in(tree))
+    return sum(tensor.nbytes for tensor in ops.tensors_in(tree))
 
 
 def load(path: Path) -> SavedCall:
@@ -146,7 +142,7 @@ def load(path: Path) -> SavedCall:
     tolerance = content["tolerance"]
     if not _is_list(tolerance, 2) or not all(map(_is_tolerance, tolerance)):
         raise ReplayError(f"{path} is damaged: its tolerance is not [rtol, atol].")
-    if not all(map(_holds_its_values, _tensors_in(content))):
+    if not all(map(_holds_its_values, ops.tensors_in(content))):
         raise ReplayError(f"{path} is damaged: a tensor in it lacks its values.")
 
     return SavedCall(

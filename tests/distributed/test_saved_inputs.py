@@ -1,0 +1,152 @@
+"""Autograd saves the inputs after they are redistributed, so a backward op sends none again."""
+
+import random
+
+import pytest
+import torch
+from support.calls import (
+    MAIN_CALLS,
+    accepted_placements,
+    communicates,
+    is_refused_by_chip,
+    leaf,
+    npu,
+    usual_placements,
+)
+from support.placing import P, R, S, assert_values, place
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
+
+import npu_sharding
+from devtools.wire import Wire
+from npu_sharding import ShardingError, debug
+from npu_sharding.testing import assert_matches_whole
+
+
+class Payloads(Wire):
+    """Also keeps what each collective was given."""
+
+    def __init__(self):
+        super().__init__()
+        self.tensors = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        count = len(self.sent)
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        if len(self.sent) > count:
+            self.tensors.append(args[0].flatten().clone())
+        return result
+
+
+def has_sequence(name):
+    """Gathered keys are gathered again: to save them would undo context parallelism."""
+    return "attention" in name or "indexer" in name
+
+
+@pytest.mark.cpu_only
+def test_no_backward_pass_sends_what_its_forward_pass_sent(make_mesh):
+    mesh, rng, sent_forward = make_mesh(2, 2), random.Random(0), 0
+    for name, (function, make) in MAIN_CALLS.items():
+        tensors = make()
+        if communicates(name) or is_refused_by_chip(name) or has_sequence(name):
+            continue
+        if not any(tensor.requires_grad for tensor in tensors):
+            continue
+        for _ in range(2):
+            placements = [rng.choices(usual_placements(t), k=2) for t in tensors]
+            placements = accepted_placements(name, placements)
+            args = [place(mesh, t, *p) for t, p in zip(tensors, placements, strict=True)]
+            with Payloads() as forward:
+                y = tree_leaves(function(*args))[0]
+            grad = place(mesh, torch.randn(y.shape, dtype=y.dtype))
+            with Payloads() as backward:
+                y.backward(grad)
+            # Padding, a borrowed slice and a sum of weights are too small to tell anything.
+            sent = [x for x in forward.tensors if x.count_nonzero() > 3]
+            sent_forward += len(sent)
+            for tensor in backward.tensors:
+                is_again = any(x.dtype == tensor.dtype and x.equal(tensor) for x in sent)
+                assert not is_again, (name, placements)
+    assert sent_forward > 40
+
+
+def norm(x, gamma):
+    return npu.npu_rms_norm(x, gamma)[0]
+
+
+def test_partial_input_is_saved_as_a_shard(mesh):
+    x, gamma = place(mesh, leaf(2, 8, 16), P), place(mesh, leaf(16))
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        norm(x, gamma)
+    assert [t.to_local().shape for t in saved if t.shape == x.shape] == [(2, 2, 16)]
+
+
+def test_checkpointing_sends_the_input_once_for_each_forward_pass(mesh):
+    x, gamma = place(mesh, leaf(2, 8, 16), P), place(mesh, leaf(16))
+    with Wire() as wire:
+        y = checkpoint(norm, x, gamma, use_reentrant=False)
+        y.backward(torch.ones_like(y))
+    assert wire.sent == [("reduce-scatter", 2 * 8 * 16 * 4 * 3 // 4)] * 2
+
+
+def test_output_lies_where_it_does_without_gradients(mesh):
+    """After the all-gather of the rows, all inputs are replicated, and the plan still splits."""
+    ends = torch.tensor([3, 8])
+    x, weight = place(mesh, leaf(8, 1), S(0)), place(mesh, leaf(2, 1, 64))
+
+    def product(x, weight):
+        return npu.npu_grouped_matmul([x], [weight], group_list=ends, split_item=2, group_type=0)[0]
+
+    with torch.no_grad():
+        assert product(x, weight).placements == (S(1),)
+    assert assert_matches_whole(product, x, weight).placements == (S(1),)
+
+
+def test_plain_table_stays_the_whole_beside_new_shards_of_size_1(mesh):
+    x, table = place(mesh, leaf(4, 1, 1, 8), P), torch.randn(1, 1, 1, 8)
+    y = assert_matches_whole(lambda x: npu.npu_rotary_mul(x, table, table), x)
+    assert isinstance(y, DTensor)
+
+
+def test_write_to_an_input_raises_as_on_whole_tensors(mesh):
+    x, gamma = place(mesh, leaf(2, 8, 16), P) * 1, place(mesh, leaf(16))
+    y = norm(x, gamma)
+    x.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.backward(torch.ones_like(y))
+
+
+def test_tools_see_the_users_call_once(mesh):
+    x, gamma = place(mesh, leaf(2, 8, 16), P), place(mesh, leaf(16))
+    with debug.traffic() as traffic:
+        norm(x, gamma)
+    assert (traffic.calls.total(), traffic.total) == (1, 2 * 8 * 16 * 4 * 3 // 4)
+    with debug.strict(), Wire() as wire, pytest.raises(ShardingError, match=r"P -> S\(1\)"):
+        norm(x, gamma)
+    assert wire.sent == []
+
+
+@pytest.mark.cpu_only
+@pytest.mark.skipif(not hasattr(torch.library, "register_autocast"), reason="torch lacks it")
+def test_users_op_is_planned_for_the_dtypes_that_autocast_gives(mesh):
+    @torch.library.custom_op("saved_inputs::square", mutates_args=())
+    def square(x: torch.Tensor) -> torch.Tensor:
+        return x * x
+
+    square.register_fake(torch.empty_like)
+    square.register_autograd(
+        lambda ctx, grad: 2 * grad * ctx.saved_tensors[0],
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+    )
+    square.register_autocast("cpu", torch.bfloat16)
+    npu_sharding.spec(square, "x: b -> y: b", split="b")
+    x = DTensor.from_local(torch.full((8,), 0.5), mesh, [P]).requires_grad_()
+    with torch.autocast("cpu"), Wire() as wire:
+        y = square(x)
+        y.backward(torch.ones_like(y), inputs=[x])
+    assert wire.sent[0] == ("reduce-scatter", 8 * 2 * 3 // 4)
+    assert "reduce-scatter" not in dict(wire.sent[1:])
+    assert_values(y, 4.0)
+    assert_values(x.grad.redistribute(placements=[R]), 4.0)
