@@ -22,6 +22,9 @@ setup(
     package_dir={"npu_sharding.op_specs": "op_specs"},
     package_data={"npu_sharding": ["py.typed"], "npu_sharding._stand_in.device": ["*.txt"]},
     install_requires=["torch>=2.7.1", "numpy"],
-    extras_require={"test": ["pytest", "expecttest", "hypothesis"]},
+    extras_require={
+        "spmd": ["spmd_types>=0.3.1,<0.4"],
+        "test": ["pytest", "expecttest", "hypothesis"],
+    },
     entry_points={"console_scripts": ["npu-sharding = npu_sharding._tools.cli:main"]},
 )

@@ -31,6 +31,7 @@ MODULES = [
     "npu_sharding.debug",
     "npu_sharding.testing",
     "npu_sharding.moe",
+    "npu_sharding.spmd",
     "npu_sharding.library",
 ]
 TABLE_START = f"<!-- Start of the table that `{COMMAND}` writes. -->\n"
