@@ -177,7 +177,7 @@ def seconds(op, args, kwargs, repeats=20):
     return (time.thread_time() - start) / repeats
 
 
-def ratios(three, signature, arguments, turns=21):
+def ratios(three, signature, arguments, turns=61):
     """Return our median ratios to stock and to the floor. The first is None if stock raises."""
     parameters = signature.parameters.values()
     args = [arguments[p.name] for p in parameters if p.required and not p.keyword_only]

@@ -28,22 +28,22 @@ def _require_floats(input: TensorLike, grad_output: TensorLike | None = None) ->
 
 def _on_contiguous_input(input: Tensor, dim: int) -> Tensor:
     """Make the shard contiguous, as the manual asks: it can be a view of a padded buffer."""
-    return swiglu(input.contiguous(), dim)
+    return swiglu.op(input.contiguous(), dim)
 
 
 def _on_aligned_rows(grad_output: Tensor, input: Tensor, dim: int) -> Tensor:
     """Pad the shard's rows to a multiple of 64 bytes, as the manual asks."""
-    width = input.shape[-1]
-    padding = -width % (64 // input.element_size())
+    width = input.size(-1)
+    padding = -width % (64 // input.itemsize)
     if padding == 0:
-        return swiglu_backward(grad_output.contiguous(), input.contiguous(), dim)
+        return swiglu_backward.op(grad_output.contiguous(), input.contiguous(), dim)
     if dim in (-1, input.ndim - 1):
         # Padding at the end would move the middle, so each half becomes a row of its own.
         halves = input.unflatten(-1, (2, -1))
         return _on_aligned_rows(grad_output.unsqueeze(-2), halves, -2).flatten(-2)
     grad_output = F.pad(grad_output, (0, padding)).contiguous()
     input = F.pad(input, (0, padding)).contiguous()
-    return swiglu_backward(grad_output, input, dim)[..., :width]
+    return swiglu_backward.op(grad_output, input, dim)[..., :width]
 
 
 swiglu_backward.amend(kernel=_on_aligned_rows)  # `backward=` derives the rest of its spec

@@ -43,7 +43,7 @@ def run(
     if first is not DTensor:
         first = _first_subclass(args) or _first_subclass(kwargs.values())
     is_next = first is DTensor and local_keys is not None and not count_modes()
-    if entry.spec.has_sequence and entry.is_installed and _has_dtensor(args, kwargs):
+    if entry.spec.has_sequence and entry.is_installed and (is_next or _has_dtensor(args, kwargs)):
         ring_attention.before_call(entry)
 
     prepared = None

@@ -6,16 +6,16 @@ visits only the arguments that change.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, is_grad_enabled
 from torch.distributed.tensor import DTensor
 
 from .._notation.form import Kernel
-from .._notation.signature import Arguments, parameters_of
+from .._notation.signature import Arguments, get_item, parameters_of, passes_on_the_call
+from .._notation.sizes import dense_strides
 from .._runtime.local_call import LocalCall
 from .._runtime.redistribution import in_dim_order
 from .dtensors import local_of
@@ -24,10 +24,19 @@ from .internals import ABOVE_PYTHON_KEYS, increment_versions, is_any_autocast_en
 if TYPE_CHECKING:
     from .prepared import PreparedCall
 
-#: Turns an argument into what this rank's kernel gets.
-_Localize = Callable[[Any], object]
 _NO_OUTPUT: Any = None, None, None
 _new = DTensor.__new__  # for `dtensors.wrap`, inlined
+
+
+class _Layout(NamedTuple):
+    """How a shard of a quantised call must lie in memory: as its whole tensor does."""
+
+    dim_order: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    def apply(self, shard: Tensor) -> Tensor:
+        with without_keys(ABOVE_PYTHON_KEYS):
+            return in_dim_order(shard, self.dim_order)
 
 
 class DirectCall:
@@ -48,16 +57,28 @@ class DirectCall:
         keys = dict(zip(passed, (*range(len(args)), *kwargs), strict=True))
         mutated = [name for name in passed if signature.parameters[name].mutated]
         self._mutated = [keys[name] for name in mutated if passed[name] is not None]
-        self._returned_inputs = {i: keys[name] for i, name in signature.returned_inputs.items()}
-        self._find_changed_arguments(passed, len(args))
+        self._returned_inputs = [keys[name] for name in signature.returned_inputs.values()]
 
-        # A size that the call leaves at its default must be passed if it changes.
-        sizes = {name: n for name, n in local_call.size_arguments.items() if name not in passed}
-        self._function: Kernel = partial(op._op, **sizes) if sizes else op._op
+        #: For each tensor that is in no list: its key, whether it is a DTensor, and its layout.
+        self._tensors: list[tuple[Any, bool, _Layout | None]] = []
+        self._lists: list[tuple[Any, list[_Layout | None]]] = []
+        for name in signature.tensors:
+            if isinstance(value := passed.get(name), list):
+                layouts = [self._layout(name, index, item) for index, item in enumerate(value)]
+                self._lists.append((keys[name], layouts))
+            elif value is not None:
+                layout = self._layout(name, None, value)
+                self._tensors.append((keys[name], isinstance(value, DTensor), layout))
+        # A size that the call leaves at its default must be passed too, if it changes.
+        self._sizes = [(keys.get(name, name), n) for name, n in local_call.size_arguments.items()]
+        self._has_lists_or_sizes = bool(self._lists or self._sizes)
+
+        self._function: Kernel = op._op
         self._redispatch: Kernel | None = None
         if kernel := local_call.substitute:
-            self._function = self._taking_the_ops_arguments(kernel, passed, sizes)
-        elif not (sizes or self._other_positions or self._keywords or self._mutated):
+            names = {*passed, *local_call.size_arguments}
+            self._function = self._taking_the_ops_arguments(kernel, names)
+        elif not self._lists:
             self._redispatch = op._handle.redispatch_boxed
 
         self._last_outputs = prepared.last_outputs
@@ -65,48 +86,26 @@ class DirectCall:
         self._tensor_returns = [i for i, kind in enumerate(signature.returns) if kind == "tensor"]
         self._wraps_inline = "tensors" not in signature.returns and bool(self._tensor_returns)
 
-    def _find_changed_arguments(self, passed: Arguments, positional_count: int) -> None:
-        self._tensor_positions: list[tuple[int, bool]] = []  # each with whether it is a DTensor
-        self._other_positions: list[tuple[int, _Localize]] = []
-        self._keywords: list[tuple[str, _Localize]] = []
-        for position, (name, value) in enumerate(passed.items()):
-            if (localize := self._localizer(name, value)) is None:
-                continue
-            if position >= positional_count:
-                self._keywords.append((name, localize))
-            elif localize is local_of:
-                self._tensor_positions.append((position, isinstance(value, DTensor)))
-            else:
-                self._other_positions.append((position, localize))
-
-    def _localizer(self, name: str, value: object) -> _Localize | None:
-        """Return None for an argument that is no tensor, and that the kernel gets as it is."""
-        call, sizes = self._local_call.plan.call, self._local_call.size_arguments
-        if name in sizes:
-            return lambda value: sizes[name]
-        if name not in call.signature.tensors or value is None:
+    def _layout(self, name: str, index: int | None, tensor: Tensor | None) -> _Layout | None:
+        """Return None if the kernel may get this shard with any strides."""
+        call = self._local_call.plan.call
+        if tensor is None or not call.is_quantised or call.signature.parameters[name].mutated:
             return None
-        is_list = isinstance(value, list)
-        if not call.is_quantised or name in self._mutated:
-            return (lambda items: list(map(local_of, items))) if is_list else local_of
-        if not is_list:
-            return _unwrapping_in_dim_order(call.arguments[name].dim_order())
-        infos = call.arguments[name]
-        steps = [_unwrapping_in_dim_order(x.dim_order()) if x else local_of for x in infos]
-        return lambda items: [step(item) for step, item in zip(steps, items, strict=True)]
+        dim_order = get_item(call.arguments, name, index).dim_order()
+        return _Layout(dim_order, dense_strides(local_of(tensor).shape, dim_order))
 
-    def _taking_the_ops_arguments(
-        self, kernel: Kernel, passed: Arguments, sizes: Arguments
-    ) -> Kernel:
+    def _taking_the_ops_arguments(self, kernel: Kernel, passed: set[str]) -> Kernel:
         """Adapt a kernel, which gets the arguments that it names, to how these calls pass them."""
         call, names, parameters = self._local_call.plan.call, self._names, parameters_of(kernel)
+        if passes_on_the_call(kernel):
+            return partial(kernel, **call.whole_for(kernel))
         takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-        others = call.whole_for(kernel) | call.signature.defaults | sizes
+        others = call.whole_for(kernel) | call.signature.defaults
         others = {name: value for name, value in others.items() if name not in passed}
         if not takes_all:
             others = {name: value for name, value in others.items() if name in parameters}
 
-        takes_all_passed = takes_all or passed.keys() <= parameters.keys()
+        takes_all_passed = takes_all or passed <= parameters.keys()
         by_position = [name for name, p in parameters.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
         if takes_all_passed and tuple(by_position[: len(names)]) == names:
             return partial(kernel, **others)
@@ -125,22 +124,21 @@ class DirectCall:
         self, args: tuple[Any, ...], kwargs: Arguments, local_keys: torch.DispatchKeySet | None
     ) -> object:
         """`local_keys` is as for `handler.run`."""
-        local, keywords = list(args), kwargs
+        local, keywords = [*args], {**kwargs}
         # Outside `__torch_dispatch__`, the keys above it are still on. To turn them off takes a
         # tenth of the call's time, and is needless if none of them would act on the local tensors.
         needs_keys_off = self._redispatch is None or is_any_autocast_enabled()
-        for position, is_dtensor in self._tensor_positions:
-            tensor = args[position]
+        for key, is_dtensor, layout in self._tensors:
+            holder: Any = local if type(key) is int else keywords
+            tensor = holder[key]
             if is_dtensor:
-                local[position] = tensor = tensor._local_tensor
-            if type(tensor) is not Tensor or (is_grad_enabled() and tensor.requires_grad):
+                holder[key] = tensor = tensor._local_tensor
+            if type(tensor) is not Tensor or (tensor.requires_grad and is_grad_enabled()):
                 needs_keys_off = True
-        for position, localize in self._other_positions:
-            local[position] = localize(args[position])
-        if self._keywords:
-            keywords = dict(kwargs)
-            for name, localize in self._keywords:
-                keywords[name] = localize(kwargs[name])
+            if layout and tensor.stride() != layout.strides:
+                holder[key] = layout.apply(tensor)
+        if self._has_lists_or_sizes:
+            self._localize_lists_and_sizes(local, keywords)
 
         if local_keys is None:
             result = self._function(*local, **keywords)
@@ -172,19 +170,12 @@ class DirectCall:
             outputs[position] = _new(DTensor, tensor.contiguous(), spec, requires_grad=False)
         return outputs[0] if self._has_one_return else tuple(outputs)
 
-
-def _unwrapping_in_dim_order(dim_order: tuple[int, ...]) -> _Localize:
-    """Unwrap a quantised tensor as `LocalCall` does, and remember the strides that need no copy."""
-    right_strides = None
-
-    def unwrap(tensor: Tensor) -> Tensor:
-        nonlocal right_strides
-        shard = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
-        if shard.stride() == right_strides:
-            return shard
-        with without_keys(ABOVE_PYTHON_KEYS):
-            ordered = in_dim_order(shard, dim_order)
-        right_strides = ordered.stride()
-        return ordered
-
-    return unwrap
+    def _localize_lists_and_sizes(self, args: Any, kwargs: Arguments) -> None:
+        for key, layouts in self._lists:
+            holder = args if type(key) is int else kwargs
+            holder[key] = shards = list(map(local_of, holder[key]))
+            for index, layout in enumerate(layouts):
+                if layout and shards[index].stride() != layout.strides:
+                    shards[index] = layout.apply(shards[index])
+        for key, size in self._sizes:
+            (args if type(key) is int else kwargs)[key] = size

@@ -37,7 +37,7 @@ _SPEC_IS_OFF, _RUN_EAGERLY, _CALL_FUNCTION = range(3)
 def wrapper_for(op: ops.Function) -> Kernel:
     """Return a function like `op.function` that also takes DTensors."""
     function, signature = op.function, op.signature
-    positional = sum(not p.keyword_only for p in signature.parameters.values())
+    positional = len(signature.positional)
 
     @torch.compiler.disable
     def run_eagerly(arguments: Arguments, args: tuple[object, ...] = ()) -> object:

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Hashable, Iterable
 from contextvars import ContextVar
 from functools import partial
+from typing import Any
 
 import torch
 from torch import is_grad_enabled
@@ -16,7 +17,14 @@ from .._errors import ShardingError, SpecError
 from .._notation.signature import Arguments
 from . import compiling, dtensors, hooks, ops, plan_cache, sequence_order
 from .call_site import call_site
-from .internals import ABOVE_PYTHON_KEYS, STRIDES_ARE_ORDER, is_tracing, strategies, without_keys
+from .internals import (
+    ABOVE_PYTHON_KEYS,
+    STRIDES_ARE_ORDER,
+    dispatcher,
+    is_tracing,
+    strategies,
+    without_keys,
+)
 from .plan_cache import ATTRIBUTE
 from .prepared import PreparedCall
 from .registry_entry import RegistryEntry
@@ -29,6 +37,7 @@ _log = logging.getLogger("npu_sharding")
 #: the time that the handler runs, which would then plan the call a second time.
 recorded: ContextVar[RegistryEntry | None] = ContextVar("recorded", default=None)
 _SCALARS = frozenset((type(None), bool, int, float, str, torch.dtype))
+_ONLY_INT = frozenset([int])
 
 
 def handle(entry: RegistryEntry, args: tuple[object, ...], kwargs: Arguments) -> object:
@@ -85,9 +94,9 @@ def prepare(
             key += type(value), value
         else:
             key.append(_key_of(value))
-    if spec.reads:
-        arguments = spec.signature.name_arguments(args, kwargs)
-        key += [dtensors.values_of(arguments.get(name)) for name in spec.reads.split()]
+    for name, position in spec.read_positions:
+        tensor: Any = args[position] if position < len(args) else kwargs.get(name)
+        key.append(dtensors.values_of(tensor))
     if mesh is None:
         mesh = _first_mesh(values)
     cache_owner = entry if type(op) is ops.Function else mesh
@@ -103,17 +112,18 @@ def prepare(
     return _prepare(entry, args, kwargs, order, grad_mode, tuple(key))
 
 
-def _key_of(value: object) -> Hashable:
-    if isinstance(value, (list, tuple)):
-        if value and type(value[0]) is int and set(map(type, value)) == {int}:
+def _key_of(value: Any) -> Hashable:
+    kind: type = type(value)
+    if issubclass(kind, (list, tuple)):
+        if _ONLY_INT.issuperset(map(type, value)):
             return tuple(value)  # such as the ends of thousands of documents
-        return tuple([_key_of(item) for item in value])
-    if isinstance(value, DTensor):  # two specs that are equal may differ in STRIDES_ARE_ORDER
+        return tuple(map(_key_of, value))
+    if issubclass(kind, DTensor):  # two specs that are equal may differ in STRIDES_ARE_ORDER
         return value._spec, getattr(value._spec, STRIDES_ARE_ORDER, None), value.requires_grad
-    if isinstance(value, torch.Tensor):
+    if issubclass(kind, torch.Tensor):
         layout = value.shape, value.stride(), value.dtype
-        return layout, value.requires_grad, dtensors.may_be_plain(value)
-    return type(value), value  # 1 == 1.0 == True
+        return layout, value.requires_grad, dispatcher._allow_implicit_replication
+    return kind, value  # 1 == 1.0 == True
 
 
 def _first_mesh(values: Iterable[object]) -> DeviceMesh | None:

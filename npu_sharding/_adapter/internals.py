@@ -453,10 +453,10 @@ def ring_attention_strategy() -> object:
 
 def ring_attention_is_on() -> bool:
     """Whether context parallelism is on in torch_npu's version, which replaces torch's."""
-    if _RING not in sys.modules:
-        return False
-    handlers = ring_attention_handlers().items()
-    return any(dispatcher._custom_op_handlers.get(op) is handler for op, handler in handlers)
+    for op, handler in ring_attention_handlers().items():
+        if dispatcher._custom_op_handlers.get(op) is handler:
+            return True
+    return False
 
 
 def balances_context() -> bool:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from .._errors import ShardingError
 from . import internals, sequence_order
-from .registry_entry import Registration, RegistryEntry
+from .registry_entry import RegistryEntry
 from .sequence_order import ForwardState, Order
 
 
@@ -37,9 +37,9 @@ def _require_both_passes_or_neither(entry: RegistryEntry, is_on: bool) -> None:
 def _restore_our_registration(entry: RegistryEntry) -> None:
     """To turn the ring off in torch-npu 2.11 and 2.12 removes our handler, and leaves the ring's
     strategy. Without the ring, that strategy has each rank attend to its own keys only."""
-    now = Registration.read(entry.op)
-    if entry.installed is None or now.handler is not None:
+    if entry.installed is None or internals.dispatcher._custom_op_handlers.get(entry.op):
         return
-    if now.strategy in (entry.installed.strategy, internals.ring_attention_strategy()):
+    strategy = internals.strategies.get(entry.op)
+    if strategy in (entry.installed.strategy, internals.ring_attention_strategy()):
         entry.installed.write(entry.op)
         internals.clear_propagator_caches()

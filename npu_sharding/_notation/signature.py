@@ -131,20 +131,23 @@ class Signature:
     def tensors(self) -> tuple[str, ...]:
         return tuple(p.name for p in self.parameters.values() if p.kind in ("tensor", "tensors"))
 
+    @cached_property
+    def positional(self) -> tuple[str, ...]:
+        return tuple(p.name for p in self.parameters.values() if not p.keyword_only)
+
     def name_arguments(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Arguments:
         """Name the arguments of a call that the dispatcher has already accepted."""
         return dict(zip(self.parameters, args, strict=False), **kwargs)
 
     def bind(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Arguments:
         """Name the arguments of a call as a user typed it, and fill in the defaults."""
-        positional = [p.name for p in self.parameters.values() if not p.keyword_only]
-        if len(args) > len(positional):
-            raise ShardingError(f"{self.name} takes {len(positional)} arguments by position.")
+        if len(args) > len(self.positional):
+            raise ShardingError(f"{self.name} takes {len(self.positional)} arguments by position.")
         for name in kwargs:
             if name not in self.parameters:
                 hint = suggest(name, self.parameters)
                 raise ShardingError(f"{self.name} has no argument '{name}'. {hint}")
-            if name in positional[: len(args)]:
+            if name in self.positional[: len(args)]:
                 raise ShardingError(f"{self.name}: '{name}' is given twice. Pass it once.")
         named = {**self.defaults, **self.name_arguments(args, kwargs)}
         for name, parameter in self.parameters.items():
@@ -251,6 +254,13 @@ def parameters_of(function: Callable[..., object]) -> Mapping[str, inspect.Param
 def names_of(function: Callable[..., object]) -> tuple[str, ...] | None:
     """Return the names of a function's parameters; None if it has `**`."""
     return _inspect(function).names
+
+
+def passes_on_the_call(function: Callable[..., object]) -> bool:
+    """Whether a function takes `*args, **kwargs`, and nothing else but perhaps `whole`."""
+    kinds = [p.kind for name, p in parameters_of(function).items() if name != WHOLE]
+    is_first = next(iter(parameters_of(function)), None) != WHOLE
+    return is_first and kinds == [inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD]
 
 
 def call_by_name(function: Callable[..., T], arguments: Arguments, *first: object) -> T:

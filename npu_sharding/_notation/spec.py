@@ -27,6 +27,7 @@ from .signature import (
     call_by_name,
     names_of,
     parameters_of,
+    passes_on_the_call,
 )
 from .sizes import ceil_div
 
@@ -96,6 +97,12 @@ class Spec:
         return self.has_sequence or self.function is not None
 
     @cached_property
+    def read_positions(self) -> list[tuple[str, int]]:
+        """Each tensor in `reads=`, with its position among the parameters."""
+        parameters = list(self.signature.parameters)
+        return [(name, parameters.index(name)) for name in (self.reads or "").split()]
+
+    @cached_property
     def arguments_read(self) -> frozenset[str]:
         """The arguments whose values can decide a plan, or reach a rank through `whole`."""
         everything = frozenset(self.signature.parameters)
@@ -133,7 +140,7 @@ class Spec:
     ) -> Arguments:
         """Replace each tensor by a `TensorInfo`, and those in `reads=` by a `ReadInfo`."""
         infos = self.signature.map_tensors(TensorInfo.of, arguments)
-        for name in (self.reads or "").split():
+        for name, _ in self.read_positions:
             tensor = arguments.get(name)
             if tensor is not None and (values := values_of(tensor)) is not None:
                 infos[name] = ReadInfo(tuple(tensor.shape), tensor.dtype, values=tuple(values))
@@ -267,6 +274,8 @@ def _check_functions(signature: Signature, form: Form, of_spec: Mapping[str, obj
         available = set(signature.parameters)
         if what in ("kernel=", "where=", "empty=", "the body"):
             available.add(WHOLE)
+        if what == "kernel=" and passes_on_the_call(function):
+            parameters = [p for p in parameters if p.kind is not p.VAR_POSITIONAL]
         for p in parameters:
             is_required = p.default is p.empty and p.kind is not p.VAR_KEYWORD
             if is_required and p.name not in available:

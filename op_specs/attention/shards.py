@@ -60,7 +60,7 @@ def forward(op: Operator, part: Part, whole: Call, local: Call) -> tuple[Tensor 
 def _forward_piece(op: Operator, whole: Call, local: Call, piece: Piece, call: Call) -> Outputs:
     is_v3 = "numels" not in op.outputs
     if piece.has_keys:
-        return op(**call) if is_v3 else with_global_count(op, whole, call)
+        return op(**call) if is_v3 else with_global_count(op(**call), whole)
     y, largest, total, softmax_in = formula.attend_without_keys(call)
     is_on_chip = y.device.type == "npu" or op.name in strict_chips
     if is_on_chip and not is_packed(call["input_layout"]):
@@ -151,22 +151,17 @@ def changes_no_tensor(kernel: Callable[..., Outputs]) -> Callable[..., Outputs]:
     return kernel
 
 
-def with_global_count(op: Operator, whole: Call, local: Call) -> Outputs:
+def with_global_count(outputs: Outputs, whole: Call) -> Outputs:
     """`numels` counts the scores of the whole call. A traced call gives 0, as torch_npu's does."""
-    outputs = formula.forward_fake(**local) if _needs_our_fake(local) else op(**local)
     y, largest, total, softmax_in, seed, offset, local_count = outputs  # type: ignore[misc]
-    is_traced = not local_count and not local["query"].is_meta
+    is_traced = not local_count and not y.is_meta
     return y, largest, total, softmax_in, seed, offset, 0 if is_traced else score_count(whole)
 
 
 def gradients(op: Operator, local: Call) -> Grads:
-    return formula.backward_fake(**local) if _needs_our_fake(local) else op(**local)
-
-
-def _needs_our_fake(local: Call) -> bool:
-    """Whether the planner is running v2 on meta tensors. torch_npu's Meta kernel for it has the
-    wrong shapes in most layouts, and that for its backward op raises."""
-    return "pse_type" in local and local["query"].is_meta
+    """Call the backward op, but not torch_npu's Meta kernel for v2, which raises."""
+    is_v2_on_meta = "pse_type" in local and local["query"].is_meta
+    return formula.backward_fake(**local) if is_v2_on_meta else op(**local)
 
 
 def refuse_dropout(op: Operator) -> NoReturn:

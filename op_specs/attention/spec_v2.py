@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from torch import Tensor
 
@@ -62,6 +62,8 @@ attention_grad_v2 = declare(
     "dq dk dv dpse dq_rope dk_rope dsink",
 )
 
+_POSITIONAL = "query", "key", "value", "head_num", "input_layout"
+
 # The specs
 
 
@@ -86,9 +88,14 @@ def _differentiate_by_pieces(part: Part, whole: Call, **local: object) -> Grads:
 
 
 @shards.changes_no_tensor
-def _with_global_count(whole: Call, **local: object) -> Outputs:
+def _with_global_count(*args: Any, whole: Call, **kwargs: Any) -> Outputs:
     """Return the whole call's number of scores as `numels`, and not this rank's."""
-    return shards.with_global_count(attention_v2, whole, local)
+    query = args[0] if args else kwargs["query"]
+    if not query.is_meta:
+        return shards.with_global_count(attention_v2(*args, **kwargs), whole)
+    # torch_npu's Meta kernel has the wrong shapes in most layouts. `whole` gives the defaults.
+    local = whole | dict(zip(_POSITIONAL, args, strict=False)) | kwargs
+    return shards.with_global_count(formula.forward_fake(**local), whole)
 
 
 def _gradients(**local: object) -> Grads:

@@ -1,0 +1,122 @@
+"""A call seen before takes a fast path of its own. It must give what the first call gave."""
+
+from functools import partial
+
+import pytest
+import torch
+from support import user_ops as my
+from support.calls import short_name
+from support.placing import S
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.utils._pytree import tree_leaves
+
+import npu_sharding
+from devtools.fake_mesh import fake_mesh, placed
+from npu_sharding._adapter import dtensors, ops, registry
+from npu_sharding._adapter.direct_call import DirectCall
+from npu_sharding._adapter.planner import global_call
+from npu_sharding._notation.rules import REPLICATE, rules_of
+from npu_sharding._notation.signature import set_items
+from npu_sharding._planning.plan import Plan
+from npu_sharding._tools.prove.samples import samples_of
+
+ENTRIES = [e for op, e in registry.entries.items() if op.namespace == "npu"]
+
+
+@pytest.fixture
+def direct_runs(monkeypatch):
+    runs, run = [], DirectCall.run
+    monkeypatch.setattr(DirectCall, "run", lambda *args: runs.append(args) or run(*args))
+    return runs
+
+
+def fitting_placements(entry, sample):
+    """Yield the inputs' placements under each rule that only calls the kernel on plain shards."""
+    infos, count = entry.spec.infos(sample), len(entry.spec.signature.each_tensor(sample))
+    for rule in rules_of(global_call(entry, infos, (2,), ((REPLICATE,),) * count).binding):
+        plan = Plan(global_call(entry, infos, (2,), tuple((p,) for p in rule.inputs)), [rule])
+        are_plain = all(p.kind != "P" and p.is_contiguous for p in rule.inputs)
+        if are_plain and plan.why_invalid() is None and plan.only_calls_kernel:
+            yield map(dtensors.to_placement, rule.inputs)
+
+
+def on_mesh(mesh, signature, sample, placements):
+    """The local tensors are contiguous, also where the whole one is a transposed view."""
+    arguments, items = dict(sample), []
+    tensors = signature.each_tensor(sample)
+    for (name, index, whole), placement in zip(tensors, placements, strict=True):
+        shard = distribute_tensor(whole.detach(), mesh, [placement], src_data_rank=None).to_local()
+        layout = {"shape": whole.shape, "stride": whole.stride()}
+        shard = shard.clone(memory_format=torch.contiguous_format)
+        items.append((name, index, DTensor.from_local(shard, mesh, [placement], **layout)))
+    set_items(arguments, items)
+    return arguments
+
+
+def described(value):
+    if not isinstance(value, DTensor):
+        return value
+    bits = value.to_local().contiguous().flatten().view(torch.uint8).tolist()
+    return value.shape, value.dtype, value.placements, bits
+
+
+def results_of(entry, sample, mesh, placements):
+    """Return the outputs, and the inputs that the op writes to."""
+    signature = entry.spec.signature
+    arguments = on_mesh(mesh, signature, sample, placements)
+    outputs = entry.op(**arguments)
+    written = [arguments[p.name] for p in signature.parameters.values() if p.mutated]
+    return list(map(described, tree_leaves([outputs, written])))
+
+
+class KernelInputs(ops.DispatchMode):
+    """Records the shapes and strides that each `npu` kernel gets."""
+
+    def __init__(self):
+        super().__init__()
+        self.layouts = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        if func.namespace == "npu":
+            self.layouts.append([(x.shape, x.stride()) for x in ops.tensors_in([args, kwargs])])
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [entry for entry in ENTRIES if not entry.spec.communicates and samples_of(entry)],
+    ids=lambda entry: short_name(entry.op),
+)
+def test_later_calls_equal_the_first(entry, direct_runs):
+    for sample in samples_of(entry):
+        for placements in map(list, fitting_placements(entry, sample)):
+            with fake_mesh(2) as mesh:  # a new mesh has seen no call
+                call = partial(results_of, entry, sample, mesh, placements)
+                with KernelInputs() as first_inputs:
+                    first = call()
+                assert call() == first
+                with KernelInputs() as later_inputs:  # under a mode, the call comes through DTensor
+                    assert call() == first
+            assert later_inputs.layouts == first_inputs.layouts
+    assert direct_runs
+
+
+def test_kernel_with_star_args_gets_the_local_call_each_time(direct_runs):
+    def kernel(*args, whole, **kwargs):
+        return my.head_means(*args, **kwargs) + whole["heads"]
+
+    npu_sharding.spec(
+        my.head_means, "x: b (n d) -> y: b n", split="n", sizes={"heads": "n"}, kernel=kernel
+    )
+    with fake_mesh(2) as mesh:
+        x = placed(mesh, torch.tensor([[1.0, 3.0, 5.0, 7.0]]), [S(1)])
+        for _ in range(2):
+            assert my.head_means(x, 4).to_local().tolist() == [[6.0, 10.0]]
+    assert len(direct_runs) == 1
+
+
+def test_star_args_beside_named_arguments_is_refused():
+    with pytest.raises(npu_sharding.SpecError, match="kernel= asks for 'args'"):
+        npu_sharding.spec(my.head_means, "x: b d -> y: b ?", kernel=lambda x, *args, **kwargs: x)
