@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import cache, lru_cache
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -18,6 +20,13 @@ from .internals import DTensorSpec, StridedShard, TensorMeta
 #: The fields of a `DTensorSpec` with these placements. To copy them takes a fraction of the time
 #: that its constructor does.
 _spec_fields: dict[PlacementInfos, dict[str, object]] = {}
+_SHAPE = "_npu_sharding_shape"
+_ORDINARY = frozenset((Replicate, Shard))
+
+
+@cache
+def _plain_shard(dim: int) -> PlacementInfo:
+    return PlacementInfo("S", dim)
 
 
 def to_placement_info(placement: Any, ndim: int) -> PlacementInfo:
@@ -25,7 +34,7 @@ def to_placement_info(placement: Any, ndim: int) -> PlacementInfo:
     if type(placement) is Replicate:
         return REPLICATE
     if type(placement) is Shard:
-        return PlacementInfo("S", placement.dim % ndim)
+        return _plain_shard(placement.dim % ndim)
     if isinstance(placement, StridedShard):
         return PlacementInfo("S", placement.dim % ndim, int(placement.split_factor))
     if type(placement) is Partial or is_masked(placement):
@@ -53,8 +62,15 @@ def placement_infos_of(dtensor_spec: DTensorSpec) -> PlacementInfos:
         placements = internals.order_as_strides(
             dtensor_spec.shard_order, placements, dtensor_spec.mesh
         )
-    ndim = len(dtensor_spec.shape)
-    return tuple([to_placement_info(placement, ndim) for placement in placements])
+    return tuple(map(to_placement_info, placements, repeat(len(dtensor_spec.shape))))
+
+
+def shape_of(mesh: DeviceMesh) -> tuple[int, ...]:
+    """`mesh.shape` is worked out anew each time. So it is stored on the mesh, as its hash is."""
+    attributes = vars(mesh)
+    if _SHAPE not in attributes:
+        attributes[_SHAPE] = tuple(mesh.shape)
+    return attributes[_SHAPE]
 
 
 def dtensor_spec_of(tensor: DTensor) -> DTensorSpec:
@@ -64,6 +80,11 @@ def dtensor_spec_of(tensor: DTensor) -> DTensorSpec:
 def local_of(tensor: Tensor) -> Tensor:
     """Return a DTensor's local tensor, outside autograd; or a plain tensor itself."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+@lru_cache(maxsize=1024)
+def has_strided_shard(placements: PlacementInfos) -> bool:
+    return any(placement.split_factor > 1 for placement in placements)
 
 
 def make_dtensor_spec(
@@ -80,9 +101,9 @@ def make_dtensor_spec(
     meta = _contiguous_meta(shape, dtype)
     if fields := _spec_fields.get(placements):
         dtensor_spec = object.__new__(DTensorSpec)
-        dtensor_spec.__dict__.update(fields, mesh=mesh, tensor_meta=meta)
+        object.__setattr__(dtensor_spec, "__dict__", fields | {"mesh": mesh, "tensor_meta": meta})
         return dtensor_spec
-    if any(placement.split_factor > 1 for placement in placements):
+    if has_strided_shard(placements):
         return _strided_spec(mesh, placements, meta, like)
     dtensor_spec = DTensorSpec(mesh, tuple(map(to_placement, placements)), meta)
     if len(_spec_fields) < 4096:
@@ -134,7 +155,12 @@ def wrap(local: Tensor, dtensor_spec: DTensorSpec) -> DTensor:
 
 def is_masked(placement: Placement) -> bool:
     """Whether this is the `_MaskPartial` that a lookup in a row-sharded embedding returns."""
-    return type(placement) not in (Replicate, Shard) and hasattr(placement, "mask_buffer")
+    return type(placement) not in _ORDINARY and hasattr(placement, "mask_buffer")
+
+
+def has_mask(tensor: DTensor) -> bool:
+    placements = tensor._spec.placements
+    return not _ORDINARY.issuperset(map(type, placements)) and any(map(is_masked, placements))
 
 
 def unmask(tensor: DTensor) -> None:

@@ -101,19 +101,19 @@ def prepare(
         mesh = _first_mesh(values)
     cache_owner = entry if type(op) is ops.Function else mesh
     try:
-        prepared: PreparedCall = cache_owner.__dict__[ATTRIBUTE][tuple(key)]
-    except (KeyError, AttributeError):
-        pass  # plan outside this block, so that an error is not chained to this one
-    else:
-        prepared.hits += 1
-        if prepared.hits == 1 and cache_owner is mesh:  # many shapes never come a second time
-            prepared.prepare_direct_call(args, kwargs)
-        return prepared
-    return _prepare(entry, args, kwargs, order, grad_mode, tuple(key))
+        prepared: PreparedCall | None = cache_owner.__dict__[ATTRIBUTE].get(tuple(key))
+    except (KeyError, AttributeError):  # it has no cache yet, or there is no mesh
+        prepared = None
+    if prepared is None:
+        return _prepare(entry, args, kwargs, order, grad_mode, tuple(key))
+    prepared.hits += 1
+    if prepared.hits == 1 and cache_owner is mesh:  # many shapes never come a second time
+        prepared.prepare_direct_call(args, kwargs)
+    return prepared
 
 
 def _key_of(value: Any) -> Hashable:
-    kind: type = type(value)
+    kind: Any = type(value)
     if issubclass(kind, (list, tuple)):
         if _ONLY_INT.issuperset(map(type, value)):
             return tuple(value)  # such as the ends of thousands of documents
@@ -148,7 +148,7 @@ def _prepare(
     if key is None and is_tracing():
         compiling.note_trace(entry, arguments, order)
     for name, _, tensor in signature.each_tensor(arguments):
-        if isinstance(tensor, DTensor) and any(map(dtensors.is_masked, tensor._spec.placements)):
+        if isinstance(tensor, DTensor) and dtensors.has_mask(tensor):
             try:
                 dtensors.unmask(tensor)
             except ShardingError as error:

@@ -501,4 +501,4 @@ def is_probe(mesh: object) -> bool:
 
     Such a call forbids redistribution, on a mesh that has no process groups.
     """
-    return bool(getattr(_explicit, "_active", None)) and not getattr(mesh, "_dim_group_names", None)
+    return not getattr(mesh, "_dim_group_names", None) and bool(getattr(_explicit, "_active", None))

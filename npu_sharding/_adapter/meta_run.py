@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -104,7 +105,8 @@ def _frozen(value: object) -> object:
     return type(value), value
 
 
-class MetaRun(NamedTuple):
+@dataclass(slots=True)
+class MetaRun:
     """The planner's `MetaRunner` for one op.
 
     Attributes:

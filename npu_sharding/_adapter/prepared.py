@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from .._errors import ShardingError
-from .._notation.pattern import item_name
+from .._notation.pattern import Collective, item_name
 from .._notation.rules import REPLICATE, PlacementInfos
 from .._notation.signature import Arguments, TensorInfo, get_item, set_items
 from .._planning.call import GlobalCall
@@ -70,19 +70,21 @@ class PreparedCall:
     ) -> None:
         self.entry = entry
         self.signature = signature = entry.spec.signature
-        tensors = {item_name(name, i): x for name, i, x in signature.each_tensor(arguments)}
-        self.dtensor_specs = {
-            name: dtensors.dtensor_spec_of(x)
-            for name, x in tensors.items()
-            if isinstance(x, DTensor)
-        }
+        tensors: dict[str, Tensor] = {}
+        self.dtensor_specs: dict[str, DTensorSpec] = {}
+        self.is_recorded = self.has_plain_input_with_gradient = False
+        for name, index, tensor in signature.each_tensor(arguments):
+            name = name if index is None else item_name(name, index)
+            tensors[name] = tensor
+            if isinstance(tensor, DTensor):
+                self.dtensor_specs[name] = tensor._spec
+            if tensor.requires_grad:
+                self.is_recorded = is_grad_enabled
+                self.has_plain_input_with_gradient |= name not in self.dtensor_specs
         self.mesh = self._common_mesh()
         if order is None:
             order = sequence_order.current() if entry.spec.may_have_sequence else Order.SEQUENTIAL
         self.order = order
-        with_gradient = [name for name, x in tensors.items() if x.requires_grad]
-        self.is_recorded = is_grad_enabled and bool(with_gradient)
-        self.has_plain_input_with_gradient = not self.dtensor_specs.keys() >= {*with_gradient}
         self.plan: Plan | None = None
         self.why_not_ours = "left to the previous rule, since the spec does not cover this call"
         self.direct: DirectCall | None = None
@@ -103,10 +105,12 @@ class PreparedCall:
             return
         self._require_real(tensors.values())
         infos = signature.defaults | entry.spec.infos(arguments, dtensors.values_of)
-        mesh_shape, placements = tuple(self.mesh.shape), tuple(map(self._placements_of, tensors))
+        mesh_shape = dtensors.shape_of(self.mesh)
+        placements = tuple(map(self._placements_of, tensors))
         has_plain_tensors = len(tensors) > len(self.dtensor_specs)
         fixed = self._check_plain_tensors(tensors, infos, placements) if has_plain_tensors else {}
-        sequence_order.require_a_case(entry, infos, mesh_shape, placements, order)
+        if order is not Order.SEQUENTIAL:
+            sequence_order.require_a_case(entry, infos, mesh_shape, placements)
         call = None if self._plain_error else global_call(entry, infos, mesh_shape, placements)
         if call is None:
             self._first_output_target = sequence_order.placements_after_other_registration(
@@ -117,10 +121,13 @@ class PreparedCall:
             self.plan = local_rules.plan_for_probe(entry, call)
             self._prepare_this_rank(self.plan)
             return
-        call = self._with_communicator(call)
+        if collective := call.expanded.checked.collective:
+            call = self._with_communicator(call, collective)
         if entry.is_replicated:
             self._require_mutated_inputs_replicated(call)
-        self.plan = self._choose_plan(sequence_order.with_order(entry, call, order), fixed)
+        if order is not Order.SEQUENTIAL:
+            call = sequence_order.with_order(entry, call, order)
+        self.plan = self._plan_with_fixed(call, fixed) if fixed else plan_for(call)
         self._prepare_this_rank(self.plan)
 
     @cached_property
@@ -150,9 +157,7 @@ class PreparedCall:
         except ShardingError as error:
             raise ShardingError(f"{self.signature.name}: '{name}' {error}") from None
 
-    def _with_communicator(self, call: GlobalCall) -> GlobalCall:
-        if (collective := call.expanded.checked.collective) is None:
-            return call
+    def _with_communicator(self, call: GlobalCall, collective: Collective) -> GlobalCall:
         try:
             mesh_dims = communicators.mesh_dims_of(collective, call.arguments, self.mesh)
         except ShardingError as error:
@@ -167,7 +172,7 @@ class PreparedCall:
         for name, tensor in tensors.items():
             if name in self.dtensor_specs or dtensors.may_be_plain(tensor):
                 continue
-            mesh_shape = tuple(self.mesh.shape)
+            mesh_shape = dtensors.shape_of(self.mesh)
             decision = plain_tensors.decide(entry.spec, name, infos, placements, mesh_shape)
             if decision.fixed:
                 fixed[name] = decision.fixed
@@ -201,9 +206,7 @@ class PreparedCall:
                     f"or redistribute '{slot.name}' to Replicate."
                 )
 
-    def _choose_plan(self, call: GlobalCall, fixed: dict[str, FixedPlacements]) -> Plan:
-        if not fixed:
-            return plan_for(call)
+    def _plan_with_fixed(self, call: GlobalCall, fixed: dict[str, FixedPlacements]) -> Plan:
         with suppress(ShardingError):
             return plan_for(replace(call, fixed=sum(fixed.values(), ())))
         plan_for(call)  # raises if the plain tensors are not the cause
@@ -309,7 +312,8 @@ class PreparedCall:
             tensor = get_item(local, slot.key, slot.index)
             tensor = collectives.redistribute_local(tensor, redistribution, self.mesh, coordinate)
             redistributed.append((slot.key, slot.index, tensor))
-        set_items(local, redistributed)
+        if redistributed:
+            set_items(local, redistributed)
         return local
 
     def report_to_torch(self, i: int, redistribution: Redistribution) -> None:
@@ -358,8 +362,7 @@ class PreparedCall:
     def _make_spec(
         self, placements: PlacementInfos, shape: Sequence[int], dtype: torch.dtype
     ) -> DTensorSpec:
-        is_strided = {placement.split_factor for placement in placements} != {1}
-        like = self.like if is_strided else ()
+        like = self.like if dtensors.has_strided_shard(placements) else ()
         return dtensors.make_dtensor_spec(self.mesh, placements, shape, dtype, like)
 
     def _output_infos(self, plan: Plan) -> Sequence[Any]:

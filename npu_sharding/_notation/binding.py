@@ -54,9 +54,11 @@ def _first_name(dim: Factors) -> str | None:
 
 def bind(checked: CheckedForm, arguments: Arguments) -> ShapeBinding:
     """Raise `ShardingError` if the call's shapes do not fit the pattern."""
-    tensors = checked.signature.each_tensor(arguments)
-    keys = [(name, index) for name, index, _ in tensors]
-    shapes = [tensor.shape for _, _, tensor in tensors]
+    keys: list[tuple[str, int | None]] = []
+    shapes = []
+    for name, index, tensor in checked.signature.each_tensor(arguments):
+        keys.append((name, index))
+        shapes.append(tensor.shape)
     for name in checked.sizes:  # an argument in `sizes=` is bound like a tensor of that shape
         if (value := arguments[name]) is not None:
             keys.append((name, None))

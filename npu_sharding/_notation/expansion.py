@@ -65,15 +65,17 @@ class Slot:
     def shape(self, sizes: Mapping[str, int]) -> list[Any]:
         """Return its shape when the dims have these sizes. One that they leave open is None."""
         if self._single_factors is not None:
-            return [sizes.get(f) if type(f) is str else f for f in self._single_factors]
+            return [*map(sizes.get, *self._single_factors)]
         pairs = zip(self.dims, self.blocks, strict=True)
         return [size_of(dim, sizes, block) for dim, block in pairs]
 
     @cached_property
-    def _single_factors(self) -> list[str | int] | None:
-        """The name or number of each dim; None if one is a product, or counts blocks."""
-        is_simple = all(len(dim) == 1 for dim in self.dims) and set(self.blocks) <= {1}
-        return [dim[0] for dim in self.dims] if is_simple else None
+    def _single_factors(self) -> tuple[list[Any], list[int | None]] | None:
+        """Each dim's name, and its size if it is a number. None if a dim is more than that."""
+        if not (all(len(dim) == 1 for dim in self.dims) and set(self.blocks) <= {1}):
+            return None
+        factors = [dim[0] for dim in self.dims]
+        return factors, [None if isinstance(factor, str) else factor for factor in factors]
 
     @cached_property
     def fused_axis(self) -> int | None:

@@ -129,9 +129,12 @@ class Rule:
 def rules_of(binding: ShapeBinding) -> tuple[Rule, ...]:
     """Return the rules of a call. The first is always all-replicate."""
     # Only these sizes are part of the cache's key, so that calls of other shapes can hit it.
-    dims = [dim for dim in binding.expanded.split_factor_dims if dim in binding.sizes]
-    factor_sizes = tuple([(dim, int(binding.sizes[dim])) for dim in dims])
-    return _rules(binding.expanded, binding.factors, tuple(binding.sizes), factor_sizes)
+    expanded, sizes, factors = binding
+    factor_sizes = []
+    for dim in expanded.split_factor_dims:
+        if dim in sizes:
+            factor_sizes.append((dim, int(sizes[dim])))
+    return _rules(expanded, factors, tuple(sizes), tuple(factor_sizes))
 
 
 @lru_cache(maxsize=512)

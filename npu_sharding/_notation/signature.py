@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, Literal, NamedTuple, TypeVar, overload
 
 import torch
@@ -83,6 +83,7 @@ def dense_like(info: TensorInfo, shape: Sequence[int]) -> TensorInfo:
     return replace(info, shape=tuple(shape), strides=dense_strides(shape, info.dim_order()))
 
 
+@cache
 def is_quantised(dtype: torch.dtype) -> bool:
     """Whether it may hold quantised values. fp4, hifloat8 and MX scales all come as uint8."""
     return dtype.itemsize == 1 and dtype != torch.bool
@@ -265,7 +266,7 @@ def passes_on_the_call(function: Callable[..., object]) -> bool:
 
 def call_by_name(function: Callable[..., T], arguments: Arguments, *first: object) -> T:
     """Call `function` with just the arguments that it names, or with all if it has `**`."""
-    wanted = names_of(function)
+    wanted = _inspect(function).names
     if wanted is None:
         return function(*first, **arguments)
     return function(*first, **{name: arguments[name] for name in wanted if name in arguments})

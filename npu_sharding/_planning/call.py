@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+import torch
+
 from .._notation.binding import ShapeBinding
 from .._notation.expansion import Slot
 from .._notation.form import Form
@@ -39,6 +41,8 @@ class MetaResult(NamedTuple):
 
 #: What `MetaRunner.run_plan` says of a body that calls `Part.group`.
 TAKES_GROUP = "it gives a process group to a kernel"
+#: Stands for a list of ints whose values cannot be read.
+_UNKNOWN_INTS = TensorInfo((1,), torch.int64)
 
 
 class MetaRunner(Protocol):
@@ -84,10 +88,12 @@ class GlobalCall:
     def __post_init__(self) -> None:
         self.expanded = expanded = self.binding.expanded
         self.signature = expanded.checked.signature
-        self.inputs: list[TensorInfo] = [
-            get_item(self.arguments, slot.key, slot.index) for slot in expanded.inputs
-        ]
-        self.is_quantised = any(map(is_quantised, {info.dtype for info in self.inputs}))
+        self.inputs: list[TensorInfo] = []
+        self.is_quantised = False
+        for slot in expanded.inputs:
+            info = get_item(self.arguments, slot.key, slot.index)
+            self.inputs.append(info)
+            self.is_quantised |= is_quantised(info.dtype)
         self.group_mesh_dims: tuple[int, ...] = ()
         if expanded.checked.collective:
             self.group_mesh_dims = self.communicator_dims or (len(self.mesh) - 1,)
@@ -143,10 +149,10 @@ class GlobalCall:
 
     def input_shape(self, i: int, sizes: dict[str, int]) -> list[Any]:
         """Return the shape of input `i` when the dims have these sizes."""
-        shape = self.expanded.inputs[i].shape(sizes)
-        return [
-            size if dim else 1 for dim, size in zip(self.binding.factors[i], shape, strict=True)
-        ]
+        shape, factors = self.expanded.inputs[i].shape(sizes), self.binding.factors[i]
+        if () not in factors:  # no dim broadcasts
+            return shape
+        return [size if dim else 1 for dim, size in zip(factors, shape, strict=True)]
 
     def kernel_shape(self, slot: Slot, shape: list[Any]) -> list[Any]:
         """Return a rank's part of a tensor that the kernel gathers or scatters; else `shape`."""
@@ -168,20 +174,26 @@ class GlobalCall:
 
     @cached_property
     def rounded_up(self) -> GlobalCall | None:
-        """The same call with each dim's size rounded up to a power of 2.
+        """The same call with each dim's size rounded up to a power of 2; None if one is symbolic.
 
-        It is None if a size is symbolic, or if other arguments may have to fit the sizes.
+        Values that may have to fit the sizes, such as the ends of documents, are left out. A body
+        that reads them fails on this call.
         """
         sizes, kept = self.binding.sizes, self.expanded.split_factor_dims
-        is_symbolic = not all(isinstance(size, int) for size in sizes.values())
-        if is_symbolic or self.form.sequence or any(isinstance(x, ReadInfo) for x in self.inputs):
+        if not all(isinstance(size, int) for size in sizes.values()):
             return None
         larger = {
             dim: size if size < 2 or dim in kept else 1 << (size - 1).bit_length()
             for dim, size in sizes.items()
         }
-        binding = self.binding._replace(sizes=larger)
-        return replace(self, binding=binding, arguments=self.shard_arguments(larger))
+        arguments = self.shard_arguments(larger)
+        in_pattern = {*self.signature.tensors, *self.expanded.checked.sizes}
+        for name, value in arguments.items():
+            if isinstance(value, ReadInfo):
+                arguments[name] = TensorInfo(value.shape, value.dtype)
+            elif self.form.sequence and isinstance(value, (list, tuple)) and name not in in_pattern:
+                arguments[name] = _UNKNOWN_INTS
+        return replace(self, binding=self.binding._replace(sizes=larger), arguments=arguments)
 
     def whole_for(self, function: Callable[..., object]) -> Arguments:
         """Return the argument `whole`, if the function asks for it."""

@@ -41,6 +41,8 @@ def block_sizes(size: int, split_factor: int) -> tuple[int, int, int]:
 
 def shard_size(size: int, split_factor: int, ranks: int, rank: int) -> int:
     if split_factor == 1:
+        if type(size) is int and size % ranks == 0:
+            return size // ranks
         return chunk(size, ranks, rank)[1]
     length, full_blocks, rest = block_sizes(size, split_factor)
     return full_blocks * chunk(length, ranks, rank)[1] + chunk(rest, ranks, rank)[1]

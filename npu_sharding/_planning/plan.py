@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
-from typing import Literal
+from functools import cached_property, lru_cache, partial
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -24,6 +24,7 @@ from .._notation.sizes import ceil_div, guard_or_false
 from . import fused
 from .call import TAKES_GROUP, GlobalCall, MetaResult
 from .chunks import (
+    MeshShape,
     Range,
     chunk,
     distinct_sizes,
@@ -38,6 +39,7 @@ from .redistribution import (
     BODY,
     Redistribution,
     Repeat,
+    Step,
     Transfer,
     all_reduce_bytes,
     conflicting_reduce_ops,
@@ -58,10 +60,30 @@ EmptyShardAction = Literal["skip", "borrow", "run"]
 PlanMaker = Callable[[Sequence[Rule]], "Plan"]
 
 
-def _placements_of(rules: Sequence[Rule]) -> tuple[tuple[PlacementInfos, ...], ...]:
-    """Return the placements of each input, and those of each output."""
+class _JoinedRules(NamedTuple):
+    """The attributes of a `Plan` that hold for any sizes. Plans share them, and change none."""
+
+    inputs: tuple[PlacementInfos, ...]
+    outputs: tuple[PlacementInfos, ...]
+    splits: dict[str, list[int]]
+    split_factors: dict[tuple[str, int], int]
+    runs_body: bool
+
+
+@lru_cache(maxsize=256)
+def _join(rules: tuple[Rule, ...], mesh: MeshShape) -> _JoinedRules:
     inputs = tuple(zip(*[rule.inputs for rule in rules], strict=True))
-    return inputs, tuple(zip(*[rule.outputs for rule in rules], strict=True))
+    outputs = tuple(zip(*[rule.outputs for rule in rules], strict=True))
+    splits: dict[str, list[int]] = {}
+    split_factors, runs_body = {}, False
+    for mesh_dim, rule in enumerate(rules):
+        if mesh[mesh_dim] == 1:
+            continue
+        for dim, split_factor in rule.splits:
+            splits.setdefault(dim, []).append(mesh_dim)
+            split_factors[dim, mesh_dim] = split_factor
+            runs_body |= rule.body
+    return _JoinedRules(inputs, outputs, splits, split_factors, runs_body)
 
 
 class Plan:
@@ -85,22 +107,15 @@ class Plan:
         self.call = self.original_call = call
         self.repeats: dict[int, Repeat] = {}
         self.rules = tuple(rules)
-        self.inputs, self.outputs = _placements_of(self.rules)
-        self.input_steps = [
-            () if source == target else redistribution_steps(source, target, call.mesh, info.shape)
-            for source, target, info in zip(call.placements, self.inputs, call.inputs, strict=True)
-        ]
-        self.splits: dict[str, list[int]] = {}
-        self.split_factors: dict[tuple[str, int], int] = {}
-        self.runs_body = False
+        joined = _join(self.rules, call.mesh)
+        self.inputs, self.outputs, self.splits, self.split_factors, self.runs_body = joined
+        self.input_steps: list[Sequence[Step]] = [()] * len(self.inputs)
+        if self.inputs != call.placements:
+            for i, (source, target) in enumerate(zip(call.placements, self.inputs, strict=True)):
+                if source != target:
+                    shape = call.inputs[i].shape
+                    self.input_steps[i] = redistribution_steps(source, target, call.mesh, shape)
         self._shard_orders: dict[str, ShardOrder] = {}
-        for mesh_dim, rule in enumerate(rules):
-            if call.mesh[mesh_dim] == 1:
-                continue
-            for dim, split_factor in rule.splits:
-                self.splits.setdefault(dim, []).append(mesh_dim)
-                self.split_factors[dim, mesh_dim] = split_factor
-                self.runs_body |= rule.body
 
     @property
     def final_outputs(self) -> tuple[PlacementInfos, ...]:
@@ -236,8 +251,11 @@ class Plan:
     @cached_property
     def empty_shard_actions(self) -> dict[str, EmptyShardAction]:
         """For each dim that leaves a rank an empty shard, what that rank does."""
-        dims = filter(self.has_empty_shard, self.splits)
-        return {dim: self._empty_shard_action(dim) for dim in dims}
+        actions = {}
+        for dim in self.splits:
+            if self.has_empty_shard(dim):
+                actions[dim] = self._empty_shard_action(dim)
+        return actions
 
     def _empty_shard_action(self, dim: str) -> EmptyShardAction:
         call = self.call

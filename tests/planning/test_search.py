@@ -1,8 +1,13 @@
 import math
 
 import pytest
-from support.plans import call_of, entry_of
+import torch
+from support.placing import S
+from support.plans import call_of
 
+import npu_sharding
+from devtools.fake_mesh import fake_mesh, placed
+from npu_sharding._adapter import registry
 from npu_sharding._adapter.meta_run import MetaRun
 from npu_sharding._planning.search import choose
 
@@ -49,11 +54,47 @@ def test_four_mesh_dims_keep_their_placements():
     assert (plan.bytes, " ".join(map(str, plan.outputs[0]))) == (0, "S(0) S(0) S(1) S(2)")
 
 
-def test_body_is_measured_once_for_many_shapes(monkeypatch):
+@pytest.fixture
+def body_runs(monkeypatch):
     runs, run = [], MetaRun._run
     monkeypatch.setattr(MetaRun, "_run", lambda self, plan: runs.append(plan) or run(self, plan))
-    entry_of("npu_rms_norm").body_results.clear()
+    for entry in registry.entries.values():
+        entry.body_results.clear()
+    return runs
+
+
+def test_body_is_measured_once_for_many_shapes(body_runs):
     for rows in range(129, 256):
         plan = choose(call_of("npu_rms_norm", f"input={rows},512:S1 gamma=512", (4,)))
         assert plan.runs_body
-    assert len(runs) == 1
+    assert len(body_runs) == 1
+
+
+@pytest.mark.parametrize("name", ["npu_fusion_attention", "npu_fusion_attention_v3"])
+def test_body_is_measured_once_for_many_packed_documents(body_runs, name):
+    for shard in range(33, 64):
+        tensors = " ".join(f"{x}={2 * shard},4,64:S0" for x in ("query", "key", "value"))
+        ends = f"{shard // 2},{shard},{2 * shard}"
+        options = f"head_num=4 input_layout=TND actual_seq_qlen={ends} actual_seq_kvlen={ends}"
+        plan = choose(call_of(name, f"{tensors} {options}", (2,)))
+        assert plan.rules[0].name == "split s+t (body)"
+    assert len(body_runs) == 1
+
+
+def test_body_that_reads_a_list_is_measured_on_the_calls_own():
+    """With 1 kept row it sends less than a trade of `s` for `d`, and with 64 it sends more."""
+
+    def body(part, x, kept):
+        part.all_gather(x.new_empty(kept[0], 8), "s")
+        return x
+
+    @npu_sharding.sharded(
+        "x: s d -> y: s d", sequence="s", split="d", body=npu_sharding.Body(body, split="s")
+    )
+    def mix(x, kept):
+        return x
+
+    with fake_mesh(2) as mesh:
+        x = placed(mesh, torch.ones(8, 8), [S(0)])
+        rules = [npu_sharding.explain(mix, x, [kept]).rules for kept in (1, 64)]
+    assert rules == [["split s (body)"], ["split d"]]
