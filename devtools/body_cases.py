@@ -24,6 +24,7 @@ class Case(NamedTuple):
     shards: Callable  # returns each tensor of one rank, with its placement
     bytes_target: float = 3
     peak_target: float | None = None
+    rank: int = 0  # the one with the most work
 
 
 def leaf(*shape):
@@ -58,9 +59,25 @@ def unpermute_inputs():
     return [(leaf(64, 256), S(0)), (order, R), (leaf(8 * RANKS, 8), R)]
 
 
-def grouped_matmul(x, weight, bias, ranks):
-    groups = {"group_list": torch.tensor([20, 64]), "split_item": 2, "group_type": 0}
-    return npu.npu_grouped_matmul([x], [weight], bias=[bias], **groups)
+def inner_unpermute(rows, row_numbers, probs, ranks):
+    return npu._npu_moe_token_unpermute(rows, row_numbers, probs)
+
+
+def unpermute_grad(rows, row_numbers, probs, grad, ranks):
+    """No derivative here calls this older backward op."""
+    return npu.npu_moe_token_unpermute_grad(rows.detach(), grad, row_numbers, probs.detach())
+
+
+def unpermute_grad_inputs():
+    return [*unpermute_inputs(), (leaf(8 * RANKS, 256).detach(), R)]
+
+
+def grouped_matmul(group_list):
+    def function(x, weight, bias, ranks):
+        groups = {"group_list": group_list, "split_item": 2, "group_type": 0}
+        return npu.npu_grouped_matmul([x], [weight], bias=[bias], **groups)
+
+    return function
 
 
 def grouped_inputs():
@@ -80,13 +97,13 @@ def quantiser_inputs(dim, smooths=False):
     return [x, (leaf(1024 * RANKS).detach(), R)] if smooths else [x]
 
 
-def attention(layout):
+def attention(layout, name="npu_fusion_attention"):
     def function(query, key, value, ranks):
         options = {}
         if layout == "TND":
             tokens = len(query)
             options = {"actual_seq_qlen": [tokens], "actual_seq_kvlen": [len(key)]}
-        return npu.npu_fusion_attention(query, key, value, 3, layout, **options)[0]
+        return getattr(npu, name)(query, key, value, 3, layout, **options)[0]
 
     return function
 
@@ -120,6 +137,20 @@ def indexer_inputs():
     return [(leaf(1, 16, 64, 128), S(1)), (key, R), (leaf(1, 16, 64), S(1))]
 
 
+def indexer_loss(query, key, indices, query_rope, key_rope, *others, ranks):
+    query_index, key_index, weights, largest, total = others
+    tensors = query, key, query_index, key_index, weights, indices, largest, total
+    with torch.no_grad():  # the op returns the gradients itself
+        return npu.npu_sparse_lightning_indexer_grad_kl_loss(
+            *tensors, 1.0, query_rope=query_rope, key_rope=key_rope
+        )
+
+
+def indexer_loss_inputs():
+    statistics = [(torch.ones(1, 1, 16, 4), S(2)) for _ in range(2)]
+    return [*sparse_inputs(), *indexer_inputs(), *statistics]
+
+
 CASES = [
     Case("rms_norm, hidden dim", lambda *t, ranks: npu.npu_rms_norm(*t), norm_inputs, 3, 1.6),
     Case(
@@ -140,7 +171,14 @@ CASES = [
     Case("cross entropy, vocabulary", loss(), lambda: logits(S(1)), 6, 1.6),
     Case("the same, smoothed", loss(0.1), lambda: logits(S(1)), 6, 1.6),
     Case("unpermute, rows", unpermute, unpermute_inputs),
-    Case("grouped matmul with a bias, inner dim", grouped_matmul, grouped_inputs),
+    Case("the same, by its inner op", inner_unpermute, unpermute_inputs),
+    Case("its older backward op", unpermute_grad, unpermute_grad_inputs),
+    Case(
+        "grouped matmul with a bias, inner dim",
+        grouped_matmul(torch.tensor([20, 64])),
+        grouped_inputs,
+    ),
+    Case("the same, with a list of groups", grouped_matmul([20, 64]), grouped_inputs),
     Case("dynamic_quant, by token", quantiser("pertoken"), lambda: quantiser_inputs(1)),
     Case(
         "the same, smoothed first", quantiser("pertoken", True), lambda: quantiser_inputs(1, True)
@@ -149,8 +187,19 @@ CASES = [
     Case("dynamic_quant, by tensor", quantiser("pertensor"), lambda: quantiser_inputs(0)),
     Case("attention, queries", attention("BSND"), lambda: attention_inputs(1)),
     Case("attention, packed queries", attention("TND"), attention_inputs),
+    Case(
+        "attention v2, queries",
+        attention("BSND", "npu_fusion_attention_v2"),
+        lambda: attention_inputs(1),
+    ),
+    Case(
+        "attention v3, queries",
+        attention("BSND", "npu_fusion_attention_v3"),
+        lambda: attention_inputs(1),
+    ),
     Case("sparse attention, queries", sparse_attention, sparse_inputs),
     Case("lightning indexer, queries", indexer, indexer_inputs),
+    Case("the indexer's loss, queries", indexer_loss, indexer_loss_inputs, rank=RANKS - 1),
 ]
 
 
@@ -178,7 +227,7 @@ def measure(case):
     torch.manual_seed(0)
     shards = case.shards()
     alone = round_trip(case.function, [shard for shard, _ in shards], ranks=1)
-    with fake_mesh(RANKS) as mesh:
+    with fake_mesh(RANKS, rank=case.rank) as mesh:
         tensors = [
             placed(mesh, shard.detach(), [placement]).requires_grad_(shard.requires_grad)
             for shard, placement in shards

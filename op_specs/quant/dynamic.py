@@ -6,7 +6,8 @@ the last dim ("pertoken"), the one before it ("perchannel") or the whole tensor 
 A dim that it does not cover splits freely, except for rows in groups. A covered dim splits through
 a body, which all-reduces the maximum. The kernel takes no maximum from outside, so the body appends
 values of that magnitude to the shard, runs the kernel, and drops what they gave. To finish with
-`npu_quantize` would be shorter, but that kernel divides at another precision.
+`npu_quantize` would be shorter, and would not copy the shard, but that kernel divides at another
+precision.
 
 int4 packs 8 values of the last dim into an int32, so that dim then splits at multiples of 8.
 """
@@ -69,8 +70,11 @@ dynamic_quant = declare(
 
 #: For each mode, the dim along which `smooth_scales` runs. The maximum always covers it.
 _SMOOTHED_DIMS = {"pertoken": -1, "perchannel": -2, "pertensor": -1}
-#: How many copies of a maximum the body appends. They keep rows aligned to 32 bytes, and fill int4.
+#: How many copies of a maximum the body appends to a row. They keep it aligned to 32 bytes, and
+#: fill int4.
 _COPIES = 16
+#: From so many times the length of what is appended, a second call costs less than a copy of `y`.
+_LONG_SHARD = 8
 
 # The spec
 
@@ -172,8 +176,8 @@ def _with_global_maximum(
     if is_per_tensor and 0 in input.shape[:-1]:  # the maximum needs a row to be appended to
         shard = input.new_zeros(*largest.shape[:-1], input.shape[-1])
     appended_shape = list(shard.shape)
-    appended_shape[dim] = _COPIES
-    if smooth_scales is None or local_scales is None:
+    appended_shape[dim] = _COPIES if dim == -1 else 1
+    if smooth_scales is None:
         appended = largest.to(input.dtype).expand(appended_shape)
     else:
         smooth_scales = _factors_for_any_maximum(smooth_scales)
@@ -182,17 +186,29 @@ def _with_global_maximum(
             columns = appended.argmax().expand(_COPIES)
             appended = appended.index_select(-1, columns).expand(appended_shape)
             smooth_scales = smooth_scales.index_select(-1, columns)
-        local_scales = torch.cat((local_scales, smooth_scales), -1)
 
-    extended = torch.cat((shard, appended), dim)
-    y, scale = dynamic_quant(
-        extended, smooth_scales=local_scales, group_index=group_index, **options
-    )
-    width = input.shape[-1] // _format(options["dst_type"]).values_per_element
-    y_shape = (*input.shape[:-1], width)
-    if shard is not input:
-        return y.new_empty(y_shape), scale
-    return y.narrow(dim, 0, y_shape[dim]), scale
+    def quantise(start: int, length: int) -> tuple[Tensor, Tensor]:
+        """Run the kernel on this range of the shard's `dim`, and then `appended`."""
+        scales = None
+        if local_scales is not None and smooth_scales is not None:
+            scales = torch.cat((local_scales.narrow(-1, start, length), smooth_scales), -1)
+        extended = torch.cat((shard.narrow(dim, start, length), appended), dim)
+        return dynamic_quant(extended, smooth_scales=scales, group_index=group_index, **options)
+
+    values_per_element = _format(options["dst_type"]).values_per_element
+    y_shape = (*input.shape[:-1], input.shape[-1] // values_per_element)
+    length, count = shard.shape[dim], appended.shape[dim]
+    if shard is not input or length < _LONG_SHARD * count:
+        y, scale = quantise(0, length)
+        return y.narrow(dim, 0, y_shape[dim]) if shard is input else y.new_empty(y_shape), scale
+
+    # To cut `appended` off a long result would copy it. So `appended` takes the place of the
+    # shard's last values, and those get a small call of their own.
+    y, scale = quantise(0, length - count)
+    last, _ = quantise(length - count, count)
+    stored = last.shape[dim] // 2
+    y.narrow(dim, y_shape[dim] - stored, stored).copy_(last.narrow(dim, 0, stored))
+    return y, scale
 
 
 def _within(ranges: Sequence[tuple[int, int]], smooth_scales: Tensor) -> Tensor:
@@ -228,7 +244,7 @@ def _inputs_that_give(largest: Tensor, factors: Tensor) -> Tensor:
     """
     magnitudes = factors.float().abs()
     inputs = (largest / magnitudes).to(factors.dtype)
-    is_exact = (inputs.float() * magnitudes == largest) | largest.isnan()
+    is_exact = (inputs * magnitudes == largest) | largest.isnan()
     # An infinite factor gets 1, since its product with 0 would be NaN.
     return torch.where(is_exact, inputs, factors.isinf().to(factors.dtype))
 

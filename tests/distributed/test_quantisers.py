@@ -105,6 +105,27 @@ def test_smoothing_gives_the_same_bits_on_every_shard(mesh, quant_mode):
         assert_same_bits(results, quantise(x, smooth_scales))
 
 
+@pytest.mark.parametrize("smooths", [False, True])
+@pytest.mark.parametrize("dst_type", [torch.int8, torch.quint4x2], ids=str)
+@pytest.mark.parametrize("quant_mode", ["pertoken", "perchannel", "pertensor"])
+def test_a_long_shard_gives_the_same_bits_in_its_two_calls(mesh, quant_mode, dst_type, smooths):
+    """The maxima lie at both ends of the shards, and in between."""
+    length = 4 * 2056
+    x = torch.randn(8, length)
+    x[range(8), [0, 2040, 2055, 2056, 3000, 4111, 8000, length - 1]] = torch.arange(-4, 4) * 9 + 5.0
+    dim = 0 if quant_mode == "perchannel" else 1
+    x = x.movedim(1, dim).contiguous().bfloat16()
+    smooth_scales = (torch.rand(length) + 0.5).bfloat16() if smooths else None
+
+    def quantise(x, smooth_scales):
+        options = {"quant_mode": quant_mode, "dst_type": dst_type}
+        return npu.npu_dynamic_quant(x, smooth_scales=smooth_scales, **options)
+
+    y, scale = quantise(place(mesh, x, S(dim)), place(mesh, smooth_scales) if smooths else None)
+    assert y.placements == (S(dim),)
+    assert_same_bits((y, scale), quantise(x, smooth_scales))
+
+
 def test_a_partial_operand_in_fp8_is_refused(mesh):
     x, scale = QUANTISERS["MX, e4m3"](wide_range(4, 64))
     call = place(mesh, x, P), place(mesh, x.t()), place(mesh, scale.transpose(0, 1))

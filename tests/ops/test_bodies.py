@@ -8,14 +8,16 @@ from support.placing import S
 import npu_sharding
 from devtools.body_cases import CASES, measure
 from devtools.fake_mesh import fake_mesh, placed
+from npu_sharding._adapter import hooks, registry
 from npu_sharding._tools.body_work import WorkMeter
 
-#: The quantiser's body copies its shard, so that the chip's own kernel gives the whole call's bits.
+#: For the kernel to give the whole call's bits, the quantiser's body reads its shard for the
+#: maximum, and copies it. With the kernel that makes 2 + 4 + 3 bytes for each value, against 3.
 OVER_THE_TARGET = {
-    "dynamic_quant, by token": 3.8,
-    "the same, smoothed first": 10,
-    "dynamic_quant, by channel": 3.2,
-    "dynamic_quant, by tensor": 3.8,
+    "dynamic_quant, by token": 3.1,
+    "the same, smoothed first": 9.5,
+    "dynamic_quant, by channel": 3.1,
+    "dynamic_quant, by tensor": 3.1,
 }
 
 
@@ -23,8 +25,27 @@ OVER_THE_TARGET = {
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_body_stays_near_the_fused_kernels(case):
     moved, peak = measure(case)
-    assert 0.99 < moved <= OVER_THE_TARGET.get(case.name, case.bytes_target)
+    assert 0.7 < moved <= OVER_THE_TARGET.get(case.name, case.bytes_target)
     assert peak <= (case.peak_target or 4.5)
+
+
+@pytest.mark.skipif(not hasattr(npu, "npu_sparse_flash_attention"), reason="an older torch_npu")
+def test_every_built_in_body_is_measured(monkeypatch):
+    plans = []
+
+    def record(prepared, arguments, proceed):
+        plans.append(prepared.plan)
+        return proceed()
+
+    monkeypatch.setattr(hooks, "call_hooks", [record])
+    for case in CASES:
+        measure(case)
+    with_body = {
+        op.name()
+        for op, entry in registry.entries.items()
+        if op.namespace == "npu" and any(case.form.body for case in entry.spec.resolved)
+    }
+    assert {plan.call.signature.name for plan in plans if plan.runs_body} == with_body
 
 
 def test_meter_counts_each_pass_over_a_tensor_and_what_is_alive_at_once():
