@@ -11,16 +11,20 @@ from typing import TYPE_CHECKING
 if sys.argv[1:2] == ["run"]:
     importlib.import_module("._stand_in.launcher", __name__).exit_if_this_is_the_launcher()
 
-from ._adapter.missing_rule import explain_missing_rules as _explain_missing_rules
-from ._adapter.registry import disable, enable
-from ._adapter.registry import loading_built_ins as _loading_built_ins
-from ._api import spec
-from ._entry_points import load_entry_points as _load_entry_points
-from ._errors import ShardingError, SpecError
-from ._notation.form import Body, Form
-from ._notation.signature import TensorInfo
-from ._runtime.part import Part
-from ._sharded import sharded
+from ._adapter import internals as _internals  # noqa: F401 (it imports all that we need of torch)
+from ._garbage import without_collections as _without_collections
+
+with _without_collections():
+    from ._adapter.missing_rule import explain_missing_rules as _explain_missing_rules
+    from ._adapter.registry import disable, enable
+    from ._adapter.registry import loading_built_ins as _loading_built_ins
+    from ._api import spec
+    from ._entry_points import load_entry_points as _load_entry_points
+    from ._errors import ShardingError, SpecError
+    from ._notation.form import Body, Form
+    from ._notation.signature import TensorInfo
+    from ._runtime.part import Part
+    from ._sharded import sharded
 
 if TYPE_CHECKING:
     from . import debug, moe, spmd
@@ -79,7 +83,7 @@ def __getattr__(name: str) -> object:
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-with _loading_built_ins():
+with _without_collections(), _loading_built_ins():
     importlib.import_module(".op_specs", __name__)
 _explain_missing_rules()
 if _settings := getattr(sys.modules.get("torch_npu"), "_stand_in_settings", None):

@@ -346,7 +346,8 @@ class Operator:
     ) -> None:
         if not self._schema_fits():  # `spec` has warned of it
             return
-        self._check_save_if(function, save_if or {})
+        if save_if:
+            self._check_save_if(function, save_if)
         keys = ["AutogradCPU", "AutogradCUDA", "AutogradMeta"]
         keys = [key for key in keys if not ops.has_kernel(self.op, key)]
         if also_on_npu or (self.is_ours and not ops.has_kernel(self.op, vendor.AUTOGRAD)):

@@ -142,6 +142,13 @@ def test_unknown_torch_is_named():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("action", ["enable", "disable"])
+def test_import_leaves_the_garbage_collector_as_it_was(action):
+    code = f"import gc; gc.{action}(); import npu_sharding; print(gc.isenabled())"
+    assert python("-c", code).stdout.split()[-1] == str(action == "enable")
+
+
+@pytest.mark.slow
 def test_import_leaves_out_the_planner_and_the_tools():
     modules = python("-c", "import sys, npu_sharding; print(*sys.modules)").stdout.split()
     later = ("npu_sharding._planning.plan", "npu_sharding._adapter.handler", "npu_sharding._tools")

@@ -11,7 +11,6 @@ version with dicts by name takes three times the host time.
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from functools import cached_property
 from operator import itemgetter
 from typing import Any
 
@@ -72,8 +71,13 @@ class _AutogradKernel:
         derivative: Kernel,
         save_if: Mapping[str, Condition],
     ) -> None:
-        self.signature = signature = ops.signature_of(op)
+        self.signature, self.outputs = ops.signature_of(op), outputs
         self.run_op, self.derivative, self.save_if = op._op, derivative, save_if
+        self.apply: Kernel | None = None
+
+    def _make_function(self) -> Kernel:
+        """Return its `apply`. This is left to the first call that autograd records."""
+        signature, outputs, derivative = self.signature, self.outputs, self.derivative
         parameters = signature.parameters.values()
         self.positional_defaults = tuple(p.default for p in parameters if not p.keyword_only)
         self.keyword_defaults = {p.name: p.default for p in parameters if p.keyword_only}
@@ -88,11 +92,8 @@ class _AutogradKernel:
         wanted = parameters_of(derivative)
         self._sort_derivatives_arguments(outputs, wanted)
         self._choose_outputs_in_graph(outputs, wanted)
-
-    @cached_property
-    def apply(self) -> Kernel:
         methods = {"forward": staticmethod(self.forward), "backward": staticmethod(self.backward)}
-        function = type(self.signature.name.split("::")[1], (torch.autograd.Function,), methods)
+        function = type(signature.name.split("::")[1], (torch.autograd.Function,), methods)
         return internals.bare_apply.__get__(None, function)
 
     def _sort_derivatives_arguments(self, outputs: Sequence[str], wanted: Collection[str]) -> None:
@@ -150,6 +151,8 @@ class _AutogradKernel:
                 "Use torch.autograd.grad."
             )
 
+        if self.apply is None:
+            self.apply = self._make_function()
         call = _Call()
         call.args, call.kwargs, call.input_lengths = args, kwargs, None
         call.arguments = args + self.positional_defaults[len(args) :]

@@ -15,12 +15,9 @@ from .._notation.sizes import guard_or_false
 from .._planning.redistribution import Redistribution
 from .._runtime import redistribution as runtime
 from . import internals
+from .internals import wait
 
 T = TypeVar("T")
-
-
-def wait(tensor: Tensor) -> Tensor:
-    return tensor.wait() if isinstance(tensor, internals.AsyncTensor) else tensor
 
 
 def all_reduce(tensor: Tensor, op: str, mesh: DeviceMesh, mesh_dim: int) -> Tensor:

@@ -18,7 +18,6 @@ from .._errors import ShardingError
 from .._notation.pattern import Collective
 from .._notation.signature import Arguments, is_8_bit_float
 from . import internals
-from .collectives import wait
 
 
 class Communicator(Protocol):
@@ -74,7 +73,7 @@ class _OnProcessGroup:
         return torch.cat(parts)
 
     def reduce_scatter(self, rows: Tensor) -> Tensor:
-        return wait(internals.reduce_scatter(rows.contiguous(), "sum", 0, self.group))
+        return internals.wait(internals.reduce_scatter(rows.contiguous(), "sum", 0, self.group))
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         total = tensor.clone(memory_format=torch.contiguous_format)

@@ -60,7 +60,8 @@ def of_package() -> str:
 
 def _of_file(path: str | None) -> str:
     try:
-        return hashlib.sha256(Path(path or "").read_bytes()).hexdigest()
+        with open(path or "", "rb", buffering=0) as file:
+            return hashlib.sha256(file.read()).hexdigest()
     except OSError:  # code from a prompt or a notebook
         return ""
 

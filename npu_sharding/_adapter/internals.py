@@ -220,6 +220,11 @@ def wanted_gradients(ctx: Any) -> list[bool]:
     return wanted
 
 
+def wait(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the result of a collective, once it is there."""
+    return tensor.wait() if isinstance(tensor, AsyncTensor) else tensor
+
+
 def is_in_function_forward() -> bool:
     """Whether the `forward` of an `autograd.Function` is running, which turns forward mode off."""
     return not _is_forward_grad_enabled()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -106,7 +105,7 @@ def _signature_of_op(op: Op) -> Signature:
 def mark_mutated(op: Op, name: str) -> None:
     """Note that the op writes to an argument, although its schema does not say so."""
     parameters = signature_of(op).parameters
-    parameters[name] = replace(parameters[name], mutated=True)
+    parameters[name] = parameters[name]._replace(mutated=True)
 
 
 @cache

@@ -145,7 +145,7 @@ class DifferentiableRedistribution:
 
     def _local_gradient(self, grad: Tensor) -> tuple[Tensor, PlacementInfos]:
         """Return this rank's part of the result's gradient, and its placements with their order."""
-        forward, local = self.redistribution, collectives.wait(dtensors.local_of(grad))
+        forward, local = self.redistribution, internals.wait(dtensors.local_of(grad))
         if self.result_gradient is not None:
             return local, self.result_gradient
         placements = (REPLICATE,) * self.mesh.ndim

@@ -132,8 +132,7 @@ class Operand:
         return " ".join(groups)
 
 
-@dataclass(frozen=True)
-class Pattern:
+class Pattern(NamedTuple):
     inputs: tuple[Operand, ...]
     outputs: tuple[Operand, ...]
 

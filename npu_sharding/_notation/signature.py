@@ -104,8 +104,7 @@ class ReadInfo(TensorInfo):
         return list(self.values)
 
 
-@dataclass(frozen=True)
-class Parameter:
+class Parameter(NamedTuple):
     name: str
     kind: Kind
     required: bool = True

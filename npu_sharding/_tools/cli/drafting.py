@@ -128,7 +128,7 @@ def _sample_of_function(
     def call_with(more_tensors: Sequence[str]) -> Arguments:
         parameters = dict(signature.parameters)
         for name in (*tensors, *more_tensors):
-            parameters[name] = replace(parameters[name], kind="tensor")
+            parameters[name] = parameters[name]._replace(kind="tensor")
         guessed = replace(signature, parameters=parameters)
         return _random_call(ops.Function(function, guessed), guessed, words)
 

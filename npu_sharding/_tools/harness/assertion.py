@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate
 
-from ..._adapter import collectives, dtensors
+from ..._adapter import collectives, dtensors, internals
 from ..._adapter.internals import TensorMeta, pytree
 from ..._notation.signature import TensorInfo
 from ..._notation.sizes import dense_strides
@@ -248,7 +248,7 @@ def _gather_shards(call: _Call, observed: _Observed, mesh: DeviceMesh) -> tuple[
     """Replace each DTensor by an `_AllShards`. All of them travel in one `all_gather_object`."""
     own_names = [name for name, value in observed.items() if isinstance(value, DTensor)]
     own_locals = [
-        _TensorBytes.of(collectives.wait(dtensors.local_of(tensor)))
+        _TensorBytes.of(internals.wait(dtensors.local_of(tensor)))
         for tensor in _dtensors_in((call, observed))
     ]
     gathered = collectives.all_gather_object((own_names, own_locals), mesh)

@@ -222,10 +222,10 @@ def _infer_signature(function: Callable[..., object], samples: Sequence[object])
     """Find out from the samples which of a function's arguments and results are tensors."""
     annotated = signature_of(function, "->")
     # The samples are bound as if nothing were annotated, since they overrule the annotations.
-    untyped = {name: replace(p, kind="other") for name, p in annotated.parameters.items()}
+    untyped = {name: p._replace(kind="other") for name, p in annotated.parameters.items()}
     calls = [bind_sample(replace(annotated, parameters=untyped), sample) for sample in samples]
     parameters = {
-        name: replace(p, kind=_kind_of([call[name] for call in calls], default=p.kind))
+        name: p._replace(kind=_kind_of([call[name] for call in calls], default=p.kind))
         for name, p in annotated.parameters.items()
     }
     signature = replace(annotated, parameters=parameters)

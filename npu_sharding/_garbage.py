@@ -1,0 +1,21 @@
+"""Keep Python's garbage collector out of this package's import."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def without_collections() -> Iterator[None]:
+    """What the import allocates stays in use, so a collection would free none of it.
+
+    Its allocations would also bring on the next full collection, which visits all of torch's
+    objects, and takes longer than the import.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
