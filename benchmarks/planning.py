@@ -8,6 +8,7 @@ import itertools
 import random
 import statistics
 import time
+from collections import defaultdict
 
 import torch
 from torch.distributed.tensor import Shard
@@ -65,16 +66,18 @@ def packed_step(mesh, ends):
     return forward + backward, plan.rules[0].name
 
 
-def packed_documents(steps=9):
-    rng = random.Random(0)
-    for (ranks, target), are_aligned in itertools.product(TARGETS.items(), (False, True)):
+def packed_documents(turns=7, steps=9):
+    """The cases take turns, so that a busy moment of the machine hits few of each one's steps."""
+    rng, measured = random.Random(0), defaultdict(list)
+    for _, ranks, are_aligned in itertools.product(range(turns), TARGETS, (False, True)):
         with fake_mesh(ranks) as mesh:
-            measured = [
-                packed_step(mesh, document_ends(ranks, rng, are_aligned)) for _ in range(steps)
-            ]
-        milliseconds = statistics.median(seconds for seconds, _ in measured) * 1e3
+            for _ in range(steps):
+                ends = document_ends(ranks, rng, are_aligned)
+                measured[ranks, are_aligned].append(packed_step(mesh, ends))
+    for (ranks, are_aligned), of_case in measured.items():
+        milliseconds = statistics.median(seconds for seconds, _ in of_case) * 1e3
         documents = "end with the shards" if are_aligned else "end anywhere"
-        yield ranks, documents, measured[0][1], milliseconds, verdict(milliseconds, target)
+        yield ranks, documents, of_case[0][1], milliseconds, verdict(milliseconds, TARGETS[ranks])
 
 
 @torch.library.custom_op("benchmarks::scale_each", mutates_args=())

@@ -24,6 +24,8 @@ Range = tuple[int, int]
 
 def chunk(size: int, ranks: int, rank: int) -> Range:
     """Return where a rank's chunk starts, and its length."""
+    if type(size) is int and size % ranks == 0:
+        return rank * (size // ranks), size // ranks
     step = ceil_div(size, ranks)
     if isinstance(rank, int) and rank == 0:
         return 0, step

@@ -8,6 +8,7 @@ kernel runs. `whole` is the global call, and `local` this rank's arguments.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +30,7 @@ from .call import (
 
 #: The global start and the length of each range that a rank holds, as `Part.ranges` gives them.
 Ranges = list[tuple[int, int]]
+_LENGTH = itemgetter(1)
 _NO_KEYS = 0, 0
 
 
@@ -105,7 +107,7 @@ def has_its_keys(
 
 
 def _is_empty(ranges: Ranges) -> bool:
-    return not any(length for _, length in ranges)
+    return not any(map(_LENGTH, ranges))
 
 
 def pieces(part: Part, whole: Call, local: Call) -> Iterator[Piece]:
