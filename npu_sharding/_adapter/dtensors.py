@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from functools import cache, lru_cache
-from itertools import repeat
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -20,13 +19,6 @@ from .internals import DTensorSpec, StridedShard, TensorMeta
 #: The fields of a `DTensorSpec` with these placements. To copy them takes a fraction of the time
 #: that its constructor does.
 _spec_fields: dict[PlacementInfos, dict[str, object]] = {}
-_SHAPE = "_npu_sharding_shape"
-_ORDINARY = frozenset((Replicate, Shard))
-
-
-@cache
-def _plain_shard(dim: int) -> PlacementInfo:
-    return PlacementInfo("S", dim)
 
 
 def to_placement_info(placement: Any, ndim: int) -> PlacementInfo:
@@ -34,7 +26,7 @@ def to_placement_info(placement: Any, ndim: int) -> PlacementInfo:
     if type(placement) is Replicate:
         return REPLICATE
     if type(placement) is Shard:
-        return _plain_shard(placement.dim % ndim)
+        return PlacementInfo("S", placement.dim % ndim)
     if isinstance(placement, StridedShard):
         return PlacementInfo("S", placement.dim % ndim, int(placement.split_factor))
     if type(placement) is Partial or is_masked(placement):
@@ -62,15 +54,8 @@ def placement_infos_of(dtensor_spec: DTensorSpec) -> PlacementInfos:
         placements = internals.order_as_strides(
             dtensor_spec.shard_order, placements, dtensor_spec.mesh
         )
-    return tuple(map(to_placement_info, placements, repeat(len(dtensor_spec.shape))))
-
-
-def shape_of(mesh: DeviceMesh) -> tuple[int, ...]:
-    """`mesh.shape` is worked out anew each time. So it is stored on the mesh, as its hash is."""
-    attributes = vars(mesh)
-    if _SHAPE not in attributes:
-        attributes[_SHAPE] = tuple(mesh.shape)
-    return attributes[_SHAPE]
+    ndim = len(dtensor_spec.shape)
+    return tuple([to_placement_info(placement, ndim) for placement in placements])
 
 
 def dtensor_spec_of(tensor: DTensor) -> DTensorSpec:
@@ -155,12 +140,7 @@ def wrap(local: Tensor, dtensor_spec: DTensorSpec) -> DTensor:
 
 def is_masked(placement: Placement) -> bool:
     """Whether this is the `_MaskPartial` that a lookup in a row-sharded embedding returns."""
-    return type(placement) not in _ORDINARY and hasattr(placement, "mask_buffer")
-
-
-def has_mask(tensor: DTensor) -> bool:
-    placements = tensor._spec.placements
-    return not _ORDINARY.issuperset(map(type, placements)) and any(map(is_masked, placements))
+    return type(placement) not in (Replicate, Shard) and hasattr(placement, "mask_buffer")
 
 
 def unmask(tensor: DTensor) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -14,12 +14,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from .._errors import ShardingError, SpecError
-from .._notation.signature import Arguments
+from .._notation.signature import Arguments, Signature
 from . import compiling, dtensors, hooks, ops, plan_cache, sequence_order
 from .call_site import call_site
 from .internals import (
     ABOVE_PYTHON_KEYS,
     STRIDES_ARE_ORDER,
+    DTensorSpec,
     dispatcher,
     is_tracing,
     strategies,
@@ -37,6 +38,7 @@ _log = logging.getLogger("npu_sharding")
 #: the time that the handler runs, which would then plan the call a second time.
 recorded: ContextVar[RegistryEntry | None] = ContextVar("recorded", default=None)
 _SCALARS = frozenset((type(None), bool, int, float, str, torch.dtype))
+_NO_CALLS: Mapping[Hashable, PreparedCall] = {}
 _ONLY_INT = frozenset([int])
 
 
@@ -100,12 +102,9 @@ def prepare(
     if mesh is None:
         mesh = _first_mesh(values)
     cache_owner = entry if type(op) is ops.Function else mesh
-    try:
-        prepared: PreparedCall | None = cache_owner.__dict__[ATTRIBUTE].get(tuple(key))
-    except (KeyError, AttributeError):  # it has no cache yet, or there is no mesh
-        prepared = None
-    if prepared is None:
-        return _prepare(entry, args, kwargs, order, grad_mode, tuple(key))
+    cache = getattr(cache_owner, ATTRIBUTE, _NO_CALLS)
+    if (prepared := cache.get(tuple(key))) is None:
+        return _prepare(entry, args, kwargs, order, grad_mode, tuple(key), cache)
     prepared.hits += 1
     if prepared.hits == 1 and cache_owner is mesh:  # many shapes never come a second time
         prepared.prepare_direct_call(args, kwargs)
@@ -141,25 +140,49 @@ def _prepare(
     kwargs: Arguments,
     order: Order | None,
     grad_mode: bool,
-    key: Hashable | None,
+    key: tuple[object, ...] | None,
+    cache: Mapping[Hashable, PreparedCall] = _NO_CALLS,
 ) -> PreparedCall:
     signature, generation = entry.spec.signature, plan_cache.generation
     arguments = signature.name_arguments(args, kwargs)
     if key is None and is_tracing():
         compiling.note_trace(entry, arguments, order)
-    for name, _, tensor in signature.each_tensor(arguments):
-        if isinstance(tensor, DTensor) and dtensors.has_mask(tensor):
-            try:
-                dtensors.unmask(tensor)
-            except ShardingError as error:
-                raise ShardingError(f"{signature.name}: '{name}' {error}") from None
-            # The tensor now has other placements, so the key must be made again.
-            return prepare(entry, args, kwargs, cached=key is not None)
-    prepared = PreparedCall(entry, arguments, order, grad_mode)
+    kind = key and _without_sizes(key)
+    earlier = cache.get(kind)
+    model = earlier.plan_for_any_size if earlier else None
+    if model is None and _unmask(signature, arguments):
+        # A tensor now has other placements, so the key must be made again.
+        return prepare(entry, args, kwargs, cached=key is not None)
+    prepared = PreparedCall(entry, arguments, order, grad_mode, model)
     prepared.require_chunks(arguments)
     if key is not None:
         plan_cache.store(key, prepared, generation)
+        if prepared.plan_for_any_size:
+            plan_cache.store(kind, prepared, generation)
     if _log.isEnabledFor(logging.INFO) and not hooks.have_seen_call.get():
         summary = prepared.plan.summary() if prepared.plan else prepared.why_not_ours
         _log.info("%s at %s: %s", signature.name, call_site(), summary)
     return prepared
+
+
+def _without_sizes(key: tuple[Any, ...]) -> Hashable:
+    """Return a key that calls share if only the sizes of their DTensors, outside lists, differ."""
+    kind = list(key)
+    for position, item in enumerate(key):
+        if type(item) is DTensorSpec and item.tensor_meta:
+            order = getattr(item, "shard_order", None)
+            # The cached call keeps the mesh alive, so its `id` stays its own.
+            kind[position] = id(item.mesh), item.placements, order, item.tensor_meta.dtype
+    return tuple(kind)
+
+
+def _unmask(signature: Signature, arguments: Arguments) -> bool:
+    """Turn the first input that is a `_MaskPartial` into a `Partial`. Return whether one was."""
+    for name, _, tensor in signature.each_tensor(arguments):
+        if isinstance(tensor, DTensor) and any(map(dtensors.is_masked, tensor._spec.placements)):
+            try:
+                dtensors.unmask(tensor)
+            except ShardingError as error:
+                raise ShardingError(f"{signature.name}: '{name}' {error}") from None
+            return True
+    return False

@@ -1,7 +1,8 @@
 """The cache of prepared calls.
 
 The calls of ops are stored on their mesh, and those of a `sharded` function on its registry entry.
-So the cache keeps neither a mesh nor a function alive.
+So the cache keeps neither a mesh nor a function alive. A call whose plan holds at any size is also
+stored under a key without its sizes.
 """
 
 from __future__ import annotations

@@ -59,7 +59,25 @@ def call_in_form(
 
 def plan_for(call: GlobalCall) -> Plan:
     """Choose the plan that a call on DTensors runs, and pass it through `hooks.plan_checks`."""
-    plan = choose(call)
+    return _checked(choose(call))
+
+
+def resized(entry: RegistryEntry, model: Plan, arguments: Arguments) -> Plan | None:
+    """Return what `plan_for` would for a call that is like that of a plain split, at other sizes.
+
+    Return None if the sizes put it in another case of the spec, or change its dims.
+    """
+    old = model.call
+    if entry.spec.form_for(arguments) is not old.form:
+        return None
+    binding = entry.spec.bind(old.form, arguments)
+    if binding.expanded is not old.expanded or binding.factors != old.binding.factors:
+        return None
+    call = GlobalCall(old.form, binding, arguments, old.mesh, old.placements, old.meta_runner)
+    return _checked(Plan(call, model.rules))
+
+
+def _checked(plan: Plan) -> Plan:
     for check in hooks.plan_checks:
         check(plan)
     return plan

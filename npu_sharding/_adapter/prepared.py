@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from .._errors import ShardingError
-from .._notation.pattern import Collective, item_name
+from .._notation.pattern import item_name
 from .._notation.rules import REPLICATE, PlacementInfos
 from .._notation.signature import Arguments, TensorInfo, get_item, set_items
 from .._planning.call import GlobalCall
@@ -36,7 +36,7 @@ from .body_collectives import BodyCollectives
 from .direct_call import DirectCall
 from .internals import DTensorSpec
 from .plain_tensors import FixedPlacements
-from .planner import global_call, plan_for
+from .planner import global_call, plan_for, resized
 from .redistribution import DifferentiableRedistribution, redistribute
 from .registry_entry import RegistryEntry
 from .sequence_order import Order
@@ -48,6 +48,7 @@ class PreparedCall:
     Attributes:
         dtensor_specs: of each argument that is a DTensor, by a name such as `x` or `x[0]`.
         plan: None for a call that goes to another rule. `why_not_ours` then says why.
+        plan_for_any_size: the same plan, if its rules are those of this call at any other sizes.
         direct: the fast path, if the plan has one and the call is cached.
         is_recorded: whether autograd records the call.
         hits: how often the cache has served it.
@@ -67,7 +68,9 @@ class PreparedCall:
         arguments: Arguments,
         order: Order | None = None,
         is_grad_enabled: bool = False,
+        model: Plan | None = None,
     ) -> None:
+        """`model` is the `plan_for_any_size` of a call that differs from this only in its sizes."""
         self.entry = entry
         self.signature = signature = entry.spec.signature
         tensors: dict[str, Tensor] = {}
@@ -86,6 +89,7 @@ class PreparedCall:
             order = sequence_order.current() if entry.spec.may_have_sequence else Order.SEQUENTIAL
         self.order = order
         self.plan: Plan | None = None
+        self.plan_for_any_size: Plan | None = None
         self.why_not_ours = "left to the previous rule, since the spec does not cover this call"
         self.direct: DirectCall | None = None
         self.hits = 0
@@ -105,30 +109,9 @@ class PreparedCall:
             return
         self._require_real(tensors.values())
         infos = signature.defaults | entry.spec.infos(arguments, dtensors.values_of)
-        mesh_shape = dtensors.shape_of(self.mesh)
-        placements = tuple(map(self._placements_of, tensors))
-        has_plain_tensors = len(tensors) > len(self.dtensor_specs)
-        fixed = self._check_plain_tensors(tensors, infos, placements) if has_plain_tensors else {}
-        if order is not Order.SEQUENTIAL:
-            sequence_order.require_a_case(entry, infos, mesh_shape, placements)
-        call = None if self._plain_error else global_call(entry, infos, mesh_shape, placements)
-        if call is None:
-            self._first_output_target = sequence_order.placements_after_other_registration(
-                entry, infos, mesh_shape, placements, order, self.why_not_ours
-            )
-            return
-        if internals.is_probe(self.mesh):
-            self.plan = local_rules.plan_for_probe(entry, call)
+        self.plan = (model and resized(entry, model, infos)) or self._new_plan(tensors, infos)
+        if self.plan:
             self._prepare_this_rank(self.plan)
-            return
-        if collective := call.expanded.checked.collective:
-            call = self._with_communicator(call, collective)
-        if entry.is_replicated:
-            self._require_mutated_inputs_replicated(call)
-        if order is not Order.SEQUENTIAL:
-            call = sequence_order.with_order(entry, call, order)
-        self.plan = self._plan_with_fixed(call, fixed) if fixed else plan_for(call)
-        self._prepare_this_rank(self.plan)
 
     @cached_property
     def like(self) -> list[DTensorSpec]:
@@ -136,6 +119,30 @@ class PreparedCall:
         return dtensors.models_for_strided_shards(self.dtensor_specs.values())
 
     # Planning
+
+    def _new_plan(self, tensors: dict[str, Tensor], infos: Arguments) -> Plan | None:
+        """Return None for a call that goes to another rule."""
+        entry, order = self.entry, self.order
+        mesh_shape, placements = tuple(self.mesh.shape), tuple(map(self._placements_of, tensors))
+        has_plain_tensors = len(tensors) > len(self.dtensor_specs)
+        fixed = self._check_plain_tensors(tensors, infos, placements) if has_plain_tensors else {}
+        sequence_order.require_a_case(entry, infos, mesh_shape, placements, order)
+        call = None if self._plain_error else global_call(entry, infos, mesh_shape, placements)
+        if call is None:
+            self._first_output_target = sequence_order.placements_after_other_registration(
+                entry, infos, mesh_shape, placements, order, self.why_not_ours
+            )
+            return None
+        if internals.is_probe(self.mesh):
+            return local_rules.plan_for_probe(entry, call)
+        call = self._with_communicator(call)
+        if entry.is_replicated:
+            self._require_mutated_inputs_replicated(call)
+        plan = self._choose_plan(sequence_order.with_order(entry, call, order), fixed)
+        # Whether a plain tensor is safe depends on the sizes, and so may a plan with `sequence=`.
+        if plan.is_plain_split and not (has_plain_tensors or entry.spec.may_have_sequence):
+            self.plan_for_any_size = None if entry.is_replicated else plan
+        return plan
 
     def _common_mesh(self) -> DeviceMesh:
         if not self.dtensor_specs:
@@ -157,7 +164,9 @@ class PreparedCall:
         except ShardingError as error:
             raise ShardingError(f"{self.signature.name}: '{name}' {error}") from None
 
-    def _with_communicator(self, call: GlobalCall, collective: Collective) -> GlobalCall:
+    def _with_communicator(self, call: GlobalCall) -> GlobalCall:
+        if (collective := call.expanded.checked.collective) is None:
+            return call
         try:
             mesh_dims = communicators.mesh_dims_of(collective, call.arguments, self.mesh)
         except ShardingError as error:
@@ -172,7 +181,7 @@ class PreparedCall:
         for name, tensor in tensors.items():
             if name in self.dtensor_specs or dtensors.may_be_plain(tensor):
                 continue
-            mesh_shape = dtensors.shape_of(self.mesh)
+            mesh_shape = tuple(self.mesh.shape)
             decision = plain_tensors.decide(entry.spec, name, infos, placements, mesh_shape)
             if decision.fixed:
                 fixed[name] = decision.fixed
@@ -206,7 +215,9 @@ class PreparedCall:
                     f"or redistribute '{slot.name}' to Replicate."
                 )
 
-    def _plan_with_fixed(self, call: GlobalCall, fixed: dict[str, FixedPlacements]) -> Plan:
+    def _choose_plan(self, call: GlobalCall, fixed: dict[str, FixedPlacements]) -> Plan:
+        if not fixed:
+            return plan_for(call)
         with suppress(ShardingError):
             return plan_for(replace(call, fixed=sum(fixed.values(), ())))
         plan_for(call)  # raises if the plain tensors are not the cause

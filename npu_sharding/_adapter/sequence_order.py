@@ -119,10 +119,14 @@ def _order_in_forward_pass(node: Node) -> Order | None:
 
 
 def require_a_case(
-    entry: RegistryEntry, infos: Arguments, mesh: MeshShape, placements: tuple[PlacementInfos, ...]
+    entry: RegistryEntry,
+    infos: Arguments,
+    mesh: MeshShape,
+    placements: tuple[PlacementInfos, ...],
+    order: Order,
 ) -> None:
     """Refuse an uncovered call under the balancer: only a pattern tells which dim is reordered."""
-    if not entry.spec.has_sequence:
+    if order is Order.SEQUENTIAL or not entry.spec.has_sequence:
         return
     has_shards = any(p.kind == "S" for of_input in placements for p in effective(of_input, mesh))
     if has_shards and entry.spec.case_for(infos) is None:
@@ -134,7 +138,9 @@ def require_a_case(
 
 
 def with_order(entry: RegistryEntry, call: GlobalCall, order: Order) -> GlobalCall:
-    """Put an order that is not sequential into the placements. Nothing later needs the flag."""
+    """Return the call with the order in its placements. Nothing later needs the balancer's flag."""
+    if order is Order.SEQUENTIAL:
+        return call
     if not (call.form.sequence and context.all_sequence_mesh_dims(call)):
         return call
     if order is Order.UNKNOWN:

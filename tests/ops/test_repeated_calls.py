@@ -1,18 +1,21 @@
-"""A call seen before takes a fast path of its own. It must give what the first call gave."""
+"""What earlier calls leave in the cache saves host time, and must change nothing else."""
 
+import math
+import random
 from functools import partial
 
 import pytest
 import torch
 from support import user_ops as my
-from support.calls import short_name
-from support.placing import S
+from support.calls import npu, short_name
+from support.placing import R, S
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils._pytree import tree_leaves
 
 import npu_sharding
 from devtools.fake_mesh import fake_mesh, placed
-from npu_sharding._adapter import dtensors, ops, registry
+from npu_sharding import Form
+from npu_sharding._adapter import dtensors, ops, plan_cache, prepared, registry
 from npu_sharding._adapter.direct_call import DirectCall
 from npu_sharding._adapter.planner import global_call
 from npu_sharding._notation.rules import REPLICATE, rules_of
@@ -101,6 +104,58 @@ def test_later_calls_equal_the_first(entry, direct_runs):
                     assert call() == first
             assert later_inputs.layouts == first_inputs.layouts
     assert direct_runs
+
+
+def random_call(rng, mesh):
+    """Sizes of 1 broadcast, small ones leave empty shards, and some fit no pattern."""
+
+    def tensor(*shape, dim=None):
+        placement = R if dim is None else S(dim)
+        whole = torch.arange(math.prod(shape), dtype=torch.float32).view(shape)
+        return distribute_tensor(whole, mesh, [placement], src_data_rank=None)
+
+    rows, others = rng.choices([1, 2, 3, 4, 5, 8], k=2)
+    batch = rng.choices([1, 2], k=rng.randrange(2))
+    table = tensor(1, rng.choice([1, rows]), 1, 4, dim=rng.choice([None, 1]))
+    return rng.choice(
+        [
+            (
+                npu.npu_rms_norm,
+                tensor(rows, *batch, others, dim=0),
+                tensor(rng.choice([others, 4])),
+            ),
+            (npu.npu_rotary_mul, tensor(2, rows, others, 4, dim=1), table, table),
+            (my.scale_rows, tensor(rows, others, dim=0), tensor(others)),
+        ]
+    )
+
+
+def test_new_shape_gets_the_plan_that_it_would_get_first(monkeypatch):
+    """Ranks have seen different calls, as in a pipeline, and must still choose alike."""
+    cases = [
+        Form("x: b d, w: d -> y: b d", when=lambda x: x.shape[0] > 4, split="b"),
+        Form("x: b d, w: d -> y: b d", split="d"),
+    ]
+    npu_sharding.spec(my.scale_rows, cases)
+    models_used, resized = [], prepared.resized
+    monkeypatch.setattr(prepared, "resized", lambda *a: models_used.append(a) or resized(*a))
+
+    def outcome(op, *args):
+        try:
+            with npu_sharding.debug.traffic() as traffic:
+                outputs = tree_leaves(op(*args))
+        except npu_sharding.ShardingError as error:
+            return str(error)
+        return traffic.total, [(y.shape, y.placements, y.to_local().shape) for y in outputs]
+
+    rng = random.Random(0)
+    with fake_mesh(4) as mesh:
+        calls = [random_call(rng, mesh) for _ in range(150)]
+        in_a_row = [outcome(*call) for call in calls]
+        assert len(models_used) > 30
+        for call, expected in zip(calls, in_a_row, strict=True):
+            plan_cache.forget_plans()
+            assert outcome(*call) == expected
 
 
 def test_kernel_with_star_args_gets_the_local_call_each_time(direct_runs):
