@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def without_collections() -> Iterator[None]:
-    """What the import allocates stays in use, so a collection would free none of it.
+    """Nearly all that the import allocates stays in use, so a collection would free little.
 
     Its allocations would also bring on the next full collection, which visits all of torch's
     objects, and takes longer than the import.

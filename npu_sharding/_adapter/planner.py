@@ -63,7 +63,7 @@ def plan_for(call: GlobalCall) -> Plan:
 
 
 def resized(entry: RegistryEntry, model: Plan, arguments: Arguments) -> Plan | None:
-    """Return what `plan_for` would for a call that is like that of a plain split, at other sizes.
+    """Plan a call that differs only in its sizes from that of `model`, which is a plain split.
 
     Return None if the sizes put it in another case of the spec, or change its dims.
     """

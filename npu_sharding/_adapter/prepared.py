@@ -77,7 +77,7 @@ class PreparedCall:
         self.dtensor_specs: dict[str, DTensorSpec] = {}
         self.is_recorded = self.has_plain_input_with_gradient = False
         for name, index, tensor in signature.each_tensor(arguments):
-            name = name if index is None else item_name(name, index)
+            name = item_name(name, index)
             tensors[name] = tensor
             if isinstance(tensor, DTensor):
                 self.dtensor_specs[name] = tensor._spec
@@ -140,8 +140,9 @@ class PreparedCall:
             self._require_mutated_inputs_replicated(call)
         plan = self._choose_plan(sequence_order.with_order(entry, call, order), fixed)
         # Whether a plain tensor is safe depends on the sizes, and so may a plan with `sequence=`.
-        if plan.is_plain_split and not (has_plain_tensors or entry.spec.may_have_sequence):
-            self.plan_for_any_size = None if entry.is_replicated else plan
+        depends_on_sizes = has_plain_tensors or entry.spec.may_have_sequence
+        if plan.is_plain_split and not (depends_on_sizes or entry.is_replicated):
+            self.plan_for_any_size = plan
         return plan
 
     def _common_mesh(self) -> DeviceMesh:
