@@ -76,7 +76,7 @@ def _choose_with_sequence(call: GlobalCall) -> Plan:
         except ShardingError as error:  # another number of repeats may still fit
             errors.append(error)
             continue
-        if _is_free(best):
+        if _is_free_but_for_body(best) and _body_sends_nothing(best):
             break
     if best is None:
         raise errors[0]
@@ -103,7 +103,7 @@ def _search(
 
     nearest = make_plan([rules[0] for rules in options])
     best: Plan | None
-    if _is_free(nearest) and is_usable(nearest):
+    if _is_free_but_for_body(nearest) and is_usable(nearest) and _body_sends_nothing(nearest):
         best = nearest
     elif sum(len(rules) > 1 for rules in options) <= 2 or math.prod(map(len, options)) <= TRY_ALL:
         best = best_of(itertools.product(*options), rival)
@@ -332,14 +332,21 @@ def _score(plan: Plan, body_bytes: int | None = None) -> Score:
     )
 
 
-def _is_free(plan: Plan) -> bool:
-    """Whether the plan sends nothing, and no partial output is larger than its partial inputs.
+def _body_sends_nothing(plan: Plan) -> bool:
+    return not plan.runs_body or plan.most_body_bytes() == 0
 
-    Such a plan is taken without a search.
+
+def _is_free_but_for_body(plan: Plan) -> bool:
+    """Whether the plan moves nothing, and no partial output is larger than its partial inputs.
+
+    Unless it has a body that sends something, such a plan is taken without a search.
     """
-    if plan.runs_body or plan.redistribution_transfers:
+    if plan.redistribution_transfers:
         return False
     call = plan.call
+    if plan.runs_body:
+        has_partial = any(p.kind == "P" for placements in plan.outputs for p in placements)
+        return plan.inputs == call.placements and not (has_partial or plan.idle_mesh_dims)
     for mesh_dim, rule in enumerate(plan.rules):
         if not rule.is_linear or call.mesh[mesh_dim] == 1:
             continue
