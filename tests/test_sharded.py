@@ -158,7 +158,8 @@ def test_plan_of_a_method_is_shared_and_keeps_no_module_alive(x):
     for _ in range(2):
         module = Scaled()
         module(x)
-    (prepared,) = vars(entries_named("forward")[-1])[plan_cache.ATTRIBUTE].values()
+    # One call is stored under two keys: with its sizes, and without them.
+    (prepared,) = set(vars(entries_named("forward")[-1])[plan_cache.ATTRIBUTE].values())
     module = weakref.ref(module)
     gc.collect()
     assert (module(), prepared.hits) == (None, 1)
