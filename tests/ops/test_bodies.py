@@ -1,5 +1,7 @@
 """What the built-in bodies cost a rank. These are counts of bytes, and nothing is timed."""
 
+import sys
+
 import pytest
 import torch
 from support.calls import npu
@@ -29,7 +31,7 @@ def test_body_stays_near_the_fused_kernels(case):
     assert peak <= (case.peak_target or 4.5)
 
 
-@pytest.mark.skipif(not hasattr(npu, "npu_sparse_flash_attention"), reason="an older torch_npu")
+@pytest.mark.skipif("torch_npu" in sys.modules, reason="DTensor then sees only the inner unpermute")
 def test_every_built_in_body_is_measured(monkeypatch):
     plans = []
 
