@@ -88,7 +88,7 @@ def run_pipeline(schedule, grid, x):
 
 
 @pytest.mark.skipif(
-    torch_before("2.12"), reason="its schedule adds up the gradients of all of a node's outputs"
+    torch_before("2.13"), reason="its schedule frees an autograd.Function's node between the passes"
 )
 def test_zero_bubble_runs_and_sends_what_one_backward_pass_does(make_mesh):
     grid = make_mesh(2, 2, names=("pp", "tp"))
