@@ -12,9 +12,9 @@ if sys.argv[1:2] == ["run"]:
     importlib.import_module("._stand_in.launcher", __name__).exit_if_this_is_the_launcher()
 
 from ._adapter import internals as _internals  # noqa: F401 (it imports all that we need of torch)
-from ._garbage import without_collections as _without_collections
+from ._garbage import gc_paused as _gc_paused
 
-with _without_collections():
+with _gc_paused():
     from ._adapter.missing_rule import explain_missing_rules as _explain_missing_rules
     from ._adapter.registry import disable, enable
     from ._adapter.registry import loading_built_ins as _loading_built_ins
@@ -83,7 +83,7 @@ def __getattr__(name: str) -> object:
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-with _without_collections(), _loading_built_ins():
+with _gc_paused(), _loading_built_ins():
     importlib.import_module(".op_specs", __name__)
 _explain_missing_rules()
 if _settings := getattr(sys.modules.get("torch_npu"), "_stand_in_settings", None):

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def without_collections() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """Nearly all that the import allocates stays in use, so a collection would free little.
 
     Its allocations would also bring on the next full collection, which visits all of torch's

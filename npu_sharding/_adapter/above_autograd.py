@@ -18,12 +18,8 @@ from torch.distributed.tensor import DTensor
 
 from .._notation.signature import Arguments
 from . import handler, internals, ops, ring_attention, saved_inputs, sequence
-from .internals import (
-    SUBCLASS_KEYS,
-    count_modes,
-    dispatcher,
-    without_keys,
-)
+from .dtensors import has_dtensor
+from .internals import SUBCLASS_KEYS, count_modes, dispatcher, without_keys
 from .prepared import PreparedCall
 from .registry_entry import RegistryEntry
 
@@ -43,7 +39,7 @@ def run(
     if first is not DTensor:
         first = _first_subclass(args) or _first_subclass(kwargs.values())
     is_next = first is DTensor and local_keys is not None and not count_modes()
-    if entry.spec.has_sequence and entry.is_installed and (is_next or _has_dtensor(args, kwargs)):
+    if entry.spec.has_sequence and entry.is_installed and (is_next or has_dtensor(args, kwargs)):
         ring_attention.before_call(entry)
 
     prepared = None
@@ -73,7 +69,7 @@ def _run_below(
         is_recorded = prepared.is_recorded
     else:
         requires_grad = torch.is_grad_enabled() and internals.any_requires_grad(*args, **kwargs)
-        is_recorded = requires_grad and _has_dtensor(args, kwargs)
+        is_recorded = requires_grad and has_dtensor(args, kwargs)
         if is_recorded and entry.is_installed and not entry.is_superseded:
             prepared = handler.prepare(entry, args, kwargs, not internals.is_tracing())
     if not is_recorded:
@@ -87,12 +83,6 @@ def _run_below(
         return saved_inputs.run(prepared, args, kwargs, call_below)
     finally:
         handler.recorded.reset(token)
-
-
-def _has_dtensor(args: tuple[object, ...], kwargs: Arguments) -> bool:
-    if args and type(args[0]) is DTensor:
-        return True
-    return any(isinstance(x, DTensor) for x in internals.pytree.tree_leaves((args, kwargs)))
 
 
 def _first_subclass(values: Iterable[object]) -> type | None:

@@ -218,15 +218,16 @@ class _AutogradKernel:
 
         wanted = internals.wanted_gradients(ctx)
         may_reuse = not (torch.is_grad_enabled() or internals.is_tracing())
-        if may_reuse and ctx.spare is not None and ctx.spare.answer(grad_outputs, wanted):
+        if may_reuse and ctx.spare is not None and ctx.spare.can_serve(grad_outputs, wanted):
             grads = ctx.spare.grads
         else:
             grads = self._differentiate(ctx, grad_outputs, is_plain, wanted)
         ctx.spare = None
         if may_reuse and retains_graph():
             # No pass can ask for the gradient of an input that requires none.
-            is_done = [w or node is None for w, (node, _) in zip(wanted, ctx.next_functions)]  # noqa: B905
-            ctx.spare = SpareGradients.of(grad_outputs, grads, is_done)
+            pairs = zip(wanted, ctx.next_functions, strict=True)
+            keep = [node is not None and not is_wanted for is_wanted, (node, _) in pairs]
+            ctx.spare = SpareGradients.of(grad_outputs, grads, keep)
         return None, *only(grads, wanted)
 
     def _differentiate(

@@ -10,7 +10,6 @@ from functools import reduce
 from typing import Any
 
 import torch
-import torch.compiler.config
 from torch.distributed.tensor import DTensor
 from torch.fx.experimental import proxy_tensor
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -65,6 +65,12 @@ def dtensor_spec_of(tensor: DTensor) -> DTensorSpec:
 def local_of(tensor: Tensor) -> Tensor:
     """Return a DTensor's local tensor, outside autograd; or a plain tensor itself."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def has_dtensor(args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
+    if args and type(args[0]) is DTensor:
+        return True
+    return any(isinstance(x, DTensor) for x in internals.pytree.tree_leaves((args, kwargs)))
 
 
 @lru_cache(maxsize=1024)

@@ -10,7 +10,7 @@ from torch.autograd.graph import Node
 from .._errors import ShardingError, SpecError
 from .._notation.signature import Signature
 from .._planning.plan import Plan
-from . import internals
+from . import internals, ops
 
 
 def results_of(signature: Signature, result: object) -> Sequence[object]:
@@ -41,7 +41,7 @@ def _is_of_kind(value: object, kind: str) -> bool:
 
 
 def holds_tensor(value: object) -> bool:
-    return any(isinstance(leaf, Tensor) for leaf in internals.pytree.tree_leaves(value))
+    return bool(ops.tensors_in(value))
 
 
 def refuse_writes(plan: Plan, shards: Sequence[Tensor]) -> None:
@@ -62,7 +62,7 @@ def input_nodes_reached(
     Raise if it finds a leaf: a parameter that is no argument would get just this rank's term of its
     gradient.
     """
-    tensors = [x for x in internals.pytree.tree_leaves(results) if isinstance(x, Tensor)]
+    tensors = ops.tensors_in(results)
     captured = [tensor for tensor in tensors if tensor.requires_grad and tensor.is_leaf]
     pending = [tensor.grad_fn for tensor in tensors]
     seen: set[Node] = set()

@@ -315,7 +315,7 @@ class PreparedCall:
         """Return the arguments with this rank's shards, redistributed as the plan says."""
         assert self._local_call is not None
         local = self.signature.map_tensors(dtensors.local_of, arguments)
-        if self.hits:  # or it was checked when the call was planned, just now
+        if self.hits:  # the first call was checked while it was planned
             self.require_real_ranks(arguments)
         coordinate, redistributed = self._local_call.coordinate, []
         for i, redistribution in self.redistributions.items():

@@ -9,16 +9,14 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from torch import Tensor
-
 from .._errors import ShardingError
 from .._notation.rules import REPLICATE, PlacementInfos
 from .._notation.signature import Arguments, get_item, set_items
 from .._planning.plan import Plan
 from .._planning.search import choose
-from . import hooks, internals
+from . import hooks
 from .call_site import call_site
-from .ops import CallBelow
+from .ops import CallBelow, tensors_in
 from .prepared import PreparedCall
 from .redistribution import DifferentiableRedistribution
 from .version_counters import VersionLinks
@@ -63,8 +61,7 @@ def _redistribute_and_call(
         hooks.have_seen_call.reset(token)
     if hooks.call_hooks:
         call_site()  # only now has the op its node, by which its backward call finds this line
-    outputs = [y for y in internals.pytree.tree_leaves(result) if isinstance(y, Tensor)]
-    for node in {output.grad_fn for output in outputs}:
+    for node in {output.grad_fn for output in tensors_in(result)}:
         if node is not None:
             node.register_prehook(lambda grads: links.propagate())
     return result

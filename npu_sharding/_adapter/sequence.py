@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from .._errors import ShardingError
 from .._notation.rules import REPLICATE, PlacementInfos
-from .._notation.signature import Arguments, get_item, set_item
+from .._notation.signature import Arguments, each_return, get_item, set_item
 from .._planning import context
 from .._planning.context import ContextPlan
 from .._planning.redistribution import Redistribution
@@ -84,13 +84,11 @@ def _redistribute_and_call(
             set_item(arguments, slot.key, slot.index, redistributed)
     result = _with_state(call_below(prepared.entry.op, (), arguments), state)
     results = list(signature.as_tuple(result))
-    for position, value in enumerate(results):
-        items = enumerate(value) if isinstance(value, (list, tuple)) else [(None, value)]
-        for index, tensor in items:
-            if isinstance(tensor, DTensor) and position not in signature.returned_inputs:
-                output = slot_number(plan, position, index)
-                final = _final_output(prepared, plan, output, tensor, state, links)
-                set_item(results, position, index, final)
+    for (position, index), tensor in each_return(results):
+        if isinstance(tensor, DTensor) and position not in signature.returned_inputs:
+            output = slot_number(plan, position, index)
+            final = _final_output(prepared, plan, output, tensor, state, links)
+            set_item(results, position, index, final)
     return signature.as_result(results)
 
 

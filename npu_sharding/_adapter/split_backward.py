@@ -29,15 +29,15 @@ class SpareGradients(NamedTuple):
 
     @classmethod
     def of(
-        cls, grad_outputs: Gradients, grads: Gradients, wanted: Sequence[bool]
+        cls, grad_outputs: Gradients, grads: Gradients, keep: Sequence[bool]
     ) -> SpareGradients | None:
-        spare = only(grads, [not is_wanted for is_wanted in wanted])
+        spare = only(grads, keep)
         tensors = [tensor for tensor in (*grad_outputs, *spare) if tensor is not None]
         if all(grad is None for grad in spare) or any(map(Tensor.is_inference, tensors)):
             return None
         return cls(grad_outputs, spare, _versions([*grad_outputs, *spare]))
 
-    def answer(self, grad_outputs: Gradients, wanted: Sequence[bool]) -> bool:
+    def can_serve(self, grad_outputs: Gradients, wanted: Sequence[bool]) -> bool:
         """Whether these are the gradients that a pass wants, and nothing has changed them."""
         pairs = zip(grad_outputs, self.grad_outputs, strict=True)
         if not all(given is kept for given, kept in pairs):

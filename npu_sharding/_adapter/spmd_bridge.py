@@ -18,7 +18,6 @@ import spmd_types as spmd
 import torch
 from spmd_types import I, MeshAxis, P, R, SpmdTypeError, V
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from .._errors import ShardingError
 from .._notation.checked import check_form
@@ -28,7 +27,7 @@ from .._notation.signature import Arguments, each_return
 from .._planning.call import GlobalCall
 from .._planning.plan import Plan
 from .._planning.search import choose
-from . import communicators, hooks, internals, local_rules, ops, registry
+from . import communicators, dtensors, hooks, internals, local_rules, ops, registry
 from .meta_run import first_ranks_call
 from .registry_entry import RegistryEntry
 
@@ -77,7 +76,7 @@ def _check_call(
     entry = registry.entries.get(internals.overload_for(func, args, kwargs))
     if entry is None:
         return check_call_without_specs(checker, func, types, args, kwargs)
-    if any(isinstance(leaf, DTensor) for leaf in internals.pytree.tree_leaves((args, kwargs))):
+    if dtensors.has_dtensor(args, kwargs):
         return func(*args, **kwargs)
     with spmd.no_typecheck():
         call = _TypedCall(checker, entry, entry.spec.signature.bind(args, kwargs))

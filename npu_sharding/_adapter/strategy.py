@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from torch.distributed.device_mesh import DeviceMesh
 
-from .._notation.signature import Arguments, TensorInfo
+from .._notation.signature import Arguments, TensorInfo, each_return
 from .._planning.plan import Plan
 from .._planning.search import choose, options_for, with_other_rule
 from .._runtime.local_call import slot_number
@@ -91,13 +91,11 @@ def _op_spec(plan: Plan, mesh: DeviceMesh, strategies: Arguments) -> object:
             inputs.append(dtensors.make_dtensor_spec(mesh, placements, info.shape, info.dtype))
             costs.append(internals.redistribute_costs(source, inputs[-1]))
     outputs: list[DTensorSpec | None] = []
-    for position, value in enumerate(call.returns or ()):
-        items = enumerate(value) if isinstance(value, list) else [(None, value)]
-        for index, info in items:
-            dtensor_spec = None
-            if isinstance(info, TensorInfo):
-                placements = plan.outputs[slot_number(plan, position, index)]
-                dtensor_spec = dtensors.make_dtensor_spec(mesh, placements, info.shape, info.dtype)
-            outputs.append(dtensor_spec)
+    for (position, index), output in each_return(call.returns or ()):
+        dtensor_spec = None
+        if isinstance(output, TensorInfo):
+            placements = plan.outputs[slot_number(plan, position, index)]
+            dtensor_spec = dtensors.make_dtensor_spec(mesh, placements, output.shape, output.dtype)
+        outputs.append(dtensor_spec)
     has_one_output = call.signature.returns == ("tensor",)
     return internals.OpSpec(outputs[0] if has_one_output else tuple(outputs), tuple(inputs), costs)

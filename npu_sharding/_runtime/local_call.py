@@ -7,7 +7,6 @@ Real ranks, the simulated ranks of `check` and the planner's meta tensors all go
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -224,13 +223,12 @@ class LocalCall:
         call = self.plan.call
         output = slot_number(self.plan, position, index)
         slot, placements = call.expanded.outputs[output], self.plan.outputs[output]
-        shape_for = slot.shape if slot.source is None else partial(call.input_shape, slot.source)
-        actual, expected = tensor.shape, shape_for(self.sizes)
+        actual, expected = tensor.shape, call.shape(slot, self.sizes)
         if call.group_mesh_dims:
             expected = call.kernel_shape(slot, expected)
         is_traced = type(tensor) is not Tensor or tensor.is_meta  # its sizes may be symbolic
         if not (is_traced or self.received or self.borrowed_dims) and [*actual] == expected:
-            shape = tuple(shape_for(call.binding.sizes))
+            shape = tuple(call.shape(slot, call.binding.sizes))
             return Output(tensor.contiguous(), placements, shape)
 
         extra_dims = len(actual) - len(expected)
@@ -247,7 +245,7 @@ class LocalCall:
                 "npu_sharding.check finds such faults."
             )
         # A size that the pattern does not give is not split, so the local one is the global one.
-        from_pattern = shape_for(call.binding.sizes) + [None] * extra_dims
+        from_pattern = call.shape(slot, call.binding.sizes) + [None] * extra_dims
         sizes = zip(actual, from_pattern, strict=True)
         shape = tuple([local if known is None else known for local, known in sizes])
 
