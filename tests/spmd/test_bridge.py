@@ -187,6 +187,22 @@ def test_communicator_must_be_an_axis(enabled):
         assert type_of(y) == "R"
 
 
+@pytest.mark.parametrize("op", [npu.npu_alltoallv_gmm, npu.npu_gmm_alltoallv], ids=str)
+@pytest.mark.parametrize("rows_type", ["R", 0, "P"])
+def test_all_to_all_matmul_is_typed_only_as_varying(enabled, op, rows_type):
+    """Each rank gets other rows, and no placement says which."""
+    x, weight = typed(torch.randn(4, 8).half(), rows_type), typed(torch.randn(1, 8, 6).half(), "R")
+    exchange = dist.new_group([0, 1]).group_name, 2, [2, 2], [2, 2]
+    with checking(), pytest.raises(SpmdTypeError):
+        op(x, weight, *exchange)
+    with checking(local=True):
+        if rows_type == "P":
+            with pytest.raises(SpmdTypeError):
+                op(x, weight, *exchange)
+        else:
+            assert type_of(op(x, weight, *exchange)[0]) == "V"
+
+
 def test_dtensors_pass_through(enabled):
     mesh = DeviceMesh("cpu", [0, 1])
     with checking():
@@ -242,6 +258,22 @@ def test_sharded_function_is_typed_as_one_call(enabled, types, expected):
     assert type_of(y) == expected
     torch.testing.assert_close(y, x @ w)
     assert not spmd.has_local_type(product(x, w))  # nothing checks this call
+
+
+@pytest.mark.parametrize("local", [False, True])
+def test_sharded_function_keeps_its_gradients_right_in_both_modes(enabled, local):
+    scale = sharded("x: b d, w: d -> y: b d", split="b", linear="x -> y")(lambda x, w: x * w)
+    x, w = typed(leaf(4, 3), 0), typed(leaf(3), "R")
+    with checking(local):
+        y = scale(x, w)
+        assert type_of(scale(typed(leaf(4, 3), "P"), w)) == "P"
+        with pytest.raises(SpmdTypeError, match="'w' is Invariant"):
+            scale(x, typed(leaf(3), "I"))
+        with pytest.raises(SpmdTypeError, match="no rule fits"):
+            scale(typed(leaf(4, 3), "R"), typed(leaf(3), "P"))
+    assert type_of(y) == ("V" if local else 0)
+    y.sum().backward()
+    torch.testing.assert_close(w.grad, x.detach().sum(0))
 
 
 def test_sharded_function_is_recomputed_in_the_backward_pass(enabled):

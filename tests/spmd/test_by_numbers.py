@@ -7,13 +7,15 @@ import random
 import pytest
 import torch
 from spmd_types import SpmdTypeError
-from support.calls import SAMPLES, binding_of, is_backward_op, swept_tensors
+from support.calls import binding_of, is_backward_op, named_samples, swept_tensors
 from support.spmd_programs import Program, size_choices
 
 from npu_sharding._adapter.planner import global_call
 from npu_sharding._notation.rules import rules_of
 from npu_sharding._planning.plan import Plan
 from npu_sharding.op_specs._common import is_float
+
+SAMPLES = named_samples(with_inner_ops=True)
 
 
 class Sweep:

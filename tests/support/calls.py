@@ -160,13 +160,13 @@ def call_of_sample(entry, sample):
     return Call(function_that_communicates if entry.spec.communicates else function, make)
 
 
-def named_samples():
+def named_samples(with_inner_ops=False):
     """Name them "rms_norm", "rms_norm, sample 2" and so on. Each comes with its op's entry."""
     samples = {}
     for op, entry in registry.entries.items():
         name = short_name(op)
         # torch_npu's inner ops start with "_", and run as part of its public ones.
-        if op.namespace != "npu" or name.startswith("_"):
+        if op.namespace != "npu" or (name.startswith("_") and not with_inner_ops):
             continue
         if not hasattr(npu, name.removeprefix("npu_")):  # `fast_gelu` and `npu_fast_gelu` differ
             name = name.removeprefix("npu_")
