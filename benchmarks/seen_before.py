@@ -5,6 +5,10 @@
 Each op has two twins with its schema. One is under `register_sharding`. The other, the floor, has
 a handler that only unwraps, calls and wraps. All three have one kernel, which returns ready
 tensors, and one autograd kernel. That changes the process's kernels for good, so run it alone.
+
+torch_npu's autograd kernels are in C++. The one that torch gives to an op without a derivative
+stands for them. The bound for that column is the floor under an empty kernel above autograd: it
+takes such a kernel to redistribute the inputs before they are saved.
 """
 
 import logging
@@ -12,6 +16,7 @@ import statistics
 import sys
 import time
 import warnings
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -23,7 +28,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import npu_sharding
 from benchmarks.tables import table
 from devtools.fake_mesh import fake_mesh
-from npu_sharding._adapter import autograd, dtensors, internals, ops, registry
+from npu_sharding._adapter import autograd, dtensors, internals, ops, own_autograd, registry
 from npu_sharding._adapter.planner import global_call
 from npu_sharding._notation.rules import REPLICATE, rules_of
 from npu_sharding._notation.signature import set_item
@@ -33,9 +38,17 @@ from npu_sharding._tools.prove.communication import alone
 from npu_sharding._tools.prove.samples import samples_of
 
 TARGETS = 1.0, 1.4
-SETTINGS = "no gradient", "the same, if the twins have no autograd kernel", "recorded by autograd"
+#: Each column's heading, and whether the targets apply to it.
+SETTINGS = {
+    "no gradient": True,
+    "the same, if the twins have no autograd kernel": False,
+    "recorded by our autograd kernel": True,
+    "recorded by one in C++": True,
+    "the bound for that": False,
+}
 RANKS = 2
-_libraries = {name: torch.library.Library(name, "FRAGMENT") for name in ("npu", "stock", "floor")}
+_NAMESPACES = "npu", "stock", "floor", "with_spec", "bound"
+_libraries = {name: torch.library.Library(name, "FRAGMENT") for name in _NAMESPACES}
 
 
 class Call(NamedTuple):
@@ -198,25 +211,62 @@ def ratios(three, signature, arguments, turns=61):
     return to_stock, statistics.median(ours / floor for _, floor, ours in times)
 
 
-def measure(entry, call):
-    """Return two ratios for each of `SETTINGS`, or None where the op is never recorded."""
-    signature, three = entry.spec.signature, three_ops(entry, call)
-    without_autograd = ratios(three, signature, call.arguments)
-    outputs = [f"y{position}" for position in range(len(signature.returns))]
-    for op in three:
-        replace_kernel(op, "AutogradCPU", autograd.make_kernel(op, outputs, lambda grad_y0: {}))
-    usual = ratios(three, signature, call.arguments)
+def twin_with_spec(entry):
+    """Return a twin that is sharded as the op is, but lacks its autograd kernel."""
+    twin = twin_of(entry.op, "with_spec")
+    registry.register([(twin, replace(entry.spec, signature=ops.signature_of(twin)))])
+    return twin
 
+
+def twin_with_empty_kernel(entry, floor):
+    """Return a twin like the floor, with a kernel above autograd that only passes the call on."""
+    twin = twin_of(entry.op, "bound")
+
+    def pass_on(*args, **kwargs):
+        with internals.without_keys(internals.SUBCLASS_KEYS):
+            return twin._op(*args, **kwargs)
+
+    replace_kernel(twin, internals.SUBCLASS_KEY, pass_on)
+    internals.dispatcher._custom_op_handlers[twin] = internals.dispatcher._custom_op_handlers[floor]
+    return twin
+
+
+def recorded_ratios(entry, call, three):
+    """As `ratios`, if the first input requires a gradient. Return None if it never does."""
+    signature = entry.spec.signature
     _, _, first = signature.each_tensor(call.arguments)[0]
     is_in_place = any(parameter.mutated for parameter in signature.parameters.values())
     is_backward = "grad" in signature.name or "backward" in signature.name
     has_float_result = tree_leaves(call.results)[0].dtype.itemsize > 1
     if is_in_place or is_backward or not (first.is_floating_point() and has_float_result):
-        return usual, without_autograd, None
-    first.requires_grad_()
+        return None
+
+    def set_recorded(is_recorded):
+        first.requires_grad_(is_recorded)
+        for op in (*three, entry.op):  # a spec's `kernel=` calls the op itself
+            replace_kernel(op, "CPU", idle_kernel(signature, call.results, is_recorded))
+
+    set_recorded(True)
+    result = ratios(three, signature, call.arguments)
+    set_recorded(False)
+    return result
+
+
+def measure(entry, call):
+    """Return two ratios for each of `SETTINGS`, or None where the op is never recorded."""
+    signature, three = entry.spec.signature, three_ops(entry, call)
+    stock, floor, _ = three
+    without_autograd = ratios(three, signature, call.arguments)
+    in_cpp = recorded_ratios(entry, call, (stock, floor, twin_with_spec(entry)))
+    bound = recorded_ratios(entry, call, (stock, floor, twin_with_empty_kernel(entry, floor)))
+
+    outputs = [f"y{position}" for position in range(len(signature.returns))]
     for op in three:
-        replace_kernel(op, "CPU", idle_kernel(signature, call.results, makes_aliases=True))
-    return usual, without_autograd, ratios(three, signature, call.arguments)
+        kernel = autograd.AutogradKernel(op, outputs, lambda grad_y0: {})
+        replace_kernel(op, "AutogradCPU", kernel.run)
+        own_autograd.note_registration(op, "AutogradCPU", kernel)
+    usual = ratios(three, signature, call.arguments)
+    return usual, without_autograd, recorded_ratios(entry, call, three), in_cpp, bound
 
 
 def as_text(pair, has_targets=False):
@@ -240,10 +290,7 @@ def main(names):
     with fake_mesh(RANKS) as mesh:
         calls = {entry: call_of(entry, mesh) for entry in entries}  # while the kernels are real
         measured = {entry.op.name(): measure(entry, call) for entry, call in calls.items()}
-    rows = [
-        [name, as_text(usual, has_targets=True), *map(as_text, others)]
-        for name, (usual, *others) in measured.items()
-    ]
+    rows = [[name, *map(as_text, pairs, SETTINGS.values())] for name, pairs in measured.items()]
     for summary in (min, statistics.median, max):
         row = [summary.__name__]
         for pairs in zip(*measured.values(), strict=True):

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import torch
 
 from . import _api
-from ._adapter import autograd, internals, ops, registry, vendor
+from ._adapter import autograd, internals, ops, own_autograd, registry, vendor
 from ._adapter.communicators import communicator
 from ._adapter.safe_ops import add, transposable
 from ._api import PatternLike
@@ -354,19 +354,22 @@ class Operator:
             keys.append(vendor.AUTOGRAD)
 
         vendor_kernel = vendor.autograd_kernel_of(self.op)
-        with_keyset = False
+        ours, with_keyset = None, False
         if vendor_kernel and not also_on_npu:
             kernel = autograd.guard_vendor_kernel(self.op, vendor_kernel, self.outputs, function)
             with_keyset = True
         else:
-            kernel = autograd.make_kernel(self.op, self.outputs, function, save_if)
+            ours = autograd.AutogradKernel(self.op, self.outputs, function, save_if)
+            kernel = ours.run
             if vendor_kernel and prefers_vendor:
-                kernel = vendor.prefer_vendor_derivative(self.op, vendor_kernel, kernel)
+                kernel = vendor.prefer_vendor_derivative(self.op, vendor_kernel, ours)
                 with_keyset = True
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch warns of the override, which is intended
             for key in keys:
                 _library.impl(self.name, kernel, key, with_keyset=with_keyset)
+                if ours:
+                    own_autograd.note_registration(self.op, key, ours)
 
     def _check_save_if(self, function: Kernel, save_if: Mapping[str, Condition]) -> None:
         tensors = [*ops.signature_of(self.op).tensors, *self.outputs]

@@ -8,7 +8,8 @@ A call of a `sharded` function: `function_wrapper` passes it to `function_calls`
 across the `function_boundary` from DTensors to local tensors and back.
 
 Under autograd, an op's inputs are redistributed before they are saved: by `saved_inputs`, or for
-an op with `sequence=` by `sequence` and `sequence_order`.
+an op with `sequence=` by `sequence` and `sequence_order`. A direct call skips the dispatcher if
+`own_autograd` finds that the op's autograd kernel is ours.
 """
 
 import importlib

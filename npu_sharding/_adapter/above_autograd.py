@@ -1,7 +1,8 @@
 """The first kernel that a call with a spec reaches, if it has a tensor subclass or a dispatch mode.
 
 Where autograd records the call, its inputs are redistributed here, before they are saved. Where it
-records nothing, the call goes straight to the handler. Its host time counts in each call.
+records nothing, the call goes straight to the handler. A direct call does so in either case if the
+op's autograd kernel is ours, which is then called from here. Its host time counts in each call.
 """
 
 from __future__ import annotations
@@ -17,37 +18,57 @@ from torch.autograd import forward_ad
 from torch.distributed.tensor import DTensor
 
 from .._notation.signature import Arguments
-from . import handler, internals, ops, ring_attention, saved_inputs, sequence
+from . import handler, hooks, internals, ops, own_autograd, ring_attention, saved_inputs, sequence
 from .dtensors import has_dtensor
 from .internals import SUBCLASS_KEYS, count_modes, dispatcher, without_keys
 from .prepared import PreparedCall
 from .registry_entry import RegistryEntry
+from .sequence_order import ForwardState
 
-#: The results of `internals.keys_below_dtensor`, by each key set's bits.
-_local_keys: dict[int, torch.DispatchKeySet | None] = {}
+#: The results of `internals.next_key` and `internals.keys_below_dtensor`, by each key set's bits.
+_keys_below: dict[int, tuple[str, torch.DispatchKeySet | None]] = {}
 
 
 def run(
     entry: RegistryEntry, keys: torch.DispatchKeySet, args: tuple[object, ...], kwargs: Arguments
 ) -> object:
     try:
-        local_keys = _local_keys[keys.raw_repr()]
+        next_key, local_keys = _keys_below[keys.raw_repr()]
     except KeyError:
-        local_keys = _local_keys[keys.raw_repr()] = internals.keys_below_dtensor(keys)
+        next_key, local_keys = internals.next_key(keys), internals.keys_below_dtensor(keys)
+        _keys_below[keys.raw_repr()] = next_key, local_keys
     # The first subclass among the arguments gets the call, unless a dispatch mode does.
     first = type(args[0]) if args else None
     if first is not DTensor:
         first = _first_subclass(args) or _first_subclass(kwargs.values())
     is_next = first is DTensor and local_keys is not None and not count_modes()
-    if entry.spec.has_sequence and entry.is_installed and (is_next or has_dtensor(args, kwargs)):
+    has_sequence = entry.spec.has_sequence
+    if has_sequence and entry.is_installed and (is_next or has_dtensor(args, kwargs)):
         ring_attention.before_call(entry)
 
     prepared = None
     if is_next and dispatcher._custom_op_handlers.get(entry.op) is entry.handler:
         prepared = handler.prepare(entry, args, kwargs, True)
-        if not prepared.is_recorded and forward_ad._current_level < 0:
-            return handler.run(prepared, args, kwargs, local_keys)
+        if forward_ad._current_level < 0:
+            if not prepared.is_recorded:
+                return handler.run(prepared, args, kwargs, local_keys)
+            kernel = own_autograd.find(prepared.signature.name, next_key)
+            needs_more_nodes = has_sequence and sequence.redistributes_first(prepared)
+            if kernel and prepared.direct and not (needs_more_nodes or hooks.call_hooks):
+                return kernel.record(args, kwargs, partial(_run_in_node, prepared, local_keys))
     return _run_below(entry, keys, args, kwargs, prepared, is_next)
+
+
+def _run_in_node(
+    prepared: PreparedCall,
+    local_keys: torch.DispatchKeySet | None,
+    node: object,
+    args: tuple[object, ...],
+    kwargs: Arguments,
+) -> object:
+    if prepared.entry.spec.has_sequence:
+        ForwardState(prepared.order, internals.ring_attention_is_on()).store_on(node)
+    return handler.run(prepared, args, kwargs, local_keys)
 
 
 def _run_below(

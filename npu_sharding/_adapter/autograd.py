@@ -29,16 +29,8 @@ from .split_backward import SpareGradients, only
 Lengths = list[int | None]
 #: The same for each tensor argument that is present, by name.
 InputLengths = dict[str, int | None]
-
-
-def make_kernel(
-    op: ops.Op,
-    outputs: Sequence[str],
-    derivative: Kernel,
-    save_if: Mapping[str, Condition] | None = None,
-) -> Kernel:
-    """Return a kernel for an autograd key. `library.Operator.derivative` has the arguments."""
-    return _AutogradKernel(op, outputs, derivative, save_if or {}).run
+#: Runs an op below autograd. It gets the call's new node, its args and its kwargs.
+RunBelow = Callable[[object, tuple[object, ...], Arguments], object]
 
 
 class _Call:
@@ -46,33 +38,49 @@ class _Call:
 
     Attributes:
         args, kwargs: as the dispatcher passed them.
+        run_below: what runs the op; None if the dispatcher does.
         arguments: all of them, with their defaults, in the order of the schema.
         input_lengths: None if each tensor argument is present and is no list.
         results: set by `forward`: all of the op's results, also those that stay out of the graph.
         output_lengths: set by `forward` if the op has lists, for the results in the graph.
     """
 
-    __slots__ = ("args", "arguments", "input_lengths", "kwargs", "output_lengths", "results")
+    __slots__ = (
+        "args",
+        "arguments",
+        "input_lengths",
+        "kwargs",
+        "output_lengths",
+        "results",
+        "run_below",
+    )
     args: tuple[object, ...]
     kwargs: dict[str, object]
+    run_below: RunBelow | None
     arguments: tuple[object, ...]
     input_lengths: InputLengths | None
     results: tuple[Any, ...]
     output_lengths: Lengths
 
 
-class _AutogradKernel:
-    """`run` is the kernel. It applies an `autograd.Function` made of `forward` and `backward`."""
+class AutogradKernel:
+    """`run` is the kernel. It applies an `autograd.Function` made of `forward` and `backward`.
+
+    `library.Operator.derivative` describes the arguments.
+    """
+
+    #: Whether torch_npu's derivative runs in place of this one, or may yet turn out to.
+    yields_to_vendor = False
 
     def __init__(
         self,
         op: ops.Op,
         outputs: Sequence[str],
         derivative: Kernel,
-        save_if: Mapping[str, Condition],
+        save_if: Mapping[str, Condition] | None = None,
     ) -> None:
         self.signature, self.outputs = ops.signature_of(op), outputs
-        self.run_op, self.derivative, self.save_if = op._op, derivative, save_if
+        self.run_op, self.derivative, self.save_if = op._op, derivative, save_if or {}
         self.apply: Kernel | None = None
 
     def _make_function(self) -> Kernel:
@@ -145,6 +153,12 @@ class _AutogradKernel:
         if not (torch.is_grad_enabled() and any_requires_grad(*args, **kwargs)):
             with below_autograd():
                 return self.run_op(*args, **kwargs)
+        return self.record(args, kwargs)
+
+    def record(
+        self, args: tuple[object, ...], kwargs: Arguments, run_below: RunBelow | None = None
+    ) -> object:
+        """Make a call that needs a node in the graph."""
         if internals.in_func_transform():
             raise NotImplementedError(
                 f"{self.signature.name} has no derivative under torch.func. "
@@ -154,7 +168,8 @@ class _AutogradKernel:
         if self.apply is None:
             self.apply = self._make_function()
         call = _Call()
-        call.args, call.kwargs, call.input_lengths = args, kwargs, None
+        call.args, call.kwargs = args, kwargs
+        call.run_below, call.input_lengths = run_below, None
         call.arguments = args + self.positional_defaults[len(args) :]
         if self.keyword_defaults:
             call.arguments += tuple((self.keyword_defaults | kwargs).values())
@@ -179,8 +194,11 @@ class _AutogradKernel:
 
     def forward(self, ctx: Any, call: _Call, *inputs: Tensor) -> tuple[Tensor, ...]:
         """Run the op, and save what the derivative asks for. `inputs` are only for autograd."""
-        with below_autograd():
-            result = self.run_op(*call.args, **call.kwargs)
+        if call.run_below:
+            result: Any = call.run_below(ctx, call.args, call.kwargs)
+        else:
+            with below_autograd():
+                result = self.run_op(*call.args, **call.kwargs)
         call.results = results = (result,) if self.has_one_output else result or ()
         values = call.arguments + results
         to_save, constants = self.pick_saved(values), self.pick_scalars(values)

@@ -441,9 +441,14 @@ def keys_below_dtensor(keys: torch.DispatchKeySet) -> torch.DispatchKeySet | Non
     return keys & _keys_below(_Key.Python)
 
 
+def next_key(keys: torch.DispatchKeySet) -> str:
+    """Return the key of the kernel that comes after the one for tensor subclasses."""
+    return (keys & BELOW_SUBCLASS_KEYS).highestPriorityTypeId().name
+
+
 def goes_to_autocast(keys: torch.DispatchKeySet) -> bool:
     """Whether the next kernel is the op's own for autocast, which casts and calls the op again."""
-    return (keys & BELOW_SUBCLASS_KEYS).highestPriorityTypeId().name.startswith("Autocast")
+    return next_key(keys).startswith("Autocast")
 
 
 def ring_attention_handlers() -> Handlers:
@@ -458,6 +463,8 @@ def ring_attention_strategy() -> object:
 
 def ring_attention_is_on() -> bool:
     """Whether context parallelism is on in torch_npu's version, which replaces torch's."""
+    if _RING not in sys.modules:
+        return False
     for op, handler in ring_attention_handlers().items():
         if dispatcher._custom_op_handlers.get(op) is handler:
             return True

@@ -22,7 +22,7 @@ from .._planning.search import choose, options_for
 from .planner import call_in_form
 from .registry_entry import RegistryEntry
 
-#: An op's page sets this attribute on a `kernel=` that reads `whole` only for a scalar result.
+#: An op's page sets this attribute on a `kernel=` that reads `whole` only for scalars.
 CHANGES_NO_TENSOR = "changes_no_tensor"
 
 

@@ -39,10 +39,9 @@ def run(
     state = ForwardState(order, internals.ring_attention_is_on())
     token = sequence_order.of_call.set(order)
     try:
-        plan = prepared.plan if prepared else None
-        if prepared and isinstance(plan, ContextPlan) and _redistributes_first(prepared, plan):
+        if prepared and redistributes_first(prepared):
             arguments = prepared.signature.name_arguments(args, kwargs)
-            return _redistribute_and_call(prepared, plan, arguments, state, call_below)
+            return _redistribute_and_call(prepared, arguments, state, call_below)
         return _with_state(call_below(entry.op, args, kwargs), state)
     finally:
         sequence_order.of_call.reset(token)
@@ -50,19 +49,22 @@ def run(
 
 def _with_state(result: object, state: ForwardState) -> object:
     for output in result if isinstance(result, (list, tuple)) else [result]:
-        if isinstance(output, (list, tuple)):
+        if isinstance(output, Tensor):
+            if (node := output.grad_fn) is not None:
+                state.store_on(node)
+        elif isinstance(output, (list, tuple)):
             _with_state(output, state)
-        elif isinstance(output, Tensor) and output.grad_fn is not None:
-            state.store_on(output.grad_fn)
     return result
 
 
-def _redistributes_first(prepared: PreparedCall, plan: ContextPlan) -> bool:
+def redistributes_first(prepared: PreparedCall) -> bool:
     """Whether the inputs and outputs need autograd nodes of ours, apart from the op's.
 
     They do where that saves bytes. They do under the balancer, where the backward op would misread
     a gradient that DTensor has sharded by sequence. And a plain input needs a plain gradient.
     """
+    if not isinstance(plan := prepared.plan, ContextPlan):
+        return False
     has_plain_input = prepared.has_plain_input_with_gradient
     is_balanced = prepared.order is not Order.SEQUENTIAL
     return plan.is_forward and (plan.redistributes_before_saving or is_balanced or has_plain_input)
@@ -70,12 +72,12 @@ def _redistributes_first(prepared: PreparedCall, plan: ContextPlan) -> bool:
 
 def _redistribute_and_call(
     prepared: PreparedCall,
-    plan: ContextPlan,
     arguments: Arguments,
     state: ForwardState,
     call_below: CallBelow,
 ) -> object:
-    signature, links = prepared.signature, VersionLinks()
+    plan, signature, links = prepared.plan, prepared.signature, VersionLinks()
+    assert isinstance(plan, ContextPlan)
     for i, slot in enumerate(plan.call.expanded.inputs):
         tensor = get_item(arguments, slot.key, slot.index)
         if redistribution := _input_redistribution(prepared, plan, i, tensor, state):

@@ -38,6 +38,9 @@ class Order(Enum):
     __hash__ = object.__hash__  # it is part of a plan's cache key, and Enum's own hash is slow
 
 
+_SEQUENTIAL = Order.SEQUENTIAL  # to look up a member of an Enum is slow
+
+
 @dataclass
 class ForwardState:
     """What held during one forward call. It is stored on the call's autograd node."""
@@ -84,7 +87,7 @@ def current() -> Order:
     if node is not None and (state := ForwardState.of(node)):
         state.was_read = True
         return state.order
-    order = Order.HEAD_TAIL if internals.balances_context() else Order.SEQUENTIAL
+    order = Order.HEAD_TAIL if internals.balances_context() else _SEQUENTIAL
     if node is None:
         _record_forward_call(order)
         return order

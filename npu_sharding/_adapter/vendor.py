@@ -12,6 +12,7 @@ from .._errors import SpecError
 from .._notation.form import Kernel
 from .._notation.signature import Arguments
 from . import internals, ops
+from .autograd import AutogradKernel
 
 #: The dispatch key of autograd for NPU tensors.
 AUTOGRAD = "AutogradPrivateUse1"
@@ -69,21 +70,21 @@ def autograd_kernel_of(op: ops.Op) -> Kernel | None:
     return None
 
 
-def prefer_vendor_derivative(op: ops.Op, vendor_kernel: Kernel, our_kernel: Kernel) -> Kernel:
+def prefer_vendor_derivative(op: ops.Op, vendor_kernel: Kernel, ours: AutogradKernel) -> Kernel:
     """Return an autograd kernel that uses torch_npu's derivative if it has one, and else ours.
 
     An op without a derivative has an autograd kernel too, so only a first call can tell.
     """
-    vendor_has_one = None
+    vendor_has_one, ours.yields_to_vendor = None, True
 
     def kernel(keys: torch.DispatchKeySet, *args: object, **kwargs: object) -> object:
         nonlocal vendor_has_one
         if vendor_has_one is None:
             arguments = ops.signature_of(op).name_arguments(args, kwargs)
-            vendor_has_one = _has_derivative(op, vendor_kernel, arguments)
+            vendor_has_one = ours.yields_to_vendor = _has_derivative(op, vendor_kernel, arguments)
         if vendor_has_one:
             return vendor_kernel(keys, *args, **kwargs)
-        return our_kernel(*args, **kwargs)
+        return ours.run(*args, **kwargs)
 
     return kernel
 

@@ -175,7 +175,7 @@ class ContextPlan(Plan):
                 count += rule.dim is None or self.has_empty_shard(rule.dim)
         return count
 
-    @property
+    @cached_property
     def is_forward(self) -> bool:
         return all(slot.source is None for slot in self.call.expanded.outputs)
 

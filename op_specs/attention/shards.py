@@ -7,7 +7,7 @@ forward or the backward op, `whole` the global call, and `local` this rank's arg
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,6 +23,8 @@ from .formula import Grads, Outputs, differentiated
 from .layouts import to_head_major, to_token_major
 from .masked_rows import ZEROED_ROW_SUM
 from .pieces import Piece, SumOverKeys, pieces
+
+T = TypeVar("T")
 
 _STATISTICS = "softmax_max", "softmax_sum"
 #: The inputs with a row for each query, and those with a row for each key. Only v2 has rope parts.
@@ -145,7 +147,7 @@ def _backward_on_meta(part: Part, whole: Call, local: Call) -> Grads:
 # The kernels
 
 
-def changes_no_tensor(kernel: Callable[..., Outputs]) -> Callable[..., Outputs]:
+def changes_no_tensor(kernel: Callable[..., T]) -> Callable[..., T]:
     """Say that the op itself gives this `kernel=`'s tensors, so that `spmd_types` may type it."""
     kernel.changes_no_tensor = True  # type: ignore[attr-defined]
     return kernel

@@ -89,7 +89,7 @@ def _head_dim_of_mask() -> tuple[int, ...]:
 @shards.changes_no_tensor
 def _with_global_count(*args: object, whole: Call, **kwargs: object) -> Outputs:
     """Return the whole call's number of scores as `numels`, and not this rank's."""
-    return shards.with_global_count(attention(*args, **kwargs), whole)
+    return shards.with_global_count(attention.op(*args, **kwargs), whole)
 
 
 def _attend_by_pieces(part: Part, whole: Call, **local: object) -> tuple[Tensor | int, ...]:

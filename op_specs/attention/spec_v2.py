@@ -63,6 +63,7 @@ attention_grad_v2 = declare(
 )
 
 _POSITIONAL = "query", "key", "value", "head_num", "input_layout"
+_BACKWARD_POSITIONAL = "query", "key", "value", "dy", "head_num", "input_layout"
 
 # The specs
 
@@ -92,15 +93,20 @@ def _with_global_count(*args: Any, whole: Call, **kwargs: Any) -> Outputs:
     """Return the whole call's number of scores as `numels`, and not this rank's."""
     query = args[0] if args else kwargs["query"]
     if not query.is_meta:
-        return shards.with_global_count(attention_v2(*args, **kwargs), whole)
+        return shards.with_global_count(attention_v2.op(*args, **kwargs), whole)
     # torch_npu's Meta kernel has the wrong shapes in most layouts. `whole` gives the defaults.
     local = whole | dict(zip(_POSITIONAL, args, strict=False)) | kwargs
     return shards.with_global_count(formula.forward_fake(**local), whole)
 
 
-def _gradients(**local: object) -> Grads:
+@shards.changes_no_tensor
+def _gradients(*args: Any, whole: Call, **kwargs: Any) -> Grads:
     """Call the op, but never torch_npu's Meta kernel for it, which raises."""
-    return shards.gradients(attention_grad_v2, local)
+    query = args[0] if args else kwargs["query"]
+    if not query.is_meta:
+        return attention_grad_v2.op(*args, **kwargs)
+    local = whole | dict(zip(_BACKWARD_POSITIONAL, args, strict=False)) | kwargs
+    return formula.backward_fake(**local)
 
 
 def _refuse_dropout() -> NoReturn:

@@ -302,6 +302,19 @@ def test_backward_pass_keeps_the_order_of_the_forward_pass(mesh, reentrant, is_b
 
 
 @needs_style
+def test_repeated_call_keeps_its_order_for_the_backward_pass(mesh):
+    """By head, it is a direct call from the second time on. Only its gradient has an order."""
+    attend, tensors, _ = call_of("BSND", 4, 4, "top left", 16)
+    (expected,) = torch.autograd.grad(attend(*tensors)[0].sum(), tensors[0])
+    for _ in range(3):
+        args = [place(mesh, tensor, S(2)) for tensor in tensors]
+        y = attend(*args)[0]
+        with balancer(True):
+            y.backward(place(mesh, torch.ones(y.shape), S(1)))
+        torch.testing.assert_close(args[0].grad.full_tensor(), expected)
+
+
+@needs_style
 def test_compiled_call_follows_the_balancer(mesh):
     torch.compiler.reset()
     attend, tensors, _ = call_of("BSND", 2, 1, "top left", 16)

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from devtools.fake_mesh import fake_mesh, placed
 from npu_sharding import SpecError, library
 from npu_sharding._adapter import registry
-from npu_sharding._adapter.autograd import make_kernel
+from npu_sharding._adapter.autograd import AutogradKernel
 from npu_sharding.op_specs._common import is_float
 
 REFUSAL = r"npu.* has no [\w -]*(derivative|gradient)|derivative for .*npu.* is not implemented"
@@ -196,7 +196,8 @@ def test_derivative_that_does_not_fit_the_inputs_is_an_error(returned, message):
         library.define("total(Tensor[] xs, Tensor w) -> Tensor")
         library.impl("total", lambda xs, w: sum(xs) + w, "CPU")
         op = torch.ops.faulty.total.default
-        library.impl("total", make_kernel(op, ["y"], lambda grad_y: returned(grad_y)), "Autograd")
+        kernel = AutogradKernel(op, ["y"], lambda grad_y: returned(grad_y))
+        library.impl("total", kernel.run, "Autograd")
         with pytest.raises(SpecError, match=message):
             op([leaf(2), leaf(2)], leaf(2)).sum().backward()
 

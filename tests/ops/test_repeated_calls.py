@@ -14,12 +14,13 @@ from torch.utils._pytree import tree_leaves
 
 import npu_sharding
 from devtools.fake_mesh import fake_mesh, placed
-from npu_sharding import Form
-from npu_sharding._adapter import dtensors, ops, plan_cache, prepared, registry
+from npu_sharding import Form, library
+from npu_sharding._adapter import dtensors, handler, internals, ops, plan_cache, prepared, registry
+from npu_sharding._adapter.autograd import AutogradKernel
 from npu_sharding._adapter.direct_call import DirectCall
 from npu_sharding._adapter.planner import global_call
 from npu_sharding._notation.rules import REPLICATE, rules_of
-from npu_sharding._notation.signature import set_items
+from npu_sharding._notation.signature import get_item, set_items
 from npu_sharding._planning.plan import Plan
 from npu_sharding._tools.prove.samples import samples_of
 
@@ -104,6 +105,89 @@ def test_later_calls_equal_the_first(entry, direct_runs):
                     assert call() == first
             assert later_inputs.layouts == first_inputs.layouts
     assert direct_runs
+
+
+def gradients_of(entry, sample, mesh, placements):
+    """Return which outputs have a gradient, the outputs, and the inputs' gradients."""
+    signature = entry.spec.signature
+    arguments = on_mesh(mesh, signature, sample, placements)
+    leaves = [
+        get_item(arguments, name, index).requires_grad_()
+        for name, index, whole in signature.each_tensor(sample)
+        if whole.requires_grad
+    ]
+    outputs = tree_leaves(entry.op(**arguments))
+    in_graph = [getattr(y, "requires_grad", False) for y in outputs]
+    first = outputs[in_graph.index(True)]
+    grads = torch.autograd.grad(first, leaves, first.detach(), allow_unused=True)
+    return in_graph, *map(described, [*outputs, *grads])
+
+
+def differentiable_samples(entry):
+    is_backward = "grad" in entry.op.name() or "backward" in entry.op.name()
+    samples = [] if entry.spec.communicates or is_backward else samples_of(entry)
+    return [s for s in samples if any(x.requires_grad for x in ops.tensors_in(s))]
+
+
+@pytest.mark.parametrize(
+    "entry", list(filter(differentiable_samples, ENTRIES)), ids=lambda entry: short_name(entry.op)
+)
+def test_later_gradients_equal_the_first(entry, direct_runs):
+    for sample in differentiable_samples(entry):
+        for placements in map(list, fitting_placements(entry, sample)):
+            with fake_mesh(2) as mesh:
+                first = gradients_of(entry, sample, mesh, placements)
+                assert gradients_of(entry, sample, mesh, placements) == first
+    assert direct_runs
+
+
+def op_with_slope(name):
+    """Return an op whose gradient is 2, and an autograd kernel that makes it 3."""
+    op = library.declare(f"{name}(Tensor input) -> Tensor", "y")
+    if op.op is None:
+        pytest.skip("beside torch_npu, declare only adopts its ops")
+    op.spec("input: b -> y: b", split="b")
+    op.formula(lambda input: 2 * input)
+    op.derivative(lambda grad_y: {"input": 2 * grad_y})
+    return op, AutogradKernel(op.op, ["y"], lambda grad_y: {"input": 3 * grad_y}).run
+
+
+def slopes(op, mesh):
+    x = placed(mesh, torch.ones(1), [S(0)]).requires_grad_()
+    return [torch.autograd.grad(op(x), x, torch.ones_like(x))[0].to_local().item() for _ in "abc"]
+
+
+needs_get_kernel = pytest.mark.skipif(not internals.get_kernel, reason="torch lacks get_kernel")
+
+
+@needs_get_kernel
+def test_later_recorded_calls_skip_dtensors_dispatch(monkeypatch):
+    op, _ = op_with_slope("slope_kept")
+    handled, handle = [], handler.handle
+    monkeypatch.setattr(handler, "handle", lambda *args: handled.append(args) or handle(*args))
+    with fake_mesh(2) as mesh:
+        assert slopes(op, mesh) == [2, 2, 2]
+    assert len(handled) == 1
+
+
+@needs_get_kernel
+@pytest.mark.filterwarnings("ignore:Warning only once")
+def test_autograd_kernel_that_replaces_ours_runs_at_once():
+    op, other_kernel = op_with_slope("slope_replaced")
+    with fake_mesh(2) as mesh:
+        assert slopes(op, mesh) == [2, 2, 2]
+        with torch.library._scoped_library("npu", "IMPL") as other:
+            other.impl(op.name, other_kernel, "AutogradCPU")
+            assert slopes(op, mesh) == [3, 3, 3]
+        assert slopes(op, mesh) == [2, 2, 2]
+
+
+@pytest.mark.filterwarnings("ignore:Warning only once")
+def test_autograd_kernel_of_an_extension_runs_if_it_precedes_the_first_call():
+    op, other_kernel = op_with_slope("slope_of_extension")
+    with torch.library._scoped_library("npu", "IMPL") as other, fake_mesh(2) as mesh:
+        other.m.impl(op.name, "AutogradCPU", other_kernel)  # as in C++, unknown to torch.library
+        assert slopes(op, mesh) == [3, 3, 3]
 
 
 def random_call(rng, mesh):
