@@ -58,8 +58,7 @@ class PreparedCall:
         function_inputs: how each input of a `sharded` function becomes local, once it has run.
         last_outputs: the local shape, the dtype and the spec that each output had in the last run.
             The key is its position, with its index if it is the item of a list.
-        stay_plain: the plain inputs that must not be made replicated DTensors, since the spec
-            reads their values, or those may differ between ranks.
+        may_be_slices: the plain inputs whose values may differ between ranks.
     """
 
     def __init__(
@@ -96,7 +95,7 @@ class PreparedCall:
         self.redistributions: dict[int, Redistribution] = {}
         self.before_saving: dict[int, DifferentiableRedistribution] | None = None
         self.function_inputs: list[DifferentiableRedistribution] = []
-        self.stay_plain = (entry.spec.reads or "").split()
+        self.may_be_slices: list[str] = []
         self._local_call: LocalCall | None = None  # stays None on a rank outside the mesh
         self.last_outputs: dict[object, tuple[torch.Size, torch.dtype, DTensorSpec]] = {}
         # For a call that goes to another rule: what to raise if that fails on a plain tensor, and
@@ -117,6 +116,11 @@ class PreparedCall:
     def like(self) -> list[DTensorSpec]:
         """For `make_dtensor_spec`: the inputs that show how to express a strided shard."""
         return dtensors.models_for_strided_shards(self.dtensor_specs.values())
+
+    @cached_property
+    def stay_plain(self) -> list[str]:
+        """The plain inputs that must not be made replicated DTensors."""
+        return [*self.may_be_slices, *(self.entry.spec.reads or "").split()]
 
     # Planning
 
@@ -186,7 +190,7 @@ class PreparedCall:
             decision = plain_tensors.decide(entry.spec, name, infos, placements, mesh_shape)
             if decision.fixed:
                 fixed[name] = decision.fixed
-                self.stay_plain.append(name)
+                self.may_be_slices.append(name)
             if decision.is_allowed:
                 continue
             self._plain_error = self._plain_tensor_error(name, decision.reason)

@@ -14,7 +14,7 @@ from .._notation.rules import REPLICATE, PlacementInfos
 from .._notation.signature import Arguments, get_item, set_items
 from .._planning.plan import Plan
 from .._planning.search import choose
-from . import hooks
+from . import hooks, plain_tensors
 from .call_site import call_site
 from .ops import CallBelow, tensors_in
 from .prepared import PreparedCall
@@ -70,10 +70,10 @@ def _redistribute_and_call(
 def _redistributions(prepared: PreparedCall) -> dict[int, DifferentiableRedistribution]:
     """Return how each input gets to the placements in which it is saved, unless it is in them."""
     plan = prepared.plan
-    if plan is None or plan.call.fixed or plan.call.form.sequence:
+    if plan is None or plan.call.form.sequence:
         return {}
     targets = _saved_placements(plan)
-    if not targets:
+    if not targets or not _plain_inputs_stay_allowed(prepared, plan, targets):
         return {}
     call, replicated = plan.call, (REPLICATE,) * prepared.mesh.ndim
     redistributions = {}
@@ -97,6 +97,19 @@ def _redistributions(prepared: PreparedCall) -> dict[int, DifferentiableRedistri
             redistributes_gradient=False,
         )
     return redistributions
+
+
+def _plain_inputs_stay_allowed(
+    prepared: PreparedCall, plan: Plan, targets: dict[int, PlacementInfos]
+) -> bool:
+    """A plain input that may differ between ranks cannot be made a DTensor. Beside a new shard of
+    size 1 it could look like a slice, which the op and its backward op would refuse."""
+    call, spec = plan.call, prepared.entry.spec
+    placements = tuple(targets.get(i, given) for i, given in enumerate(call.placements))
+    return all(
+        plain_tensors.decide(spec, name, call.arguments, placements, call.mesh).is_allowed
+        for name in prepared.may_be_slices
+    )
 
 
 def _saved_placements(plan: Plan) -> dict[int, PlacementInfos]:

@@ -183,7 +183,7 @@ def _with_global_maximum(
         smooth_scales = _factors_for_any_maximum(smooth_scales)
         appended = _inputs_that_give(largest, _factors(input, smooth_scales, group_index, dim))
         if is_per_tensor:  # one of them is enough
-            columns = appended.argmax().expand(_COPIES)
+            columns = (appended * smooth_scales.float()).argmax().expand(_COPIES)
             appended = appended.index_select(-1, columns).expand(appended_shape)
             smooth_scales = smooth_scales.index_select(-1, columns)
 
@@ -225,28 +225,28 @@ def _all_reduce_max(part: Part, magnitudes: Tensor, dims: Sequence[str]) -> Tens
 
 
 def _factors_for_any_maximum(smooth_scales: Tensor) -> Tensor:
-    """Return factors by one of which an input reaches the maximum, wherever that came from.
+    """Return positive, finite factors, by one of which an input reaches any rank's maximum.
 
     All ranks' `smooth_scales` will do. In bf16 so do its 128 mantissas, since an input can take
     over the exponent: once as they are, and once scaled down for the smallest products.
     """
     if smooth_scales.dtype != torch.bfloat16 or smooth_scales.shape[-1] <= 256:
-        return smooth_scales
+        magnitudes = smooth_scales.abs()
+        # With 0, inf or NaN the maximum is one of those too, and 1 reaches it as well.
+        return torch.where((magnitudes > 0) & magnitudes.isfinite(), magnitudes, 1)
     mantissas = torch.arange(128, 256, dtype=torch.int32, device=smooth_scales.device) / 128
     factors = torch.cat((mantissas, mantissas * 2.0**-64)).bfloat16()
     return factors.expand(*smooth_scales.shape[:-1], -1)
 
 
 def _inputs_that_give(largest: Tensor, factors: Tensor) -> Tensor:
-    """Return for each factor an input whose product with it is `largest`, or 0 if there is none.
+    """Return for each factor an input whose product with it is at most `largest`.
 
-    The factor with which some rank reached `largest` has one.
+    It equals `largest` for the factor with which some rank reached that.
     """
-    magnitudes = factors.float().abs()
-    inputs = (largest / magnitudes).to(factors.dtype)
-    is_exact = (inputs * magnitudes == largest) | largest.isnan()
-    # An infinite factor gets 1, since its product with 0 would be NaN.
-    return torch.where(is_exact, inputs, factors.isinf().to(factors.dtype))
+    inputs = factors.new_empty(torch.broadcast_shapes(largest.shape, factors.shape))
+    torch.div(largest, factors, out=inputs)
+    return inputs.masked_fill_(inputs * factors.float() > largest, 0)
 
 
 def _samples() -> Samples:

@@ -1,6 +1,7 @@
 """The quantisers on DTensors give the whole call's bits, and send no more than they must."""
 
 import itertools
+import math
 import random
 
 import pytest
@@ -124,6 +125,29 @@ def test_a_long_shard_gives_the_same_bits_in_its_two_calls(mesh, quant_mode, dst
     y, scale = quantise(place(mesh, x, S(dim)), place(mesh, smooth_scales) if smooths else None)
     assert y.placements == (S(dim),)
     assert_same_bits((y, scale), quantise(x, smooth_scales))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("width", [8, 320])
+@pytest.mark.parametrize("quant_mode", ["pertoken", "pertensor"])
+def test_smoothing_gives_the_same_bits_over_the_whole_range(mesh, quant_mode, width, dtype):
+    """Products underflow and overflow fp32, and some factors are 0, inf or NaN."""
+    info = torch.finfo(dtype)
+    lowest, highest = math.log2(info.tiny * info.eps), math.log2(info.max) - 3
+
+    def around(exponents, *shape):
+        return (torch.randn(shape) * 2.0**exponents).to(dtype)
+
+    def quantise(x, smooth_scales):
+        return npu.npu_dynamic_quant(x, smooth_scales=smooth_scales, quant_mode=quant_mode)
+
+    x = around(torch.linspace(lowest, highest, 200).unsqueeze(1), 200, width)
+    exponents = lowest + 3, lowest / 2, 0, highest
+    for exponent, special in itertools.product(exponents, (1, 0, math.inf, math.nan)):
+        smooth_scales = around(exponent, width)
+        smooth_scales[5] *= special
+        results = quantise(place(mesh, x, S(1)), place(mesh, smooth_scales))
+        assert_same_bits(results, quantise(x, smooth_scales))
 
 
 def test_a_partial_operand_in_fp8_is_refused(mesh):

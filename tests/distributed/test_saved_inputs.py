@@ -110,6 +110,21 @@ def test_plain_table_stays_the_whole_beside_new_shards_of_size_1(mesh):
     assert isinstance(y, DTensor)
 
 
+@pytest.mark.parametrize(("batch", "sends"), [(4, 1), (2, 2)], ids=["2 each", "1 each"])
+def test_input_beside_a_plain_table_for_each_ranks_head(make_mesh, batch, sends):
+    """Beside 1 sample on each rank the table could be a slice of the batch too. So there the input
+    is saved as it was given."""
+    mesh, whole, tables = make_mesh(2, 2), leaf(batch, 3, 2, 8), torch.randn(1, 3, 2, 8)
+    expected = npu.npu_rotary_mul(whole, tables, tables)
+    (expected_grad,) = torch.autograd.grad(expected, whole, expected)
+    x, table = place(mesh, whole, S(3), S(2)), tables.chunk(2, 2)[mesh.get_local_rank(1)]
+    with Wire() as wire:
+        y = npu.npu_rotary_mul(x, table, table)
+        (grad,) = torch.autograd.grad(y, x, y)
+    torch.testing.assert_close((y.full_tensor(), grad.full_tensor()), (expected, expected_grad))
+    assert wire.sent == [("all-to-all", batch * 3 * 4 * 4 // 2)] * sends
+
+
 def test_write_to_an_input_raises_as_on_whole_tensors(mesh):
     x, gamma = place(mesh, leaf(2, 8, 16), P) * 1, place(mesh, leaf(16))
     y = norm(x, gamma)

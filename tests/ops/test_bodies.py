@@ -17,7 +17,7 @@ from npu_sharding._tools.body_work import WorkMeter
 #: maximum, and copies it. With the kernel that makes 2 + 4 + 3 bytes for each value, against 3.
 OVER_THE_TARGET = {
     "dynamic_quant, by token": 3.1,
-    "the same, smoothed first": 9.5,
+    "the same, smoothed first": 8.5,
     "dynamic_quant, by channel": 3.1,
     "dynamic_quant, by tensor": 3.1,
 }
