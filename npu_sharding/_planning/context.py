@@ -214,7 +214,17 @@ class ContextPlan(Plan):
             if step.kind != "all-gather" or step.old.dim not in axes:
                 break
             placements = step.before
-        return placements
+        if i != _query(self.call):
+            return placements
+        # An empty slice of a replicated query would count as an idle rank, and the op's call on
+        # the saved inputs would then move them again.
+        saved = list(placements)
+        for mesh_dim, (given, rule) in enumerate(
+            zip(self.call.placements[i], self.rules, strict=True)
+        ):
+            if given == REPLICATE and rule.dim is not None and self.has_empty_shard(rule.dim):
+                saved[mesh_dim] = REPLICATE
+        return tuple(saved)
 
     def why_invalid(self) -> str | None:
         call = self.call

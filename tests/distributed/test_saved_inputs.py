@@ -49,16 +49,18 @@ def test_no_backward_pass_sends_what_its_forward_pass_sent(make_mesh):
     mesh, rng, sent_forward = make_mesh(2, 2), random.Random(0), 0
     for name, (function, make) in MAIN_CALLS.items():
         tensors = make()
-        if communicates(name) or is_refused_by_chip(name) or has_sequence(name):
+        if communicates(name) or is_refused_by_chip(name):
             continue
         if not any(tensor.requires_grad for tensor in tensors):
             continue
         for _ in range(2):
             placements = [rng.choices(usual_placements(t), k=2) for t in tensors]
+            if has_sequence(name):  # only the query is sharded
+                placements[1:] = [[R, R]] * len(tensors[1:])
             placements = accepted_placements(name, placements)
             args = [place(mesh, t, *p) for t, p in zip(tensors, placements, strict=True)]
             with Payloads() as forward:
-                y = tree_leaves(function(*args))[0]
+                y = next(y for y in tree_leaves(function(*args)) if y.requires_grad)
             grad = place(mesh, torch.randn(y.shape, dtype=y.dtype))
             with Payloads() as backward:
                 y.backward(grad)
@@ -69,6 +71,23 @@ def test_no_backward_pass_sends_what_its_forward_pass_sent(make_mesh):
                 is_again = any(x.dtype == tensor.dtype and x.equal(tensor) for x in sent)
                 assert not is_again, (name, placements)
     assert sent_forward > 40
+
+
+def test_replicated_query_with_an_empty_slice_is_not_moved(make_mesh):
+    """The plan splits a batch of 1 on the first mesh dim, where the query is only sliced."""
+    mesh = make_mesh(2, 2)
+    query = place(mesh, leaf(1, 3, 4, 4), R, S(2))
+    key, value = (place(mesh, leaf(1, 1, 5, 4), S(2), other) for other in (R, S(1)))
+
+    def attend(query, key, value):
+        return npu.npu_fusion_attention(query, key, value, 3, "BNSD")[0]
+
+    with Wire() as recorded:
+        attend(query, key, value)
+    with Wire() as unrecorded, torch.no_grad():
+        attend(query, key, value)
+    assert recorded.sent == unrecorded.sent
+    assert_matches_whole(attend, query, key, value)
 
 
 def norm(x, gamma):
