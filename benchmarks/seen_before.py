@@ -264,7 +264,7 @@ def measure(entry, call):
     for op in three:
         kernel = autograd.AutogradKernel(op, outputs, lambda grad_y0: {})
         replace_kernel(op, "AutogradCPU", kernel.run)
-        own_autograd.note_registration(op, "AutogradCPU", kernel)
+        own_autograd.note_registration(_libraries[op.namespace], op, "AutogradCPU", kernel)
     usual = ratios(three, signature, call.arguments)
     return usual, without_autograd, recorded_ratios(entry, call, three), in_cpp, bound
 

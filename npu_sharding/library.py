@@ -369,7 +369,7 @@ class Operator:
             for key in keys:
                 _library.impl(self.name, kernel, key, with_keyset=with_keyset)
                 if ours:
-                    own_autograd.note_registration(self.op, key, ours)
+                    own_autograd.note_registration(_library, self.op, key, ours)
 
     def _check_save_if(self, function: Kernel, save_if: Mapping[str, Condition]) -> None:
         tensors = [*ops.signature_of(self.op).tensors, *self.outputs]

@@ -12,35 +12,42 @@ from __future__ import annotations
 
 from functools import cached_property
 
+from torch.library import Library
+
 from . import internals, ops
 from .autograd import AutogradKernel
 from .internals import python_kernels
 
 
-class _Registration:
-    def __init__(self, op: ops.Op, key: str, kernel: AutogradKernel) -> None:
-        self.op, self.key, self.kernel = op, key, kernel
-        self.name_in_torchs_list = f"{op.name().replace('::', '/')}/{key}"
-        self._origin = self._origin_of_current_kernel()
+def _origin(op: ops.Op, key: str) -> str:
+    """Return a text that tells which library has registered the op's current kernel."""
+    return repr(internals.get_kernel(op, key))
 
-    def _origin_of_current_kernel(self) -> str:
-        """Return a text that says in which file and line it was registered."""
-        return repr(internals.get_kernel(self.op, self.key))
+
+class _Registration:
+    def __init__(self, op: ops.Op, key: str, kernel: AutogradKernel, origin: str) -> None:
+        self.op, self.key, self.kernel, self.origin = op, key, kernel, origin
+        self.name_in_torchs_list = f"{kernel.signature.name.replace('::', '/')}/{key}"
 
     @cached_property
     def was_current_at_first_call(self) -> bool:
-        return self._origin_of_current_kernel() == self._origin
+        return _origin(self.op, self.key) == self.origin
 
 
 #: By the op's name, which is faster to hash than the op, and the dispatch key.
 _registrations: dict[tuple[str, str], _Registration] = {}
+_origins: dict[Library, str] = {}
 
 
-def note_registration(op: ops.Op, key: str, kernel: AutogradKernel) -> None:
-    """Call this right after the kernel is registered."""
-    if internals.get_kernel:
-        _registrations[op.name(), key] = registration = _Registration(op, key, kernel)
-        python_kernels.discard(registration.name_in_torchs_list)
+def note_registration(library: Library, op: ops.Op, key: str, kernel: AutogradKernel) -> None:
+    """Call this right after the library has registered the kernel."""
+    if internals.get_kernel is None:
+        return
+    if library not in _origins:
+        _origins[library] = _origin(op, key)
+    registration = _Registration(op, key, kernel, _origins[library])
+    _registrations[kernel.signature.name, key] = registration
+    python_kernels.discard(registration.name_in_torchs_list)
 
 
 def find(op_name: str, key: str) -> AutogradKernel | None:
