@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
+from . import _notation
 from ._adapter import deferred, ops, registry
 from ._errors import SpecError, suggest
 from ._notation.form import Body, Condition, Form, Kernel, When
-from ._notation.parser import parse
 from ._notation.signature import Signature
 from ._notation.spec import Samples, Spec
 
@@ -103,7 +103,7 @@ def spec(
     for case in pattern if isinstance(pattern, (list, tuple)) else [pattern]:
         text = case.pattern if isinstance(case, Form) else case
         if isinstance(text, str):  # a mistake in it need not wait
-            parse(text)
+            _notation.parser.parse(text)
     name = op if isinstance(op, str) else ops.overload_of(op).name()
     deferred.when_defined([name, *names], attach)
 

@@ -5,16 +5,17 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from . import _adapter, _api
+from . import _adapter, _api, _notation
 from ._adapter import ops
 from ._api import PatternLike
 from ._errors import SpecError, suggest
 from ._notation.form import Form
-from ._notation.parser import parse, parse_shape
-from ._notation.pattern import Operand
 from ._notation.signature import Kind, Parameter, Signature
+
+if TYPE_CHECKING:
+    from ._notation.pattern import Operand
 
 F = TypeVar("F", bound=Callable[..., Any])
 #: An annotation such as `list[Tensor]` or `Sequence[torch.Tensor | None]`.
@@ -73,7 +74,7 @@ def signature_of(function: object, pattern: object, sizes: object = None) -> Sig
             all_sizes.update(option)
     try:
         python = inspect.signature(function)
-        patterns = [parse(text) for text in texts if isinstance(text, str)]
+        patterns = [_notation.parser.parse(text) for text in texts if isinstance(text, str)]
         inputs = [operand for parsed in patterns for operand in parsed.inputs]
         parameters = {p.name: _parameter(p, inputs, all_sizes) for p in python.parameters.values()}
         outputs = patterns[0].outputs if patterns else None
@@ -112,7 +113,8 @@ def _parameter(p: inspect.Parameter, inputs: list[Operand], sizes: dict[str, obj
     if operands and kind != "tensors":
         kind = "tensors" if any(map(_is_list, operands)) else "tensor"
     elif kind == "other" and isinstance(size_text, str):
-        kind = "int" if [axis.kind for axis in parse_shape(size_text)] == ["dim"] else "ints"
+        axes = _notation.parser.parse_shape(size_text)
+        kind = "int" if [axis.kind for axis in axes] == ["dim"] else "ints"
     elif kind == "other" and any(p.name in (a.at, *a.block) for x in inputs for a in x.axes):
         kind = "int"
     required = p.default is p.empty

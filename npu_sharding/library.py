@@ -10,24 +10,26 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from . import _api
+from . import _api, _notation
 from ._adapter import autograd, internals, ops, own_autograd, registry, vendor
 from ._adapter.communicators import communicator
 from ._adapter.safe_ops import add, transposable
 from ._api import PatternLike
 from ._errors import ShardingError, SpecError, suggest
 from ._notation.backward import backward_spec, gradients_in
-from ._notation.binding import ShapeBinding
-from ._notation.cases import Amendment
 from ._notation.form import Condition, Kernel, When
-from ._notation.outputs import OutputDtype, dtype_of, empty_outputs
 from ._notation.signature import Arguments, Signature, call_by_name, parameters_of
 from ._notation.spec import Samples, Spec
 from ._runtime.helper_ops import helper_op
+
+if TYPE_CHECKING:
+    from ._notation.binding import ShapeBinding
+    from ._notation.cases import Amendment
+    from ._notation.outputs import OutputDtype
 
 __all__ = ["Operator", "add", "communicator", "declare", "helper_op", "transposable"]
 
@@ -223,12 +225,15 @@ class Operator:
             results = list(signature.as_tuple(call_by_name(function, call)))
             for slot in binding.expanded.outputs:
                 if results[slot.key] is not None:
-                    dtype = dtype_of(binding, slot, call, self._dtypes.get(slot.key))
+                    declared = self._dtypes.get(slot.key)
+                    dtype = _notation.outputs.dtype_of(binding, slot, call, declared)
                     results[slot.key] = results[slot.key].to(dtype).contiguous()
             return signature.as_result(results)
 
         def fake(**call: object) -> object:
-            return signature.as_result(empty_outputs(bind(call), call, self._dtypes))
+            return signature.as_result(
+                _notation.outputs.empty_outputs(bind(call), call, self._dtypes)
+            )
 
         self.reference(reference)
         self.fake(self._fake or fake)

@@ -11,7 +11,7 @@ from devtools.processes import ROOT
 from npu_sharding._adapter import registry
 
 PACKAGE = ROOT / "npu_sharding"
-ENGINE = ["_errors", "_notation", "_planning", "_runtime", "_adapter"]
+ENGINE = ["_errors", "_lazy", "_notation", "_planning", "_runtime", "_adapter"]
 SURFACE = ["", "library"]  # "" is the names that the package itself exports
 TOOLS = [*ENGINE, "", "_tools"]  # "_tools" is the modules that its products share
 #: What each layer may import of the package, besides itself.

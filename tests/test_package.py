@@ -149,8 +149,9 @@ def test_import_leaves_the_garbage_collector_as_it_was(action):
 
 
 @pytest.mark.slow
-def test_import_leaves_out_the_planner_and_the_tools():
+def test_import_leaves_out_the_parser_the_planner_and_the_tools():
     modules = python("-c", "import sys, npu_sharding; print(*sys.modules)").stdout.split()
-    later = ("npu_sharding._planning.plan", "npu_sharding._adapter.handler", "npu_sharding._tools")
+    parts = "_notation.parser", "_planning.", "_adapter.handler", "_tools"
+    later = tuple(f"npu_sharding.{part}" for part in parts)
     assert "npu_sharding.op_specs.swiglu" in modules
     assert [name for name in modules if name.startswith(later)] == []

@@ -12,8 +12,9 @@ an op with `sequence=` by `sequence` and `sequence_order`. A direct call skips t
 `own_autograd` finds that the op's autograd kernel is ours.
 """
 
-import importlib
 from typing import TYPE_CHECKING
+
+from .._lazy import submodules
 
 if TYPE_CHECKING:
     from . import above_autograd as above_autograd
@@ -21,12 +22,4 @@ if TYPE_CHECKING:
     from . import handler as handler
     from . import strategy as strategy
 
-#: These bring the planner with them. Reach them as attributes of this package, as in
-#: `_adapter.handler`, so that they are imported by the first call and not by `import npu_sharding`.
-_LAZY = ("above_autograd", "function_wrapper", "handler", "strategy")
-
-
-def __getattr__(name: str) -> object:
-    if name in _LAZY:
-        return importlib.import_module(f".{name}", __name__)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = submodules(__name__, "above_autograd", "function_wrapper", "handler", "strategy")

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 import torch.distributed as dist
@@ -15,9 +15,11 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from .._errors import ShardingError
-from .._notation.pattern import Collective
 from .._notation.signature import Arguments, is_8_bit_float
 from . import internals
+
+if TYPE_CHECKING:
+    from .._notation.pattern import Collective
 
 
 class Communicator(Protocol):

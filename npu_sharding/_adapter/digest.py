@@ -38,8 +38,9 @@ def of_spec(entry: RegistryEntry, with_imports: bool) -> str:
     them. That is left until a graph is traced, so that declaring a spec imports nothing.
     """
     if not entry.digest or (with_imports and not entry.digest_has_imports):
-        spec, left_out = entry.spec, ("signature", "samples")
+        spec, left_out = entry.spec, ("signature", "samples", "cases", "derive_cases")
         parts = [getattr(spec, f.name) for f in dataclasses.fields(spec) if f.name not in left_out]
+        parts.append(spec.own_cases)
         try:
             entry.digest = of_text(_Describer(with_imports).describe([spec.signature.name, *parts]))
         except RecursionError:

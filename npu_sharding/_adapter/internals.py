@@ -83,6 +83,7 @@ pytree = find("torch.utils:_pytree")
 without_modes = find("torch.utils._python_dispatch:_disable_current_modes")
 without_autocast = find("torch._C:_DisableAutocast")
 parse_schema = find("torch._C:parse_schema")
+parse_key = find("torch._C:_dispatch_key_parse")
 has_kernel = find("torch._C:_dispatch_has_kernel_for_dispatch_key")
 
 python_kernels = find("torch.library:_impls")

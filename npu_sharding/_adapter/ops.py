@@ -146,8 +146,14 @@ def schema_text(op: Op) -> str:
     return str(op._schema)
 
 
+@cache
+def _parsed_key(key: str) -> torch.DispatchKey:
+    """torch takes longer to parse a key's name than to find its kernel."""
+    return internals.parse_key(key)
+
+
 def has_kernel(op: object, key: str) -> bool:
-    return isinstance(op, Op) and internals.has_kernel(op.name(), key)
+    return isinstance(op, Op) and internals.has_kernel(op.name(), _parsed_key(key))
 
 
 def is_composite_implicit(op: Op) -> bool:

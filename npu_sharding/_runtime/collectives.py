@@ -7,15 +7,17 @@ the planner's, which only counts bytes.
 from __future__ import annotations
 
 import math
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from .._planning.neighbours import Hop, ShardOrder
-from .._planning.redistribution import Transfer
 from .helper_ops import helper_op
+
+if TYPE_CHECKING:
+    from .._planning.neighbours import Hop, ShardOrder
+    from .._planning.redistribution import Transfer
 
 
 class NoRealRanks(Exception):

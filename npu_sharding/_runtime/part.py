@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from .. import _planning
 from .._errors import ShardingError, SpecError, suggest
 from .._notation.sizes import guard_or_false
-from .._planning.neighbours import ShardOrder, hops
-from .._planning.redistribution import BODY, Transfer, all_reduce_bytes
 from .collectives import depending_on, identity_like
 
 if TYPE_CHECKING:
+    from .._planning.neighbours import ShardOrder
     from .local_call import LocalCall
 
 _REDUCTIONS = ("sum", "max", "min")
@@ -87,8 +87,10 @@ class Part:
             raise SpecError(f"a body cannot all-reduce by '{op}'. {suggest(op, _REDUCTIONS)}")
         tensor, collectives = self._unless_borrowed(tensor, dim, op), self._local_call.collectives
         for mesh_dim in self._plan.mesh_dims(dim):
-            sent = all_reduce_bytes(_nbytes(tensor), self._plan.call.mesh[mesh_dim])
-            collectives.announce(Transfer(BODY, "all-reduce", mesh_dim, sent))
+            sent = _planning.redistribution.all_reduce_bytes(
+                _nbytes(tensor), self._plan.call.mesh[mesh_dim]
+            )
+            self._announce("all-reduce", mesh_dim, sent)
             tensor = collectives.all_reduce(tensor, op, mesh_dim)
         return tensor
 
@@ -104,7 +106,7 @@ class Part:
             return torch.stack([stacked] * len(order.positions))
         for mesh_dim, ranks in zip(order.mesh_dims[::-1], order.sizes[::-1], strict=True):
             sent = (ranks - 1) * _nbytes(stacked)
-            collectives.announce(Transfer(BODY, "all-gather", mesh_dim, sent))
+            self._announce("all-gather", mesh_dim, sent)
             stacked = collectives.all_gather(stacked, mesh_dim)
         self._local_call.keep_in_graph(stacked)
         if list(order.positions) == sorted(order.positions):
@@ -123,11 +125,12 @@ class Part:
         rows = self._unless_borrowed(tensor, dim).unsqueeze(0)
         if guard_or_false(tensor.numel() == 0):
             return tensor.clone()
-        steps = hops(order, order.position_of(self._local_call.coordinate), int(by))
+        position = order.position_of(self._local_call.coordinate)
+        steps = _planning.neighbours.hops(order, position, int(by))
         arrivals = []
         for hop in steps:
             rows = torch.cat([rows[:0], *(rows[row : row + 1] for row in hop.rows)])
-            collectives.announce(hop.transfer(BODY, rows))
+            collectives.announce(hop.transfer(_planning.redistribution.BODY, rows))
             rows = collectives.shift(rows, hop)
             arrivals.append(rows)
         if not steps and by != 0:
@@ -150,6 +153,11 @@ class Part:
                 "takes that, or else a where= that refuses it."
             )
         return group
+
+    def _announce(self, collective: str, mesh_dim: int, sent: int) -> None:
+        redistribution = _planning.redistribution
+        transfer = redistribution.Transfer(redistribution.BODY, collective, mesh_dim, sent)
+        self._local_call.collectives.announce(transfer)
 
     def _order(self, dim: str) -> ShardOrder:
         self._dims(dim)  # raises for an unknown name

@@ -14,7 +14,7 @@ from ..._errors import ShardingError
 from ..._notation.checked import check_form
 from ..._notation.form import Form
 from ..._notation.signature import Arguments, Signature
-from ..._notation.spec import example_arguments
+from ..._notation.validation import example_arguments
 from .check import check_call
 from .findings import Failure, Report
 from .reference import kernel_failures
