@@ -172,6 +172,7 @@ class Operator:
         """Adapt a function that takes its arguments by name to the dispatcher's calls."""
         signature = ops.signature_of(self.op)
 
+        @internals.never_compiled
         def kernel(*args: object, **kwargs: object) -> object:
             arguments = signature.defaults | signature.name_arguments(args, kwargs)
             try:

@@ -147,6 +147,7 @@ class AutogradKernel:
         self.guarded_positions = [outputs.index(name) for name in guarded]
         self.pick_in_graph = _picker(in_graph, outputs)
 
+    @internals.never_compiled
     def run(self, /, *args: object, **kwargs: object) -> object:
         if forward_ad._current_level >= 0:
             _refuse_tangents(self.signature, (*args, *kwargs.values()))
@@ -223,6 +224,7 @@ class AutogradKernel:
         unneeded = [name for name, saves in self.save_if.items() if not call_by_name(saves, values)]
         return tuple(None if name in unneeded else values[name] for name in self.saved)
 
+    @internals.never_compiled
     def backward(self, ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
         """Call the derivative. The first gradient that this returns is that of the `_Call`."""
         for first_grad in grad_outputs:
@@ -328,6 +330,7 @@ def guard_vendor_kernel(
         if torch.is_grad_enabled():
             raise _no_second_derivative(signature)
 
+    @internals.never_compiled
     def kernel(keys: torch.DispatchKeySet, *args: object, **kwargs: object) -> object:
         if forward_ad._current_level >= 0:
             _refuse_tangents(signature, (*args, *kwargs.values()))

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
@@ -20,6 +20,7 @@ from .._errors import ShardingError
 TESTED = ("2.7.1", "2.9.1", "2.10", "2.11", "2.12", "2.13.0", "2.14.1", "2.15", "2.16")
 _TENSOR = "torch.distributed.tensor"
 _MISSING = object()
+_Kernel = TypeVar("_Kernel", bound=Callable[..., object])
 #: For each op, the function that DTensor calls with the op, its args and its kwargs.
 Handlers = dict["OpOverload", Callable[..., object] | None]
 
@@ -393,6 +394,22 @@ def compiler_names() -> tuple[Any, Any]:
     """Return `maybe_mark_dynamic` and `TracingContext`. The compiler takes seconds to import, so
     these are looked up when the module that needs them is imported."""
     return find("torch._dynamo:maybe_mark_dynamic"), find("torch._guards:TracingContext")
+
+
+_EVAL_FRAME = "torch._C:_dynamo.eval_frame"
+_set_frame_strategy = find(f"{_EVAL_FRAME}.set_code_exec_strategy")
+_SKIP = find(f"{_EVAL_FRAME}._FrameAction.SKIP")
+_SKIP_WITH_CALLEES = find(f"{_EVAL_FRAME}._FrameExecStrategy")(_SKIP, _SKIP)
+
+
+def never_compiled(kernel: _Kernel) -> _Kernel:
+    """Hide a kernel, and all that it calls, from torch.compile.
+
+    After a graph break ops run eagerly, and the compiler traces each Python frame that then starts.
+    Unlike `torch.compiler.disable`, this adds nothing to a call and does not import the compiler.
+    """
+    _set_frame_strategy(kernel.__code__, _SKIP_WITH_CALLEES)
+    return kernel
 
 
 def dynamo_in_progress() -> SimpleNamespace | None:

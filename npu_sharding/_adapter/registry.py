@@ -221,6 +221,7 @@ def _register_above_autograd(entry: RegistryEntry) -> None:
     """
     name = entry.op.name()
 
+    @internals.never_compiled
     def kernel(keys: torch.DispatchKeySet, /, *args: object, **kwargs: object) -> object:
         return _adapter.above_autograd.run(_latest_entries[name], keys, args, kwargs)
 

@@ -77,6 +77,7 @@ def prefer_vendor_derivative(op: ops.Op, vendor_kernel: Kernel, ours: AutogradKe
     """
     vendor_has_one, ours.yields_to_vendor = None, True
 
+    @internals.never_compiled
     def kernel(keys: torch.DispatchKeySet, *args: object, **kwargs: object) -> object:
         nonlocal vendor_has_one
         if vendor_has_one is None:

@@ -108,6 +108,23 @@ def test_new_length_does_not_recompile(make_mesh, first, second, output):
     assert counter.frame_count == 1
 
 
+@pytest.mark.parametrize("on_dtensors", [False, True])
+def test_kernels_are_not_compiled_from_a_function_that_runs_eagerly(mesh, on_dtensors):
+    """Dynamo leaves a function so after a graph break in a loop."""
+
+    def gradient(x, gamma):
+        y = npu.npu_rms_norm(x, gamma)[0]
+        return torch.autograd.grad(y, x, x)[0]
+
+    eager = torch.compiler.disable(gradient, recursive=False)
+    counter = CompileCounterWithBackend("eager")
+    compiled = torch.compile(lambda *args: eager(*args), backend=counter)
+    whole = leaf(4, 8), torch.randn(8)
+    args = (place(mesh, whole[0], S(1)), place(mesh, whole[1])) if on_dtensors else whole
+    assert_values(compiled(*args), gradient(*whole))
+    assert counter.frame_count == 0
+
+
 def test_graph_break_leaves_the_handler_alone(mesh):
     def function(x, gamma):
         y = npu.npu_rms_norm(x, gamma)[0]

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TypeVar
 
 from torch import Tensor
 
 from ..._adapter.internals import find
-
-F = TypeVar("F", bound=Callable[..., object])
+from ..._adapter.internals import never_compiled as never_compiled
 
 set_up_backend = find("torch.utils.backend_registration:_setup_privateuseone_for_python_backend")
 name_backend = find("torch.utils:rename_privateuse1_backend")
@@ -36,7 +34,6 @@ takes_numbers_as_tensors = find("torch._C:_should_allow_numbers_as_tensors")
 is_any_autocast_enabled = find("torch._C:_is_any_autocast_enabled")
 
 _keys_of = find("torch._C:_dispatch_keys")
-_eval_frame = find("torch._C:_dynamo.eval_frame")
 
 Generator = find("torch._C:Generator")
 BackendOptions = find("torch._C._distributed_c10d:Backend.Options")
@@ -48,17 +45,6 @@ process_groups = find("torch.distributed.distributed_c10d:_world")
 def has_python_dispatch(tensor: Tensor) -> bool:
     """Whether the tensor is of a subclass with `__torch_dispatch__`, such as DTensor."""
     return _keys_of(tensor).has(DispatchKey.Python)
-
-
-def never_compiled(kernel: F) -> F:
-    """Hide a kernel, and all that it calls, from torch.compile.
-
-    After a graph break ops run eagerly, and the compiler traces each Python frame that then starts.
-    Unlike `torch.compiler.disable`, this adds nothing to a call and does not import the compiler.
-    """
-    skip = _eval_frame._FrameAction.SKIP
-    _eval_frame.set_code_exec_strategy(kernel.__code__, _eval_frame._FrameExecStrategy(skip, skip))
-    return kernel
 
 
 def aot_eager() -> Callable[..., object]:
