@@ -5,7 +5,8 @@ each of which converts all arguments to C++ and back.
 
 Another library may replace our kernel, but to ask the dispatcher takes a quarter of a call's time.
 So it is asked once, at the first call. A replacement from Python is noticed at any time: torch
-lists each kernel that is registered from Python, and we take ours off that list.
+lists each kernel that is registered from Python, and we take ours off that list. One from C++ that
+comes after the first call is missed, and calls on DTensors then keep our derivative.
 """
 
 from __future__ import annotations

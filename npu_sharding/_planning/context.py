@@ -219,10 +219,9 @@ class ContextPlan(Plan):
         # An empty slice of a replicated query would count as an idle rank, and the op's call on
         # the saved inputs would then move them again.
         saved = list(placements)
-        for mesh_dim, (given, rule) in enumerate(
-            zip(self.call.placements[i], self.rules, strict=True)
-        ):
-            if given == REPLICATE and rule.dim is not None and self.has_empty_shard(rule.dim):
+        for mesh_dim, rule in enumerate(self.rules):
+            was_replicated = self.call.placements[i][mesh_dim] == REPLICATE
+            if was_replicated and rule.dim is not None and self.has_empty_shard(rule.dim):
                 saved[mesh_dim] = REPLICATE
         return tuple(saved)
 

@@ -87,9 +87,8 @@ class Part:
             raise SpecError(f"a body cannot all-reduce by '{op}'. {suggest(op, _REDUCTIONS)}")
         tensor, collectives = self._unless_borrowed(tensor, dim, op), self._local_call.collectives
         for mesh_dim in self._plan.mesh_dims(dim):
-            sent = _planning.redistribution.all_reduce_bytes(
-                _nbytes(tensor), self._plan.call.mesh[mesh_dim]
-            )
+            ranks = self._plan.call.mesh[mesh_dim]
+            sent = _planning.redistribution.all_reduce_bytes(_nbytes(tensor), ranks)
             self._announce("all-reduce", mesh_dim, sent)
             tensor = collectives.all_reduce(tensor, op, mesh_dim)
         return tensor
