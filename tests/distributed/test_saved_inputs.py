@@ -129,6 +129,7 @@ def test_plain_table_stays_the_whole_beside_new_shards_of_size_1(mesh):
     assert isinstance(y, DTensor)
 
 
+@pytest.mark.cpu_only  # the chips refuse the whole call, with a table for each head
 @pytest.mark.parametrize(("batch", "sends"), [(4, 1), (2, 2)], ids=["2 each", "1 each"])
 def test_input_beside_a_plain_table_for_each_ranks_head(make_mesh, batch, sends):
     """Beside 1 sample on each rank the table could be a slice of the batch too. So there the input
