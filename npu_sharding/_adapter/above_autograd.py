@@ -1,8 +1,10 @@
 """The first kernel that a call with a spec reaches, if it has a tensor subclass or a dispatch mode.
 
 Where autograd records the call, its inputs are redistributed here, before they are saved. Where it
-records nothing, the call goes straight to the handler. A direct call does so in either case if the
-op's autograd kernel is ours, which is then called from here. Its host time counts in each call.
+records nothing, the call goes straight to the handler. If the plan is a `DirectCall` and the op's
+autograd kernel is ours, that kernel is called from here, without the dispatcher.
+
+This module's host time counts in each call.
 """
 
 from __future__ import annotations
@@ -23,20 +25,21 @@ from .dtensors import has_dtensor
 from .internals import SUBCLASS_KEYS, count_modes, dispatcher, without_keys
 from .prepared import PreparedCall
 from .registry_entry import RegistryEntry
+from .sequence import redistributes_first
 from .sequence_order import ForwardState
 
 #: The results of `internals.next_key` and `internals.keys_below_dtensor`, by each key set's bits.
-_keys_below: dict[int, tuple[str, torch.DispatchKeySet | None]] = {}
+_next_and_local_keys: dict[int, tuple[str, torch.DispatchKeySet | None]] = {}
 
 
 def run(
     entry: RegistryEntry, keys: torch.DispatchKeySet, args: tuple[object, ...], kwargs: Arguments
 ) -> object:
     try:
-        next_key, local_keys = _keys_below[keys.raw_repr()]
+        next_key, local_keys = _next_and_local_keys[keys.raw_repr()]
     except KeyError:
         next_key, local_keys = internals.next_key(keys), internals.keys_below_dtensor(keys)
-        _keys_below[keys.raw_repr()] = next_key, local_keys
+        _next_and_local_keys[keys.raw_repr()] = next_key, local_keys
     # The first subclass among the arguments gets the call, unless a dispatch mode does.
     first = type(args[0]) if args else None
     if first is not DTensor:
@@ -53,20 +56,22 @@ def run(
             if not prepared.is_recorded:
                 return handler.run(prepared, args, kwargs, local_keys)
             kernel = own_autograd.find(prepared.signature.name, next_key)
-            needs_more_nodes = has_sequence and sequence.redistributes_first(prepared)
-            if kernel and prepared.direct and not (needs_more_nodes or hooks.call_hooks):
-                return kernel.record(args, kwargs, partial(_run_in_node, prepared, local_keys))
+            is_direct = prepared.direct and not hooks.call_hooks
+            if kernel and is_direct and not (has_sequence and redistributes_first(prepared)):
+                run_below = partial(_run_below_own_autograd, prepared, local_keys)
+                return kernel.record(args, kwargs, run_below)
     return _run_below(entry, keys, args, kwargs, prepared, is_next)
 
 
-def _run_in_node(
+def _run_below_own_autograd(
     prepared: PreparedCall,
     local_keys: torch.DispatchKeySet | None,
     node: object,
     args: tuple[object, ...],
     kwargs: Arguments,
 ) -> object:
-    if prepared.entry.spec.has_sequence:
+    """Run a call from within the `forward` of our autograd kernel, which has just made `node`."""
+    if prepared.entry.spec.has_sequence:  # as `sequence.run` does for any other autograd kernel
         ForwardState(prepared.order, internals.ring_attention_is_on()).store_on(node)
     return handler.run(prepared, args, kwargs, local_keys)
 

@@ -102,8 +102,11 @@ def _redistributions(prepared: PreparedCall) -> dict[int, DifferentiableRedistri
 def _plain_inputs_stay_allowed(
     prepared: PreparedCall, plan: Plan, targets: dict[int, PlacementInfos]
 ) -> bool:
-    """A plain input that may differ between ranks cannot be made a DTensor. Beside a new shard of
-    size 1 it could look like a slice, which the op and its backward op would refuse."""
+    """Whether the op and its backward op still accept the plain inputs beside these new shards.
+
+    One that may differ between ranks cannot be made a DTensor. Beside a new shard of size 1 it
+    could look like a slice, and be refused.
+    """
     call, spec = plan.call, prepared.entry.spec
     placements = tuple(targets.get(i, given) for i, given in enumerate(call.placements))
     return all(

@@ -154,7 +154,8 @@ def op_with_slope(name):
 
 def slopes(op, mesh):
     x = placed(mesh, torch.ones(1), [S(0)]).requires_grad_()
-    return [torch.autograd.grad(op(x), x, torch.ones_like(x))[0].to_local().item() for _ in "abc"]
+    grads = [torch.autograd.grad(op(x), x, torch.ones_like(x))[0] for _ in range(3)]
+    return [grad.to_local().item() for grad in grads]
 
 
 needs_get_kernel = pytest.mark.skipif(not internals.get_kernel, reason="torch lacks get_kernel")
