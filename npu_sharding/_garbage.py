@@ -17,5 +17,9 @@ def gc_paused() -> Iterator[None]:
     try:
         yield
     finally:
+        if not gc.get_freeze_count():
+            # This moves the new objects to the oldest generation, which spares two visits to each.
+            gc.freeze()
+            gc.unfreeze()
         if was_enabled:
             gc.enable()

@@ -17,6 +17,7 @@ import torch
 from . import _api, _notation
 from ._adapter import autograd, internals, ops, own_autograd, registry, vendor
 from ._adapter.communicators import communicator
+from ._adapter.helper_ops import helper_op
 from ._adapter.safe_ops import add, transposable
 from ._api import PatternLike
 from ._errors import ShardingError, SpecError, suggest
@@ -24,7 +25,6 @@ from ._notation.backward import backward_spec, gradients_in
 from ._notation.form import Condition, Kernel, When
 from ._notation.signature import Arguments, Signature, call_by_name, parameters_of
 from ._notation.spec import Samples, Spec
-from ._runtime.helper_ops import helper_op
 
 if TYPE_CHECKING:
     from ._notation.binding import ShapeBinding
@@ -68,6 +68,8 @@ class Operator:
         self._defaults = ops.signature_of(self.op).defaults if self.op else {}
 
     def _find_overload(self) -> Any:
+        if not internals.is_op_name(f"npu::{self.name}"):  # a look-up that fails is slow
+            return None
         name, _, overload = self.name.partition(".")
         return getattr(getattr(torch.ops.npu, name, None), overload or "default", None)
 

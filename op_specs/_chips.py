@@ -13,6 +13,7 @@ Each function that a page passes here gets, by name, the op's arguments that it 
 
 from __future__ import annotations
 
+import importlib
 import inspect
 import warnings
 from collections import defaultdict
@@ -26,6 +27,7 @@ from torch import Tensor
 from npu_sharding import TensorInfo
 from npu_sharding.library import Operator
 
+from . import MODULES_OF_LIMITS
 from ._common import Call, TensorLike
 
 T = TypeVar("T")
@@ -93,7 +95,7 @@ strict_chips: dict[str, str] = {}
 #: For each op that some chips lack altogether, the chips that have it.
 _chips_with_op: dict[str, tuple[str, ...]] = {}
 #: For each op that has some, by its name in `torch.ops.npu`.
-cpu_tensors: dict[str, CpuTensors] = {}
+_cpu_tensors: dict[str, CpuTensors] = {}
 #: The op and the text of each limit of the manual that this process has warned of.
 _warned: set[tuple[str, str]] = set()
 
@@ -123,7 +125,7 @@ def only_on(chips: tuple[str, ...], ops: Sequence[Operator], instead: str) -> No
 def keeps_on_cpu(op: Operator, arguments: str, outputs: str = "", anywhere: str = "") -> None:
     """Name the tensors that a chip's kernel takes and gives on the CPU, for the stand-in device."""
     results = tuple(op.outputs.index(name) for name in outputs.split())
-    cpu_tensors[op.name] = CpuTensors(tuple(arguments.split()), tuple(anywhere.split()), results)
+    _cpu_tensors[op.name] = CpuTensors(tuple(arguments.split()), tuple(anywhere.split()), results)
 
 
 def refused_on(chips: tuple[str, ...], limit: Limit) -> tuple[Limit, Limit]:
@@ -236,8 +238,20 @@ def shard_keeps_limits(op: Operator, whole: Call, shard: Call) -> bool:
 # What the stand-in asks. Here `op` is a name in `torch.ops.npu`, and `call` has all its arguments.
 
 
+@cache
+def _import_all_limits() -> None:
+    for name in MODULES_OF_LIMITS:
+        importlib.import_module(name)
+
+
+def cpu_tensors_of(op: str) -> CpuTensors:
+    _import_all_limits()
+    return _cpu_tensors.get(op, CpuTensors())
+
+
 def limits_of(op: str) -> list[ListedLimit]:
     """Return an op's limits, in the order in which they were added."""
+    _import_all_limits()
     listed = []
     for group in _limit_groups.get(op, ()):
         listed += [ListedLimit(each.text, each.chips, each.manual_only) for each in group.limits]
@@ -252,6 +266,7 @@ def limits_of(op: str) -> list[ListedLimit]:
 
 def broken_limits(chip: str, op: str, call: Call) -> list[Limit]:
     """Return the first limit that refuses a call; if none does, all of the manual's it breaks."""
+    _import_all_limits()
     if refusing := next(_broken(chip, op, call, manual_only=False), None):
         return [refusing]
     return list(_broken(chip, op, call, manual_only=True))
@@ -300,6 +315,7 @@ def run_strictly(
 
 def missing_op(chip: str | None, op: str) -> str | None:
     """Say why this chip can run no call of an op."""
+    _import_all_limits()
     chips = _chips_with_op.get(op, CHIPS)
     if chip is None or chip in chips:
         return None

@@ -149,9 +149,16 @@ def test_import_leaves_the_garbage_collector_as_it_was(action):
 
 
 @pytest.mark.slow
+def test_import_leaves_frozen_objects_frozen():
+    code = "import gc, torch; gc.freeze(); import npu_sharding; print(gc.get_freeze_count())"
+    assert int(python("-c", code).stdout.split()[-1]) > 10_000
+
+
+@pytest.mark.slow
 def test_import_leaves_out_the_parser_the_planner_and_the_tools():
     modules = python("-c", "import sys, npu_sharding; print(*sys.modules)").stdout.split()
     parts = "_notation.parser", "_planning.", "_adapter.handler", "_tools"
+    parts += ("op_specs.attention.chips",)
     later = tuple(f"npu_sharding.{part}" for part in parts)
     assert "npu_sharding.op_specs.swiglu" in modules
     assert [name for name in modules if name.startswith(later)] == []

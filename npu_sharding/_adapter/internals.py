@@ -10,6 +10,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -86,6 +87,7 @@ without_autocast = find("torch._C:_DisableAutocast")
 parse_schema = find("torch._C:parse_schema")
 parse_key = find("torch._C:_dispatch_key_parse")
 has_kernel = find("torch._C:_dispatch_has_kernel_for_dispatch_key")
+is_op_name = find("torch._C:_dispatch_has_kernel")
 
 python_kernels = find("torch.library:_impls")
 
@@ -201,6 +203,29 @@ def register_fake(op: OpOverload, kernel: Callable[..., object], library: object
     register = _custom_kernels.find(op.name()).fake_impl.register
     takes_library = "lib" in register.__code__.co_varnames[: register.__code__.co_argcount]
     register(kernel, "npu_sharding", *([library] if takes_library else []))
+
+
+_make_autograd_kernel = find("torch._library.autograd:make_autograd_impl")
+_AutogradInfo = find("torch._library.autograd:Info")
+
+
+def register_autograd(
+    op: OpOverload,
+    backward: Callable[..., object],
+    setup_context: Callable[..., None] | None,
+    library: torch.library.Library,
+) -> None:
+    """`torch.library.register_autograd`, less its checks. The first call builds its classes."""
+
+    @cache
+    def torchs_kernel() -> Callable[..., object]:
+        return _make_autograd_kernel(op, _AutogradInfo(backward, setup_context))
+
+    @never_compiled
+    def kernel(keys: torch.DispatchKeySet, /, *args: object, **kwargs: object) -> object:
+        return torchs_kernel()(keys, *args, **kwargs)
+
+    library.impl(op, kernel, "Autograd", with_keyset=True)
 
 
 _will_execute = find("torch._C:_will_engine_execute_node")

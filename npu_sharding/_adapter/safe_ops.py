@@ -12,8 +12,8 @@ from torch.distributed.tensor import DTensor
 
 from .._notation.form import Form
 from .._notation.spec import Spec
-from .._runtime.helper_ops import helper_op
 from . import internals, ops, registry
+from .helper_ops import helper_op
 
 
 def _add(terms: list[Tensor], constant: float, gather: bool = False) -> Tensor:

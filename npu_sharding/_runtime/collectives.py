@@ -7,13 +7,11 @@ the planner's, which only counts bytes.
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
-
-from .helper_ops import helper_op
 
 if TYPE_CHECKING:
     from .._planning.neighbours import Hop, ShardOrder
@@ -82,16 +80,4 @@ def depending_on(tensor: Tensor, dependencies: list[Tensor]) -> Tensor:
     """
     if get_proxy_mode() is None:
         return tensor
-    return _depending_on(tensor, [dependency.detach() for dependency in dependencies])
-
-
-def _save_count(ctx: Any, inputs: tuple[Tensor, list[Tensor]], output: Tensor) -> None:
-    ctx.count = len(inputs[1])
-
-
-_depending_on = helper_op(
-    "depending_on(Tensor tensor, Tensor[] dependencies) -> Tensor",
-    lambda tensor, dependencies: tensor.clone(),
-    backward=lambda ctx, grad: (grad, [None] * ctx.count),
-    setup_context=_save_count,
-)
+    return torch.ops.npu_sharding.depending_on(tensor, [x.detach() for x in dependencies])

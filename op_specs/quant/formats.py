@@ -7,9 +7,9 @@ what the bits mean. Values of 4 bits are packed along one dim, the lowest nibble
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,8 +26,7 @@ VENDOR_DTYPE_CODES = {
 }
 
 
-@dataclass(frozen=True)
-class Format:
+class Format(NamedTuple):
     """A number format.
 
     Attributes:

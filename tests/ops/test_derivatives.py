@@ -238,3 +238,18 @@ def test_kept_gradient_is_dropped_if_its_alias_was_changed():
     expected = first.clone()
     first.zero_()
     torch.testing.assert_close(torch.autograd.grad(y, x2, grad)[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("schema", "message"),
+    [
+        ("(Tensor x) -> ()", "returns nothing"),
+        ("(Tensor(a!) x) -> Tensor", "changes or returns 'x'"),
+        ("(Tensor(a) x) -> Tensor(a)", "changes or returns 'x'"),
+        ("(Tensor x, *, Tensor y) -> Tensor", "'y' is keyword-only"),
+    ],
+)
+def test_helper_op_that_autograd_would_get_wrong_is_not_defined(schema, message):
+    with pytest.raises(SpecError, match=message):
+        library.helper_op(f"refused{schema}", torch.clone)
+    assert not hasattr(torch.ops.npu_sharding, "refused")

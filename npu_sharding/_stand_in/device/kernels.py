@@ -17,7 +17,7 @@ from torch import Tensor
 from ..._adapter import hooks, ops, registry
 from ..._adapter.internals import below_autograd, has_kernel
 from ..._notation.form import Kernel
-from ...op_specs._chips import CpuTensors, cpu_tensors
+from ...op_specs._chips import cpu_tensors_of
 from .. import counters
 from . import allocation, memory, missing_on_cpu, storage_ops, synchronizations
 from .host_kernel import HostKernel
@@ -173,7 +173,7 @@ def _npu_kernel(op: ops.Op) -> Kernel:
         )
 
     reads = (entry.spec.reads or "").split() if entry else []
-    on_cpu = cpu_tensors.get(op.name().removeprefix("npu::"), CpuTensors())
+    on_cpu = cpu_tensors_of(op.name().removeprefix("npu::"))
     kernel = HostKernel(
         op,
         run,
