@@ -9,6 +9,7 @@ This module's host time counts in each call.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -22,58 +23,58 @@ from torch.distributed.tensor import DTensor
 from .._notation.signature import Arguments
 from . import handler, hooks, internals, ops, own_autograd, ring_attention, saved_inputs, sequence
 from .dtensors import has_dtensor
-from .internals import SUBCLASS_KEYS, count_modes, dispatcher, without_keys
+from .internals import RING_MODULE, SUBCLASS_KEYS, count_modes, dispatcher, without_keys
 from .prepared import PreparedCall
 from .registry_entry import RegistryEntry
-from .sequence import redistributes_first
 from .sequence_order import ForwardState
 
-#: The results of `internals.next_key` and `internals.keys_below_dtensor`, by each key set's bits.
-_next_and_local_keys: dict[int, tuple[str, torch.DispatchKeySet | None]] = {}
+#: By each key set's bits: its keys below this kernel, the first of those, and those below DTensor.
+_derived_keys: dict[int, tuple[torch.DispatchKeySet, str, torch.DispatchKeySet | None]] = {}
 
 
 def run(
     entry: RegistryEntry, keys: torch.DispatchKeySet, args: tuple[object, ...], kwargs: Arguments
 ) -> object:
     try:
-        next_key, local_keys = _next_and_local_keys[keys.raw_repr()]
+        lower_keys, next_key, local_keys = _derived_keys[keys.raw_repr()]
     except KeyError:
-        next_key, local_keys = internals.next_key(keys), internals.keys_below_dtensor(keys)
-        _next_and_local_keys[keys.raw_repr()] = next_key, local_keys
+        lower_keys, next_key, local_keys = _derived_keys[keys.raw_repr()] = (
+            keys & internals.BELOW_SUBCLASS_KEYS,
+            internals.next_key(keys),
+            internals.keys_below_dtensor(keys),
+        )
     # The first subclass among the arguments gets the call, unless a dispatch mode does.
     first = type(args[0]) if args else None
     if first is not DTensor:
         first = _first_subclass(args) or _first_subclass(kwargs.values())
     is_next = first is DTensor and local_keys is not None and not count_modes()
     has_sequence = entry.spec.has_sequence
-    if has_sequence and entry.is_installed and (is_next or has_dtensor(args, kwargs)):
+    may_meet_ring = has_sequence and RING_MODULE in sys.modules and entry.is_installed
+    if may_meet_ring and (is_next or has_dtensor(args, kwargs)):
         ring_attention.before_call(entry)
 
-    prepared = None
-    if is_next and dispatcher._custom_op_handlers.get(entry.op) is entry.handler:
-        prepared = handler.prepare(entry, args, kwargs, True)
-        if forward_ad._current_level < 0:
-            if not prepared.is_recorded:
-                return handler.run(prepared, args, kwargs, local_keys)
-            kernel = own_autograd.find(prepared.signature.name, next_key)
-            is_direct = prepared.direct and not hooks.call_hooks
-            if kernel and is_direct and not (has_sequence and redistributes_first(prepared)):
-                run_below = partial(_run_below_own_autograd, prepared, local_keys)
-                return kernel.record(args, kwargs, run_below)
-    return _run_below(entry, keys, args, kwargs, prepared, is_next)
+    if not is_next or dispatcher._custom_op_handlers.get(entry.op) is not entry.handler:
+        return _run_below(entry, keys, args, kwargs, None, is_next)
 
-
-def _run_below_own_autograd(
-    prepared: PreparedCall,
-    local_keys: torch.DispatchKeySet | None,
-    node: object,
-    args: tuple[object, ...],
-    kwargs: Arguments,
-) -> object:
-    """Run a call from within the `forward` of our autograd kernel, which has just made `node`."""
-    if prepared.entry.spec.has_sequence:  # as `sequence.run` does for any other autograd kernel
-        ForwardState(prepared.order, internals.ring_attention_is_on()).store_on(node)
-    return handler.run(prepared, args, kwargs, local_keys)
+    prepared = handler.prepare(entry, args, kwargs, True)
+    direct = None if hooks.call_hooks else prepared.direct
+    if forward_ad._current_level >= 0:  # the autograd kernel must see the tangents
+        return _run_below(entry, keys, args, kwargs, prepared, True)
+    if not prepared.is_recorded or next_key == "Python":  # or an autograd kernel makes this call
+        if direct:
+            return direct.run(local_keys, args, kwargs)
+        return handler.run(prepared, args, kwargs, local_keys)
+    if direct and not (has_sequence and prepared.needs_sequence_nodes):
+        if kernel := own_autograd.find(prepared.signature.name, next_key):
+            on_node = ForwardState.now(prepared.order).store_on if has_sequence else None
+            return kernel.record(args, kwargs, partial(direct.run, local_keys), on_node)
+        if not (has_sequence or internals.NEEDS_SUBCLASS_KERNEL):
+            token = handler.recorded.set(entry)
+            try:
+                return entry.op._handle.redispatch_boxed(lower_keys, *args, **kwargs)
+            finally:
+                handler.recorded.reset(token)
+    return _run_below(entry, keys, args, kwargs, prepared, True)
 
 
 def _run_below(

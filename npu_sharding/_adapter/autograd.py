@@ -29,8 +29,9 @@ from .split_backward import SpareGradients, only
 Lengths = list[int | None]
 #: The same for each tensor argument that is present, by name.
 InputLengths = dict[str, int | None]
-#: Runs an op below autograd. It gets the call's new node, its args and its kwargs.
-RunBelow = Callable[[object, tuple[object, ...], Arguments], object]
+#: Runs an op below autograd. It gets the call's args and kwargs.
+RunBelow = Callable[[tuple[object, ...], Arguments], object]
+OnNode = Callable[[object], None]
 
 
 class _Call:
@@ -39,6 +40,7 @@ class _Call:
     Attributes:
         args, kwargs: as the dispatcher passed them.
         run_below: what runs the op; None if the dispatcher does.
+        on_node: what gets the call's new node, if anything does.
         arguments: all of them, with their defaults, in the order of the schema.
         input_lengths: None if each tensor argument is present and is no list.
         results: set by `forward`: all of the op's results, also those that stay out of the graph.
@@ -50,6 +52,7 @@ class _Call:
         "arguments",
         "input_lengths",
         "kwargs",
+        "on_node",
         "output_lengths",
         "results",
         "run_below",
@@ -57,6 +60,7 @@ class _Call:
     args: tuple[object, ...]
     kwargs: dict[str, object]
     run_below: RunBelow | None
+    on_node: OnNode | None
     arguments: tuple[object, ...]
     input_lengths: InputLengths | None
     results: tuple[Any, ...]
@@ -157,7 +161,11 @@ class AutogradKernel:
         return self.record(args, kwargs)
 
     def record(
-        self, args: tuple[object, ...], kwargs: Arguments, run_below: RunBelow | None = None
+        self,
+        args: tuple[object, ...],
+        kwargs: Arguments,
+        run_below: RunBelow | None = None,
+        on_node: OnNode | None = None,
     ) -> object:
         """Make a call that needs a node in the graph."""
         if internals.in_func_transform():
@@ -170,7 +178,7 @@ class AutogradKernel:
             self.apply = self._make_function()
         call = _Call()
         call.args, call.kwargs = args, kwargs
-        call.run_below, call.input_lengths = run_below, None
+        call.run_below, call.on_node, call.input_lengths = run_below, on_node, None
         call.arguments = args + self.positional_defaults[len(args) :]
         if self.keyword_defaults:
             call.arguments += tuple((self.keyword_defaults | kwargs).values())
@@ -195,8 +203,10 @@ class AutogradKernel:
 
     def forward(self, ctx: Any, call: _Call, *inputs: Tensor) -> tuple[Tensor, ...]:
         """Run the op, and save what the derivative asks for. `inputs` are only for autograd."""
+        if call.on_node:
+            call.on_node(ctx)
         if call.run_below:
-            result: Any = call.run_below(ctx, call.args, call.kwargs)
+            result: Any = call.run_below(call.args, call.kwargs)
         else:
             with below_autograd():
                 result = self.run_op(*call.args, **call.kwargs)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.distributed.tensor import DTensor
 
+from .._errors import SpecError
 from .._notation.form import Kernel
 from .._notation.signature import Arguments, get_item, parameters_of, passes_on_the_call
 from .._notation.sizes import dense_strides
@@ -121,32 +122,37 @@ class DirectCall:
         return call_by_keywords
 
     def run(
-        self, args: tuple[Any, ...], kwargs: Arguments, local_keys: torch.DispatchKeySet | None
+        self, local_keys: torch.DispatchKeySet | None, args: tuple[Any, ...], kwargs: Arguments
     ) -> object:
         """`local_keys` is as for `handler.run`."""
         local, keywords = [*args], {**kwargs}
         # Outside `__torch_dispatch__`, the keys above it are still on. To turn them off takes a
         # tenth of the call's time, and is needless if none of them would act on the local tensors.
         needs_keys_off = self._redispatch is None or is_any_autocast_enabled()
+        grad_mode = is_grad_enabled()
         for key, is_dtensor, layout in self._tensors:
             holder: Any = local if type(key) is int else keywords
             tensor = holder[key]
             if is_dtensor:
                 holder[key] = tensor = tensor._local_tensor
-            if type(tensor) is not Tensor or (tensor.requires_grad and is_grad_enabled()):
+            if type(tensor) is not Tensor or (grad_mode and tensor.requires_grad):
                 needs_keys_off = True
             if layout and tensor.stride() != layout.strides:
                 holder[key] = layout.apply(tensor)
         if self._has_lists_or_sizes:
             self._localize_lists_and_sizes(local, keywords)
 
-        if local_keys is None:
-            result = self._function(*local, **keywords)
-        elif needs_keys_off or self._redispatch is None:
-            with without_keys(ABOVE_PYTHON_KEYS):
+        try:
+            if local_keys is None:
                 result = self._function(*local, **keywords)
-        else:
-            result = self._redispatch(local_keys, *local, **keywords)
+            elif needs_keys_off or self._redispatch is None:
+                with without_keys(ABOVE_PYTHON_KEYS):
+                    result = self._function(*local, **keywords)
+            else:
+                result = self._redispatch(local_keys, *local, **keywords)
+        except RuntimeError:
+            self._require_chunks(args, kwargs)
+            raise
 
         for key in self._mutated:  # the local tensor has a version counter of its own
             value = args[key] if isinstance(key, int) else kwargs[key]
@@ -155,10 +161,9 @@ class DirectCall:
             if self._has_one_return:
                 key = self._returned_inputs[0]
                 return args[key] if isinstance(key, int) else kwargs[key]
-            arguments = self._prepared.signature.name_arguments(args, kwargs)
-            return self._prepared.wrap_result(result, arguments)
+            return self._wrap_result(result, args, kwargs)
         if not self._wraps_inline:
-            return self._prepared.wrap_result(result, kwargs)
+            return self._wrap_result(result, args, kwargs)
         # What `wrap_result` does for outputs that are like the last call's, inlined.
         outputs = [result] if self._has_one_return else list(result)
         for position in self._tensor_returns:
@@ -166,9 +171,23 @@ class DirectCall:
                 continue
             shape, dtype, spec = self._last_outputs.get(position, _NO_OUTPUT)
             if tensor.shape != shape or tensor.dtype is not dtype:
-                return self._prepared.wrap_result(result, kwargs)
+                return self._wrap_result(result, args, kwargs)
             outputs[position] = _new(DTensor, tensor.contiguous(), spec, requires_grad=False)
         return outputs[0] if self._has_one_return else tuple(outputs)
+
+    def _wrap_result(self, result: object, args: tuple[object, ...], kwargs: Arguments) -> object:
+        prepared = self._prepared
+        # Only an input that the op returns is looked up by name.
+        arguments = prepared.signature.name_arguments(args, kwargs) if self._returned_inputs else {}
+        try:
+            return prepared.wrap_result(result, arguments)
+        except (SpecError, RuntimeError):
+            self._require_chunks(args, kwargs)
+            raise
+
+    def _require_chunks(self, args: tuple[object, ...], kwargs: Arguments) -> None:
+        """As in `handler.run`, a wrong shard is the likelier cause of an error."""
+        self._prepared.require_chunks(self._prepared.signature.name_arguments(args, kwargs))
 
     def _localize_lists_and_sizes(self, args: Any, kwargs: Arguments) -> None:
         for key, layouts in self._lists:

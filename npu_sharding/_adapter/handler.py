@@ -54,10 +54,10 @@ def run(
     local_keys: torch.DispatchKeySet | None = None,
 ) -> object:
     """Run a call. One from outside `__torch_dispatch__` comes with its local tensors' keys."""
+    if prepared.direct is not None and not hooks.call_hooks:
+        return prepared.direct.run(local_keys, args, kwargs)
+    arguments = prepared.signature.name_arguments(args, kwargs)
     try:
-        if prepared.direct is not None and not hooks.call_hooks:
-            return prepared.direct.run(args, kwargs, local_keys)
-        arguments = prepared.signature.name_arguments(args, kwargs)
         if prepared.plan is None:
             proceed = partial(prepared.run_other_registration, args, kwargs)
         else:
@@ -68,7 +68,7 @@ def run(
             return hooks.call_through_hooks(prepared, arguments, proceed)
     except (SpecError, RuntimeError):
         # Shards are checked only when a call is first planned. If one is wrong now, say that.
-        prepared.require_chunks(prepared.signature.name_arguments(args, kwargs))
+        prepared.require_chunks(arguments)
         raise
 
 
@@ -83,17 +83,21 @@ def prepare(
         return _prepare(entry, args, kwargs, order, grad_mode, None)
     # With the strategy in the key, a rule that is registered later is noticed.
     key: list[object] = [entry, strategies.get(op), grad_mode, order]
-    values, mesh = args, None
+    values: tuple[Any, ...] = args
+    mesh = None
     if kwargs:
         key += kwargs
         values = (*args, *kwargs.values())
     for value in values:  # the commonest cases of `_key_of`, inlined
-        if type(value) is DTensor:
+        kind = type(value)
+        if kind is DTensor:
             dtensor_spec = value._spec
             key += dtensor_spec, getattr(dtensor_spec, STRIDES_ARE_ORDER, None), value.requires_grad
             mesh = dtensor_spec.mesh if mesh is None else mesh
-        elif type(value) in _SCALARS:
-            key += type(value), value
+        elif kind in _SCALARS:
+            key += kind, value
+        elif kind is list and _ONLY_INT.issuperset(map(type, value)):
+            key.append(tuple(value))
         else:
             key.append(_key_of(value))
     for name, position in spec.read_positions:

@@ -175,7 +175,7 @@ _CONTEXT_PARALLEL = (
     f"{_TENSOR}.experimental._context_parallel._attention",
     f"{_TENSOR}.experimental._attention",
 )
-_RING = "torch_npu.distributed.tensor.experimental._context_parallel._npu_attention"
+RING_MODULE = "torch_npu.distributed.tensor.experimental._context_parallel._npu_attention"
 
 # Newer versions have no `dispatch` in Python. Their C++ one calls back for the two steps below.
 _dispatch = find(f"{_DISPATCHER}.__class__.dispatch", default=None)
@@ -275,7 +275,7 @@ def handler_tables() -> list[Handlers]:
 
 def handlers_replaced_by_ring_attention() -> Handlers:
     """Return the handlers that torch_npu's ring attention has replaced, and will put back."""
-    return getattr(sys.modules.get(_RING), "_cp_prev_handlers", {})
+    return getattr(sys.modules.get(RING_MODULE), "_cp_prev_handlers", {})
 
 
 def dispatcher_for(
@@ -496,17 +496,17 @@ def goes_to_autocast(keys: torch.DispatchKeySet) -> bool:
 
 def ring_attention_handlers() -> Handlers:
     """Return the handler for each op that torch_npu's ring attention takes while it is on."""
-    module = sys.modules.get(_RING)
+    module = sys.modules.get(RING_MODULE)
     return {} if module is None else getattr(module, "_npu_custom_ops", {})
 
 
 def ring_attention_strategy() -> object:
-    return getattr(sys.modules.get(_RING), "_scaled_dot_product_attention_cp_strategy", None)
+    return getattr(sys.modules.get(RING_MODULE), "_scaled_dot_product_attention_cp_strategy", None)
 
 
 def ring_attention_is_on() -> bool:
     """Whether context parallelism is on in torch_npu's version, which replaces torch's."""
-    if _RING not in sys.modules:
+    if RING_MODULE not in sys.modules:
         return False
     for op, handler in ring_attention_handlers().items():
         if dispatcher._custom_op_handlers.get(op) is handler:

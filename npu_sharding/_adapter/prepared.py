@@ -20,6 +20,7 @@ from .._notation.rules import REPLICATE, PlacementInfos
 from .._notation.signature import Arguments, TensorInfo, get_item, set_items
 from .._planning.call import GlobalCall
 from .._planning.chunks import local_shape
+from .._planning.context import ContextPlan
 from .._planning.plan import Plan
 from .._planning.redistribution import Redistribution, effective
 from .._runtime.local_call import LocalCall, slot_number
@@ -121,6 +122,20 @@ class PreparedCall:
     def stay_plain(self) -> list[str]:
         """The plain inputs that must not be made replicated DTensors."""
         return [*self.may_be_slices, *(self.entry.spec.reads or "").split()]
+
+    @cached_property
+    def needs_sequence_nodes(self) -> bool:
+        """Whether `sequence` gives the inputs and outputs autograd nodes, apart from the op's.
+
+        It does where that saves bytes. It does under the balancer, where the backward op would
+        misread a gradient that DTensor has sharded by sequence. And a plain input needs a plain
+        gradient.
+        """
+        plan = self.plan
+        if not (isinstance(plan, ContextPlan) and plan.is_forward):
+            return False
+        is_balanced = self.order is not Order.SEQUENTIAL
+        return plan.redistributes_before_saving or is_balanced or self.has_plain_input_with_gradient
 
     # Planning
 

@@ -18,7 +18,7 @@ from .._planning import context
 from .._planning.context import ContextPlan
 from .._planning.redistribution import Redistribution
 from .._runtime.local_call import slot_number
-from . import dtensors, internals, sequence_order
+from . import dtensors, sequence_order
 from .ops import CallBelow
 from .prepared import PreparedCall
 from .redistribution import DifferentiableRedistribution
@@ -36,10 +36,10 @@ def run(
 ) -> object:
     """Make a call on DTensors that autograd records. `prepared` is None if the spec is not used."""
     order = prepared.order if prepared else sequence_order.current()
-    state = ForwardState(order, internals.ring_attention_is_on())
+    state = ForwardState.now(order)
     token = sequence_order.of_call.set(order)
     try:
-        if prepared and redistributes_first(prepared):
+        if prepared and prepared.needs_sequence_nodes:
             arguments = prepared.signature.name_arguments(args, kwargs)
             return _redistribute_and_call(prepared, arguments, state, call_below)
         return _with_state(call_below(entry.op, args, kwargs), state)
@@ -55,19 +55,6 @@ def _with_state(result: object, state: ForwardState) -> object:
         elif isinstance(output, (list, tuple)):
             _with_state(output, state)
     return result
-
-
-def redistributes_first(prepared: PreparedCall) -> bool:
-    """Whether the inputs and outputs need autograd nodes of ours, apart from the op's.
-
-    They do where that saves bytes. They do under the balancer, where the backward op would misread
-    a gradient that DTensor has sharded by sequence. And a plain input needs a plain gradient.
-    """
-    if not isinstance(plan := prepared.plan, ContextPlan):
-        return False
-    has_plain_input = prepared.has_plain_input_with_gradient
-    is_balanced = prepared.order is not Order.SEQUENTIAL
-    return plan.is_forward and (plan.redistributes_before_saving or is_balanced or has_plain_input)
 
 
 def _redistribute_and_call(

@@ -260,3 +260,31 @@ def test_kernel_with_star_args_gets_the_local_call_each_time(direct_runs):
 def test_star_args_beside_named_arguments_is_refused():
     with pytest.raises(npu_sharding.SpecError, match="kernel= asks for 'args'"):
         npu_sharding.spec(my.head_means, "x: b d -> y: b ?", kernel=lambda x, *args, **kwargs: x)
+
+
+@pytest.mark.parametrize("calls_itself", [False, True], ids=["custom_op", "Function"])
+def test_later_calls_under_another_autograd_kernel_are_not_planned_again(calls_itself, monkeypatch):
+    """The second kind of kernel calls the op anew, and so comes back through ours."""
+    with torch.library._scoped_library("repeated", "FRAGMENT") as other, fake_mesh(2) as mesh:
+        name = other.define(f"twice_{calls_itself}(Tensor x) -> Tensor")
+        op = getattr(torch.ops.repeated, name).default
+        other.impl(name, lambda x: 2 * x, "CompositeExplicitAutograd")
+
+        class Twice(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: op(x))
+            backward = staticmethod(lambda ctx, grad: 3 * grad)
+
+        def kernel(x):
+            with internals.below_autograd():
+                return Twice.apply(x)
+
+        if calls_itself:
+            other.impl(name, kernel, "Autograd")
+        else:
+            torch.library.register_autograd(op, Twice.backward, lib=other)
+        npu_sharding.spec(op, "x: *b -> y: *b", split="b")
+        planned, prepare = [], handler._prepare
+        monkeypatch.setattr(handler, "_prepare", lambda *a: planned.append(a) or prepare(*a))
+        assert slopes(op, mesh) == [3, 3, 3]
+        assert len(planned) == 1
+        registry.unregister(op)
