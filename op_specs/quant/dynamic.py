@@ -75,6 +75,8 @@ _SMOOTHED_DIMS = {"pertoken": -1, "perchannel": -2, "pertensor": -1}
 _COPIES = 16
 #: From so many times the length of what is appended, a second call costs less than a copy of `y`.
 _LONG_SHARD = 8
+#: The most factors of `smooth_scales` that the body appends to a row.
+_MOST_FACTORS = 256
 
 # The spec
 
@@ -157,6 +159,16 @@ def _is_int4_in_groups(dst_type: int | None, group_index: TensorLike | None) -> 
     return _is_int4(dst_type) and _has_groups(group_index)
 
 
+def _appends_little(
+    ranges: object, smooth_scales: TensorLike | None, quant_mode: str = "pertoken"
+) -> bool:
+    """`smooth_scales` is absent, bf16 or at most 256 long, or the whole tensor has one scale."""
+    # Otherwise the body would append all factors to each row, which costs more than to move rows.
+    if smooth_scales is None or _is_per_tensor(quant_mode):
+        return True
+    return smooth_scales.dtype == torch.bfloat16 or smooth_scales.shape[-1] <= _MOST_FACTORS
+
+
 def _with_global_maximum(
     part: Part,
     input: Tensor,
@@ -230,7 +242,7 @@ def _factors_for_any_maximum(smooth_scales: Tensor) -> Tensor:
     All ranks' `smooth_scales` will do. In bf16 so do its 128 mantissas, since an input can take
     over the exponent: once as they are, and once scaled down for the smallest products.
     """
-    if smooth_scales.dtype != torch.bfloat16 or smooth_scales.shape[-1] <= 256:
+    if smooth_scales.dtype != torch.bfloat16 or smooth_scales.shape[-1] <= _MOST_FACTORS:
         magnitudes = smooth_scales.abs()
         # With 0, inf or NaN the maximum is one of those too, and 1 reaches it as well.
         return torch.where((magnitudes > 0) & magnitudes.isfinite(), magnitudes, 1)
@@ -267,7 +279,9 @@ def _cases(
     pattern: str, when: Condition, when_int4: Condition, split: str, covered: str
 ) -> list[Form]:
     """Return a mode's case for int4 and its case for the other formats."""
-    body = Body(_with_global_maximum, split=covered, strided=True, empty=True)
+    body = Body(
+        _with_global_maximum, split=covered, strided=True, empty=True, where=_appends_little
+    )
     return [
         Form(pattern.format(h="h/8"), when=when_int4, split=split, body=body),
         Form(pattern.format(h="h"), when=when, split=split, body=body),

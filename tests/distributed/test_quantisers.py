@@ -128,7 +128,7 @@ def test_a_long_shard_gives_the_same_bits_in_its_two_calls(mesh, quant_mode, dst
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("width", [8, 320])
+@pytest.mark.parametrize("width", [8, 256, 320])
 @pytest.mark.parametrize("quant_mode", ["pertoken", "pertensor"])
 def test_smoothing_gives_the_same_bits_over_the_whole_range(mesh, quant_mode, width, dtype):
     """Products underflow and overflow fp32, and some factors are 0, inf or NaN."""

@@ -73,3 +73,16 @@ def test_explain_shows_a_bodys_own_work():
     assert 4 * shard < explanation.body_work < 4.2 * shard
     assert "bytes, 2.0 times what one kernel would" in str(explanation)
     assert (by_rows.body_work, by_rows.kernel_work) == (None, None)
+
+
+@pytest.mark.skipif(not hasattr(npu, "npu_dynamic_quant"), reason="an older torch_npu")
+@pytest.mark.parametrize(
+    ("dtype", "width", "placement"),
+    [(torch.bfloat16, 1024, S(1)), (torch.float16, 64, S(1)), (torch.float16, 1024, S(0))],
+)
+def test_quantiser_moves_rows_where_its_body_would_append_a_whole_one(dtype, width, placement):
+    with fake_mesh(4) as mesh:
+        x = placed(mesh, torch.ones(8, width, dtype=dtype), [S(1)])
+        smooth_scales = placed(mesh, torch.ones(4 * width, dtype=dtype))
+        y, _ = npu.npu_dynamic_quant(x, smooth_scales=smooth_scales)
+    assert y.placements == (placement,)
