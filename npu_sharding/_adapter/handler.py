@@ -27,7 +27,7 @@ from .internals import (
     without_keys,
 )
 from .plan_cache import ATTRIBUTE
-from .prepared import PreparedCall
+from .prepared import PreparedCall, outer_call
 from .registry_entry import RegistryEntry
 from .sequence_order import Order
 
@@ -82,7 +82,7 @@ def prepare(
     if not cached:
         return _prepare(entry, args, kwargs, order, grad_mode, None)
     # With the strategy in the key, a rule that is registered later is noticed.
-    key: list[object] = [entry, strategies.get(op), grad_mode, order]
+    key: list[object] = [entry, strategies.get(op), grad_mode, order, outer_call.get()]
     values: tuple[Any, ...] = args
     mesh = None
     if kwargs:

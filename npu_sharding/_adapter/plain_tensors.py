@@ -27,11 +27,14 @@ class Decision(NamedTuple):
         reason: a sentence on why not. It is empty if just the spec's `plain=` does not name it.
         fixed: it may be a slice along an axis that the spec calls constant. That does no harm as
             long as the shards that it would belong to stay where they are.
+        ambiguous: the axis along which it may be a slice, if that is the reason, and the size
+            of that dim.
     """
 
     is_allowed: bool
     reason: str = ""
     fixed: FixedPlacements = ()
+    ambiguous: tuple[int, int] | None = None
 
 
 def decide(
@@ -71,7 +74,7 @@ def decide(
                 continue
             if broadcast_axis[dim] not in constant_axes:
                 reason = f"Each rank holds 1 of dim {axis} of '{other.name}', and so does '{name}'."
-                return Decision(False, reason)
+                return Decision(False, reason, ambiguous=(broadcast_axis[dim], shape[axis]))
             for mesh_dim, placement in enumerate(placements[i]):
                 if placement.dim == axis and mesh[mesh_dim] > 1:
                     fixed.append((i, mesh_dim))

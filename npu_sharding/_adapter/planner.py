@@ -10,6 +10,7 @@ from .._notation.rules import PlacementInfos
 from .._notation.signature import Arguments
 from .._planning.call import GlobalCall
 from .._planning.chunks import MeshShape
+from .._planning.context import ContextPlan
 from .._planning.plan import Plan
 from .._planning.search import choose
 from . import hooks
@@ -75,6 +76,19 @@ def resized(entry: RegistryEntry, model: Plan, arguments: Arguments) -> Plan | N
         return None
     call = GlobalCall(old.form, binding, arguments, old.mesh, old.placements, old.meta_runner)
     return _checked(Plan(call, model.rules))
+
+
+def with_rules_of(model: Plan, call: GlobalCall) -> Plan | None:
+    """Plan the op's call on inputs that were redistributed for `model`, and keep that plan's rules.
+
+    A new search could choose others and move an input again, which autograd has saved by then.
+    Return None if this is another call, as an autograd kernel is free to make.
+    """
+    if call.mesh != model.call.mesh or call.arguments != model.call.arguments:
+        return None
+    is_context_plan = isinstance(model, ContextPlan)
+    plan = ContextPlan(call, call, {}, model.rules) if is_context_plan else Plan(call, model.rules)
+    return _checked(plan) if plan.why_invalid() is None else None
 
 
 def _checked(plan: Plan) -> Plan:

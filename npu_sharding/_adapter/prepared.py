@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import compress
@@ -36,11 +37,15 @@ from . import (
 from .body_collectives import BodyCollectives
 from .direct_call import DirectCall
 from .internals import DTensorSpec
+from .ops import CallBelow
 from .plain_tensors import FixedPlacements
-from .planner import global_call, plan_for, resized
+from .planner import global_call, plan_for, resized, with_rules_of
 from .redistribution import DifferentiableRedistribution, redistribute
 from .registry_entry import RegistryEntry
 from .sequence_order import Order
+
+#: The user's call, while the op is called on its redistributed inputs.
+outer_call: ContextVar[PreparedCall | None] = ContextVar("outer_call", default=None)
 
 
 class PreparedCall:
@@ -56,6 +61,7 @@ class PreparedCall:
         collectives: those of the plan's body. A rank outside the mesh has none.
         redistributions: for each input that needs one.
         before_saving: those of them that run above autograd, once it has recorded such a call.
+        expansions: the shapes to which plain inputs are expanded after those.
         function_inputs: how each input of a `sharded` function becomes local, once it has run.
         last_outputs: the local shape, the dtype and the spec that each output had in the last run.
             The key is its position, with its index if it is the item of a list.
@@ -95,6 +101,7 @@ class PreparedCall:
         self.hits = 0
         self.redistributions: dict[int, Redistribution] = {}
         self.before_saving: dict[int, DifferentiableRedistribution] | None = None
+        self.expansions: dict[int, tuple[int, ...]] = {}
         self.function_inputs: list[DifferentiableRedistribution] = []
         self.may_be_slices: list[str] = []
         self._local_call: LocalCall | None = None  # stays None on a rank outside the mesh
@@ -236,10 +243,15 @@ class PreparedCall:
                 )
 
     def _choose_plan(self, call: GlobalCall, fixed: dict[str, FixedPlacements]) -> Plan:
+        outer = outer_call.get()
+        model = outer.plan if outer and outer.entry is self.entry else None
+        with_fixed = replace(call, fixed=sum(fixed.values(), ())) if fixed else call
+        if model and (plan := with_rules_of(model, with_fixed)):
+            return plan
         if not fixed:
             return plan_for(call)
         with suppress(ShardingError):
-            return plan_for(replace(call, fixed=sum(fixed.values(), ())))
+            return plan_for(with_fixed)
         plan_for(call)  # raises if the plain tensors are not the cause
         name = next(iter(fixed))
         fixed_input, _ = fixed[name][0]
@@ -302,6 +314,14 @@ class PreparedCall:
                 )
 
     # Running
+
+    def call_on_redistributed(self, arguments: Arguments, call_below: CallBelow) -> object:
+        """Pass the call on to autograd, once the inputs are in the placements to be saved."""
+        token = outer_call.set(self)
+        try:
+            return call_below(self.entry.op, (), arguments)
+        finally:
+            outer_call.reset(token)
 
     def run(self, arguments: Arguments) -> object:
         """Run the plan: redistribute the inputs, make this rank's call, and wrap its results."""

@@ -6,14 +6,11 @@ all work. A gradient passes back in the placements that the backward op has left
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import partial
 
-from .._errors import ShardingError
 from .._notation.rules import REPLICATE, PlacementInfos
-from .._notation.signature import Arguments, get_item, set_items
+from .._notation.signature import Arguments, dense_like, get_item, set_items
 from .._planning.plan import Plan
-from .._planning.search import choose
 from . import hooks, plain_tensors
 from .call_site import call_site
 from .ops import CallBelow, tensors_in
@@ -53,10 +50,13 @@ def _redistribute_and_call(
             raise
         links.link(tensor, redistributed)
         items.append((slot.key, slot.index, redistributed))
+    for i, shape in prepared.expansions.items():
+        slot = prepared.plan.call.expanded.inputs[i]
+        items.append((slot.key, slot.index, get_item(given, slot.key, slot.index).expand(shape)))
     set_items(arguments, items)
     token = hooks.have_seen_call.set(True)
     try:
-        result = call_below(prepared.entry.op, (), arguments)
+        result = prepared.call_on_redistributed(arguments, call_below)
     finally:
         hooks.have_seen_call.reset(token)
     if hooks.call_hooks:
@@ -73,8 +73,9 @@ def _redistributions(prepared: PreparedCall) -> dict[int, DifferentiableRedistri
     if plan is None or plan.call.form.sequence:
         return {}
     targets = _saved_placements(plan)
-    if not targets or not _plain_inputs_stay_allowed(prepared, plan, targets):
+    if not targets or (expansions := _expansions(prepared, plan, targets)) is None:
         return {}
+    prepared.expansions = expansions
     call, replicated = plan.call, (REPLICATE,) * prepared.mesh.ndim
     redistributions = {}
     for i, slot in enumerate(call.expanded.inputs):
@@ -99,38 +100,41 @@ def _redistributions(prepared: PreparedCall) -> dict[int, DifferentiableRedistri
     return redistributions
 
 
-def _plain_inputs_stay_allowed(
+def _expansions(
     prepared: PreparedCall, plan: Plan, targets: dict[int, PlacementInfos]
-) -> bool:
-    """Whether the op and its backward op still accept the plain inputs beside these new shards.
+) -> dict[int, tuple[int, ...]] | None:
+    """Return the shapes to which plain inputs are expanded, to be accepted beside the new shards.
 
-    One that may differ between ranks cannot be made a DTensor. Beside a new shard of size 1 it
-    could look like a slice, and be refused.
+    One that may differ between ranks cannot be made a DTensor. Beside a new shard of size 1, its
+    own size of 1 would look like a slice. Return None if the op refuses the expanded inputs.
     """
     call, spec = plan.call, prepared.entry.spec
     placements = tuple(targets.get(i, given) for i, given in enumerate(call.placements))
-    return all(
-        plain_tensors.decide(spec, name, call.arguments, placements, call.mesh).is_allowed
-        for name in prepared.may_be_slices
-    )
+    slots = {i: x for i, x in enumerate(call.expanded.inputs) if x.name in prepared.may_be_slices}
+    infos, shapes = dict(call.arguments), {}
+    while True:
+        items = []
+        for i, slot in slots.items():
+            decision = plain_tensors.decide(spec, slot.name, infos, placements, call.mesh)
+            if decision.is_allowed:
+                continue
+            if decision.ambiguous is None:
+                return None
+            info, (axis, size) = get_item(infos, slot.key, slot.index), decision.ambiguous
+            shapes[i] = (*info.shape[:axis], size, *info.shape[axis + 1 :])
+            items.append((slot.key, slot.index, dense_like(info, shapes[i])))
+        if not items:
+            return shapes
+        set_items(infos, items)
 
 
 def _saved_placements(plan: Plan) -> dict[int, PlacementInfos]:
     """Return the placements of each input that is redistributed first.
 
-    An input that is only sliced stays whole, which leaves the backward op every choice. But the
-    op's call on the new inputs is planned anew, and may need those slices to reach the same rules.
+    An input that is only sliced stays whole, which leaves the backward op every choice.
     """
-    changed = {i: _without_new_partials(plan, i) for i, s in enumerate(plan.input_steps) if s}
-    sent = {i: changed[i] for i in changed if any(s.communicates for s in plan.input_steps[i])}
-    if len(sent) in (0, len(changed)):
-        return sent
-    placements = tuple(sent.get(i, given) for i, given in enumerate(plan.call.placements))
-    try:
-        has_same_rules = choose(replace(plan.call, placements=placements)).inputs == plan.inputs
-    except ShardingError:
-        has_same_rules = False
-    return sent if has_same_rules else changed
+    sent = [i for i, steps in enumerate(plan.input_steps) if any(s.communicates for s in steps)]
+    return {i: _without_new_partials(plan, i) for i in sent}
 
 
 def _without_new_partials(plan: Plan, i: int) -> PlacementInfos:

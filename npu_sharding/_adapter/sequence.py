@@ -71,7 +71,7 @@ def _redistribute_and_call(
             redistributed = redistribution(tensor)
             links.link(tensor, redistributed)
             set_item(arguments, slot.key, slot.index, redistributed)
-    result = _with_state(call_below(prepared.entry.op, (), arguments), state)
+    result = _with_state(prepared.call_on_redistributed(arguments, call_below), state)
     results = list(signature.as_tuple(result))
     for (position, index), tensor in each_return(results):
         if isinstance(tensor, DTensor) and position not in signature.returned_inputs:
@@ -128,7 +128,7 @@ def _final_output(
 ) -> DTensor:
     """Return an output as the caller gets it.
 
-    The call on the redistributed inputs had a plan of its own, so its placements are read anew.
+    The op's call on the redistributed inputs may have moved it, so its placements are read anew.
     """
     call, slot = plan.call, plan.call.expanded.outputs[output]
     dtensor_spec = dtensors.dtensor_spec_of(tensor)

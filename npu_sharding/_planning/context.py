@@ -216,8 +216,8 @@ class ContextPlan(Plan):
             placements = step.before
         if i != _query(self.call):
             return placements
-        # An empty slice of a replicated query would count as an idle rank, and the op's call on
-        # the saved inputs would then move them again.
+        # An empty slice of a replicated query would count as an idle rank, and the backward op
+        # would then move the saved inputs.
         saved = list(placements)
         for mesh_dim, rule in enumerate(self.rules):
             was_replicated = self.call.placements[i][mesh_dim] == REPLICATE

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from .._errors import SpecError
+from .._notation.expansion import Slot
 from .._notation.form import Kernel
 from .._notation.rules import REPLICATE, PlacementInfos
 from .._notation.signature import Arguments, TensorInfo, call_by_name, get_item, set_item
@@ -233,7 +234,10 @@ class LocalCall:
 
         extra_dims = len(actual) - len(expected)
         ndim_fits = extra_dims == 0 or (slot.has_more_dims and extra_dims > 0)
-        if slot.optional and _is_placeholder(tensor, expected, ndim_fits):
+        if slot.optional and (
+            _is_placeholder(tensor, expected, ndim_fits)
+            or (self.empty_dims and self._is_placeholder_on_first_rank(slot, tensor))
+        ):
             return Output(tensor, (REPLICATE,) * len(placements), tuple(tensor.shape))
         # Symbolic sizes are not compared, which would add guards.
         pairs = zip(actual, expected, strict=False)
@@ -261,6 +265,17 @@ class LocalCall:
             tensor = depending_on(tensor, dependencies)
         return Output(tensor, placements, shape)
 
+    def _is_placeholder_on_first_rank(self, slot: Slot, tensor: Tensor) -> bool:
+        """An empty shard of a 1-D output has a placeholder's shape, so the first rank decides."""
+        plan = self.plan
+        if tensor.ndim != 1 or slot.index is not None or plan.meta_result is None:
+            return False
+        first, expected = (
+            plan.meta_result.returns[slot.key],
+            plan.call.shape(slot, plan.local_sizes()),
+        )
+        return isinstance(first, TensorInfo) and _is_placeholder(first, expected, ndim_fits=True)
+
 
 def slot_number(plan: Plan, position: int, index: int | None) -> int:
     """Return which of the pattern's outputs describes a return, or an item of a returned list."""
@@ -274,7 +289,9 @@ def slot_number(plan: Plan, position: int, index: int | None) -> int:
     )
 
 
-def _is_placeholder(tensor: Tensor, expected: Sequence[int | None], ndim_fits: bool) -> bool:
+def _is_placeholder(
+    tensor: Tensor | TensorInfo, expected: Sequence[int | None], ndim_fits: bool
+) -> bool:
     """Whether a tensor has a placeholder's shape, and the pattern expects another."""
     if tensor.ndim == 0:
         return not ndim_fits

@@ -7,7 +7,7 @@ forward or the backward op, `whole` the global call, and `local` this rank's arg
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -37,6 +37,8 @@ _OF_KEYS = "key", "value", "key_rope"
 def forward(op: Operator, part: Part, whole: Call, local: Call) -> tuple[Tensor | int, ...]:
     if local["query"].is_meta:
         return _forward_on_meta(op, part, whole, local)
+    if _has_no_packed_queries(local):
+        return _forward_without_queries(op, part, whole, local)
     local_pieces = list(pieces(part, whole, local))
     calls = [_call_for(piece, local) for piece in local_pieces]
     results = [
@@ -59,20 +61,43 @@ def forward(op: Operator, part: Part, whole: Call, local: Call) -> tuple[Tensor 
     return cat(ys, _sequence_dim(local)), largest, total, *results[0][3:]
 
 
-def _forward_piece(op: Operator, whole: Call, local: Call, piece: Piece, call: Call) -> Outputs:
-    is_v3 = "numels" not in op.outputs
+def _forward_piece(
+    op: Operator, whole: Call, local: Call, piece: Piece, call: Call
+) -> tuple[Any, ...]:
     if piece.has_keys:
+        is_v3 = "numels" not in op.outputs
         return op(**call) if is_v3 else with_global_count(op(**call), whole)
     y, largest, total, softmax_in = formula.attend_without_keys(call)
     is_on_chip = y.device.type == "npu" or op.name in strict_chips
     if is_on_chip and not is_packed(call["input_layout"]):
         total = total.masked_fill(total == 0, ZEROED_ROW_SUM)  # as in the whole call
-    outputs = _depending_on_inputs(y, local), largest, total, softmax_in
-    if is_v3:
-        return *outputs, *formula.seed_and_offset(y)
-    is_traced = type(call["query"]) is not Tensor
-    count = 0 if is_traced else score_count(whole)
-    return *outputs, 0, 0, count
+    y = _depending_on_inputs(y, local)
+    return y, largest, total, softmax_in, *_dropout_results(op, y, whole)
+
+
+def _has_no_packed_queries(local: Call) -> bool:
+    """Whether a rank has no rows or no heads. Only the body for packed documents runs then."""
+    return is_packed(local["input_layout"]) and 0 in local["query"].shape[:2]
+
+
+def _forward_without_queries(
+    op: Operator, part: Part, whole: Call, local: Call
+) -> tuple[Tensor | int, ...]:
+    """Such a rank runs no kernel, but takes part in the exchange of the statistics."""
+    query = local["query"]
+    y = query.new_empty(*query.shape[:2], local["value"].shape[2])
+    largest = total = upcast(query.new_empty(*query.shape[:2], 8))
+    if _must_exchange_statistics(part, local):
+        largest, total = _unpack(_to_head_major_shard(part, whole, _pack(largest, total)))
+    return y, largest, total, query.new_empty(0), *_dropout_results(op, y, whole)
+
+
+def _dropout_results(op: Operator, y: Tensor, whole: Call) -> tuple[Tensor | int, ...]:
+    """Return the op's last results, for a call that no kernel has run."""
+    if "numels" not in op.outputs:
+        return formula.seed_and_offset(y)
+    is_traced = type(y) is not Tensor
+    return 0, 0, 0 if is_traced else score_count(whole)
 
 
 def backward(op: Operator, part: Part, whole: Call, local: Call) -> Grads:
@@ -92,7 +117,7 @@ def backward(op: Operator, part: Part, whole: Call, local: Call) -> Grads:
     of_keys = {name: SumOverKeys(local[name], dim, part) for name in given if name in _OF_KEYS}
     sums = {name: fp32_zeros_like(local[name]) for name in given if name in ("pse", "sink")}
 
-    for piece in pieces(part, whole, local):
+    for piece in () if _has_no_packed_queries(local) else pieces(part, whole, local):
         call = _call_for(piece, local)
         if not piece.has_keys:
             for name, found in by_piece.items():
@@ -116,7 +141,9 @@ def backward(op: Operator, part: Part, whole: Call, local: Call) -> Grads:
     dsink = sums.pop("sink") if "sink" in given else upcast(local["key"].new_zeros(0))
     grads = {name: round_like(total, local[name]) for name, total in sums.items()}
     grads |= {name: total.result() for name, total in of_keys.items()}
-    grads |= {name: cat(found, dim) for name, found in by_piece.items()} | {"sink": dsink}
+    for name, found in by_piece.items():
+        grads[name] = cat(found, dim) if found else torch.zeros_like(local[name])
+    grads["sink"] = dsink
     return tuple(map(grads.get, differentiated(local)))
 
 
@@ -253,11 +280,16 @@ def _from_head_major_shard(part: Part, whole: Call, shard: Tensor) -> Tensor:
     return _local_rows(part, token_major).index_select(1, _local_heads(part, shard.device))
 
 
+def _ranges(part: Part, dim: str) -> list[tuple[int, int]]:
+    """An empty strided shard has no range."""
+    return part.ranges(dim) or [(0, 0)]
+
+
 def _local_heads(part: Part, device: torch.device) -> Tensor:
     """Return the global index of each of this rank's query heads."""
 
     def indices(dim: str) -> Tensor:
-        ranges = part.ranges(dim)
+        ranges = _ranges(part, dim)
         return torch.cat(
             [torch.arange(start, start + length, device=device) for start, length in ranges]
         )
@@ -266,13 +298,13 @@ def _local_heads(part: Part, device: torch.device) -> Tensor:
 
 
 def _local_rows(part: Part, statistics: Tensor) -> Tensor:
-    return cat([statistics.narrow(0, start, length) for start, length in part.ranges("s")], 0)
+    return cat([statistics.narrow(0, start, length) for start, length in _ranges(part, "s")], 0)
 
 
 def _all_rows(part: Part, statistics: Tensor) -> Tensor:
     """Gather every rank's rows, by a sum to which each rank adds its own among zeros."""
     gathered = statistics.new_zeros(part.size("s"), *statistics.shape[1:])
-    ranges = part.ranges("s")
+    ranges = _ranges(part, "s")
     chunks = statistics.split([length for _, length in ranges])
     for (start, length), rows in zip(ranges, chunks, strict=True):
         gathered.narrow(0, start, length).copy_(rows)

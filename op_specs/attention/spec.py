@@ -220,7 +220,9 @@ FORWARD_CASES = [
         softmax_in: -""",
         layouts=PACKED_LAYOUT,
         split="",
-        body=Body(_attend_by_pieces, split="n g s s+t", strided=True, where=has_its_keys),
+        body=Body(
+            _attend_by_pieces, split="n g s s+t", strided=True, empty=True, where=has_its_keys
+        ),
     ),
 ]
 
@@ -309,7 +311,13 @@ BACKWARD_CASES = [
         -> grad(query), grad(key), grad(value), dpse?: *? | same n g s, grad(sink)""",
         layouts=PACKED_LAYOUT,
         split="",
-        body=Body(_differentiate_by_pieces, split="n g s s+t", strided=True, where=has_its_keys),
+        body=Body(
+            _differentiate_by_pieces,
+            split="n g s s+t",
+            strided=True,
+            empty=True,
+            where=has_its_keys,
+        ),
     ),
 ]
 

@@ -59,6 +59,17 @@ def test_a_rank_with_an_empty_shard_keeps_its_collectives(mesh, name):
     assert_matches_whole(function, *args)
 
 
+@pytest.mark.parametrize("dim", [0, 1], ids=["3 rows", "3 heads"])
+def test_a_rank_without_packed_queries_keeps_its_collectives(mesh, dim):
+    def attend(query, key, value):
+        ends = {"actual_seq_qlen": [1, 3], "actual_seq_kvlen": [2, 5]}
+        return npu.npu_fusion_attention(query, key, value, 3, "TND", **ends)[0]
+
+    keys = (place(mesh, leaf(5, 3, 8), S(dim)) for _ in range(2))
+    function = compiled_on_dtensors(attend, backend="aot_eager")
+    assert_matches_whole(function, place(mesh, leaf(3, 3, 8), S(dim)), *keys)
+
+
 def block(x, residual, gamma, cos, experts, probs):
     y, _, total = npu.npu_add_rms_norm(x, residual, gamma)
     y = npu.npu_rotary_mul(npu.npu_rms_norm(y, gamma)[0], cos, cos)

@@ -1,6 +1,7 @@
 """Autograd saves the inputs after they are redistributed, so a backward op sends none again."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -21,6 +22,9 @@ from torch.utils.checkpoint import checkpoint
 import npu_sharding
 from devtools.wire import Wire
 from npu_sharding import ShardingError, debug
+from npu_sharding._adapter import hooks
+from npu_sharding._notation.signature import get_item
+from npu_sharding._planning import context
 from npu_sharding.testing import assert_matches_whole
 
 
@@ -29,23 +33,47 @@ class Payloads(Wire):
 
     def __init__(self):
         super().__init__()
-        self.tensors = []
+        self.payloads = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         count = len(self.sent)
         result = super().__torch_dispatch__(func, types, args, kwargs)
-        if len(self.sent) > count:
-            self.tensors.append(args[0].flatten().clone())
+        # Padding and a sum of weights are too small to tell anything.
+        if len(self.sent) > count and args[0].count_nonzero() > 3:
+            self.payloads.append((self.sent[-1][0], args[0].flatten().tolist()))
         return result
 
 
-def has_sequence(name):
-    """Gathered keys are gathered again: to save them would undo context parallelism."""
-    return "attention" in name or "indexer" in name
+def sent_twice(mesh, function, tensors, placements):
+    """Return how many payloads the forward pass sends, and the collectives that send one again."""
+    args = [place(mesh, t, *p) for t, p in zip(tensors, placements, strict=True)]
+    with Payloads() as forward:
+        y = next(y for y in tree_leaves(function(*args)) if y.requires_grad)
+    grad = place(mesh, torch.randn(y.shape, dtype=y.dtype))
+    with Payloads() as backward:
+        y.backward(grad)
+    again = [payload[0] for payload in backward.payloads if payload in forward.payloads]
+    return len(forward.payloads), again
+
+
+def sequence_axes(mesh, function, tensors):
+    """Return for each tensor the axes that the op's `sequence=` names."""
+    args, axes = [place(mesh, tensor) for tensor in tensors], {}
+
+    def note(prepared, arguments, proceed):
+        call = prepared.plan.call
+        for slot, dims in zip(call.expanded.inputs, call.binding.factors, strict=True):
+            axes[id(get_item(arguments, slot.key, slot.index))] = context.sequence_axes(call, dims)
+        return proceed()
+
+    with mock.patch.object(hooks, "call_hooks", [note]), torch.no_grad():
+        function(*args)
+    return [axes.get(id(arg), ()) for arg in args]
 
 
 @pytest.mark.cpu_only
 def test_no_backward_pass_sends_what_its_forward_pass_sent(make_mesh):
+    """Only the first input is sharded along a sequence, since a gathered one is not saved."""
     mesh, rng, sent_forward = make_mesh(2, 2), random.Random(0), 0
     for name, (function, make) in MAIN_CALLS.items():
         tensors = make()
@@ -53,24 +81,33 @@ def test_no_backward_pass_sends_what_its_forward_pass_sent(make_mesh):
             continue
         if not any(tensor.requires_grad for tensor in tensors):
             continue
+        choices = [usual_placements(tensor) for tensor in tensors]
+        for i, axes in enumerate(sequence_axes(mesh, function, tensors)[1:], start=1):
+            choices[i] = [p for p in choices[i] if p not in map(S, axes)]
         for _ in range(2):
-            placements = [rng.choices(usual_placements(t), k=2) for t in tensors]
-            if has_sequence(name):  # only the query is sharded
-                placements[1:] = [[R, R]] * len(tensors[1:])
-            placements = accepted_placements(name, placements)
-            args = [place(mesh, t, *p) for t, p in zip(tensors, placements, strict=True)]
-            with Payloads() as forward:
-                y = next(y for y in tree_leaves(function(*args)) if y.requires_grad)
-            grad = place(mesh, torch.randn(y.shape, dtype=y.dtype))
-            with Payloads() as backward:
-                y.backward(grad)
-            # Padding, a borrowed slice and a sum of weights are too small to tell anything.
-            sent = [x for x in forward.tensors if x.count_nonzero() > 3]
-            sent_forward += len(sent)
-            for tensor in backward.tensors:
-                is_again = any(x.dtype == tensor.dtype and x.equal(tensor) for x in sent)
-                assert not is_again, (name, placements)
+            placements = accepted_placements(name, [rng.choices(x, k=2) for x in choices])
+            count, again = sent_twice(mesh, function, tensors, placements)
+            sent_forward += count
+            assert not again, (name, placements)
     assert sent_forward > 40
+
+
+@pytest.mark.parametrize("dim", [0, 1], ids=["3 rows", "3 heads"])
+def test_packed_documents_need_no_slice_for_an_empty_shard(mesh, dim):
+    """The last rank takes part in the exchange of the statistics, with no query of its own."""
+
+    def attend(query, key, value):
+        ends = {"actual_seq_qlen": [1, 3], "actual_seq_kvlen": [2, 5]}
+        return npu.npu_fusion_attention(query, key, value, 3, "TND", **ends)[:3]
+
+    placements = [[S(dim)], *[[S(1) if dim else R]] * 2]
+    tensors = leaf(3, 3, 8), leaf(5, 3, 8), leaf(5, 3, 8)
+    assert sent_twice(mesh, attend, tensors, placements)[1] == []
+    args = [place(mesh, t, *p) for t, p in zip(tensors, placements, strict=True)]
+    with Wire() as wire:
+        attend(*args)
+    assert {collective for collective, _ in wire.sent} == {"all-reduce"}
+    assert_matches_whole(attend, *args)
 
 
 def test_replicated_query_with_an_empty_slice_is_not_moved(make_mesh):
@@ -88,6 +125,15 @@ def test_replicated_query_with_an_empty_slice_is_not_moved(make_mesh):
         attend(query, key, value)
     assert recorded.sent == unrecorded.sent
     assert_matches_whole(attend, query, key, value)
+
+
+def test_call_on_redistributed_inputs_keeps_the_plan(make_mesh):
+    """The plan leaves `value` Partial on one mesh dim. A second search would reduce it there."""
+    mesh, (attend, make) = make_mesh(2, 2), MAIN_CALLS["attention, SBH"]
+    placements = [R, S(2)], [P, P], [P, P]
+    assert sent_twice(mesh, attend, make(), placements)[1] == []
+    args = [place(mesh, t, *p) for t, p in zip(make(), placements, strict=True)]
+    assert_matches_whole(attend, *args)
 
 
 def norm(x, gamma):
@@ -130,10 +176,9 @@ def test_plain_table_stays_the_whole_beside_new_shards_of_size_1(mesh):
 
 
 @pytest.mark.cpu_only  # the chips refuse the whole call, with a table for each head
-@pytest.mark.parametrize(("batch", "sends"), [(4, 1), (2, 2)], ids=["2 each", "1 each"])
-def test_input_beside_a_plain_table_for_each_ranks_head(make_mesh, batch, sends):
-    """Beside 1 sample on each rank the table could be a slice of the batch too. So there the input
-    is saved as it was given."""
+@pytest.mark.parametrize("batch", [4, 2], ids=["2 each", "1 each"])
+def test_input_beside_a_plain_table_for_each_ranks_head(make_mesh, batch):
+    """Beside 1 sample on each rank, the table would look like a slice of the batch too."""
     mesh, whole, tables = make_mesh(2, 2), leaf(batch, 3, 2, 8), torch.randn(1, 3, 2, 8)
     expected = npu.npu_rotary_mul(whole, tables, tables)
     (expected_grad,) = torch.autograd.grad(expected, whole, expected)
@@ -142,7 +187,18 @@ def test_input_beside_a_plain_table_for_each_ranks_head(make_mesh, batch, sends)
         y = npu.npu_rotary_mul(x, table, table)
         (grad,) = torch.autograd.grad(y, x, y)
     torch.testing.assert_close((y.full_tensor(), grad.full_tensor()), (expected, expected_grad))
-    assert wire.sent == [("all-to-all", batch * 3 * 4 * 4 // 2)] * sends
+    assert wire.sent == [("all-to-all", batch * 3 * 4 * 4 // 2)]
+
+
+def test_input_is_saved_as_given_if_the_op_refuses_an_expanded_table(make_mesh):
+    """Both tables must have one shape, and only a plain one would be expanded."""
+    mesh, table = make_mesh(2, 2), torch.randn(1, 3, 1, 8)
+    x, other = place(mesh, leaf(2, 3, 2, 8), S(3), S(2)), place(mesh, table)
+    with Wire() as wire:
+        y = npu.npu_rotary_mul(x, table, other)
+        torch.autograd.grad(y, x, y)
+    assert [collective for collective, _ in wire.sent] == ["all-to-all"] * 2
+    assert_matches_whole(lambda x, other: npu.npu_rotary_mul(x, table, other), x, other)
 
 
 def test_write_to_an_input_raises_as_on_whole_tensors(mesh):
