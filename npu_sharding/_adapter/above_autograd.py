@@ -66,7 +66,8 @@ def run(
         return handler.run(prepared, args, kwargs, local_keys)
     if direct and not (has_sequence and prepared.needs_sequence_nodes):
         if kernel := own_autograd.find(prepared.signature.name, next_key):
-            on_node = ForwardState.now(prepared.order).store_on if has_sequence else None
+            # The op has our handler, so ring attention does not run it.
+            on_node = ForwardState(prepared.order).store_on if has_sequence else None
             return kernel.record(args, kwargs, partial(direct.run, local_keys), on_node)
         if not (has_sequence or internals.NEEDS_SUBCLASS_KERNEL):
             token = handler.recorded.set(entry)

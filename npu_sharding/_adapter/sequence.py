@@ -18,7 +18,7 @@ from .._planning import context
 from .._planning.context import ContextPlan
 from .._planning.redistribution import Redistribution
 from .._runtime.local_call import slot_number
-from . import dtensors, sequence_order
+from . import dtensors, internals, sequence_order
 from .ops import CallBelow
 from .prepared import PreparedCall
 from .redistribution import DifferentiableRedistribution
@@ -36,7 +36,7 @@ def run(
 ) -> object:
     """Make a call on DTensors that autograd records. `prepared` is None if the spec is not used."""
     order = prepared.order if prepared else sequence_order.current()
-    state = ForwardState.now(order)
+    state = ForwardState(order, internals.ring_attention_is_on())
     token = sequence_order.of_call.set(order)
     try:
         if prepared and prepared.needs_sequence_nodes:

@@ -49,10 +49,6 @@ class ForwardState:
     had_ring_attention: bool = False  # whether torch_npu's was on
     was_read: bool = False  # whether an op in the backward pass has asked for the order
 
-    @staticmethod
-    def now(order: Order) -> ForwardState:
-        return ForwardState(order, internals.ring_attention_is_on())
-
     # torch's type for a node has `metadata` as a method, but it is a dict.
     def store_on(self, node: Any) -> None:
         node.metadata[_METADATA_KEY] = self
