@@ -279,6 +279,12 @@ def as_text(pair, has_targets=False):
     return ", ".join(texts)
 
 
+def summarised(summary, pairs):
+    """Leave out what was not measured, which may be all of a column if few ops are named."""
+    columns = [list(filter(None, column)) for column in zip(*filter(None, pairs), strict=True)]
+    return [summary(column) if column else None for column in columns] or None
+
+
 def main(names):
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")  # torch warns of each kernel that is replaced
@@ -294,8 +300,7 @@ def main(names):
     for summary in (min, statistics.median, max):
         row = [summary.__name__]
         for pairs in zip(*measured.values(), strict=True):
-            columns = zip(*filter(None, pairs), strict=True)
-            row.append(as_text([summary(filter(None, column)) for column in columns]))
+            row.append(as_text(summarised(summary, pairs)))
         rows.append(row)
     title = f"A call seen before, over stock's time and the floor's. The targets are {TARGETS}"
     table(title, ["op", *SETTINGS], rows)
