@@ -9,25 +9,12 @@ names end in `chips.py` hold only limits, and `_chips` imports them when a limit
 """
 
 import importlib
-import os
-from collections.abc import Iterator
-
-
-def _modules_in(package: str, folder: str) -> Iterator[str]:
-    """`pkgutil.walk_packages` would take twice as long."""
-    for file in sorted(os.listdir(folder)):
-        name, extension = os.path.splitext(file)
-        if name.startswith("_") or not name.isidentifier():
-            continue
-        if extension == ".py":
-            yield f"{package}.{name}"
-        elif os.path.isdir(path := os.path.join(folder, file)):
-            yield from _modules_in(f"{package}.{name}", path)
-
+import pkgutil
 
 MODULES_OF_LIMITS: list[str] = []
-for _name in _modules_in(__name__, __path__[0]):
-    if _name.endswith("chips"):
-        MODULES_OF_LIMITS.append(_name)
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    _is_in_folder = "." in _module.name.removeprefix(f"{__name__}.")
+    if _is_in_folder and _module.name.endswith("chips"):
+        MODULES_OF_LIMITS.append(_module.name)
     else:
-        importlib.import_module(_name)
+        importlib.import_module(_module.name)
