@@ -52,7 +52,8 @@ def sent_twice(mesh, function, tensors, placements):
     grad = place(mesh, torch.randn(y.shape, dtype=y.dtype))
     with Payloads() as backward:
         y.backward(grad)
-    again = [payload[0] for payload in backward.payloads if payload in forward.payloads]
+    sent = [values for _, values in forward.payloads]
+    again = [collective for collective, values in backward.payloads if values in sent]
     return len(forward.payloads), again
 
 
