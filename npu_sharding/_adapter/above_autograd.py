@@ -49,8 +49,8 @@ def run(
         first = _first_subclass(args) or _first_subclass(kwargs.values())
     is_next = first is DTensor and local_keys is not None and not count_modes()
     has_sequence = entry.spec.has_sequence
-    may_meet_ring = has_sequence and RING_MODULE in sys.modules and entry.is_installed
-    if may_meet_ring and (is_next or has_dtensor(args, kwargs)):
+    may_have_ring_attention = has_sequence and RING_MODULE in sys.modules and entry.is_installed
+    if may_have_ring_attention and (is_next or has_dtensor(args, kwargs)):
         ring_attention.before_call(entry)
 
     if not is_next or dispatcher._custom_op_handlers.get(entry.op) is not entry.handler:
@@ -60,7 +60,8 @@ def run(
     direct = None if hooks.call_hooks else prepared.direct
     if forward_ad._current_level >= 0:  # the autograd kernel must see the tangents
         return _run_below(entry, keys, args, kwargs, prepared, True)
-    if not prepared.is_recorded or next_key == "Python":  # or an autograd kernel makes this call
+    is_below_autograd = next_key == "Python"  # as when an autograd kernel calls the op anew
+    if is_below_autograd or not prepared.is_recorded:
         if direct:
             return direct.run(local_keys, args, kwargs)
         return handler.run(prepared, args, kwargs, local_keys)

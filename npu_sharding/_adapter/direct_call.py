@@ -150,7 +150,7 @@ class DirectCall:
                     result = self._function(*local, **keywords)
             else:
                 result = self._redispatch(local_keys, *local, **keywords)
-        except RuntimeError:
+        except (SpecError, RuntimeError):
             self._require_chunks(args, kwargs)
             raise
 

@@ -93,10 +93,10 @@ def _forward_without_queries(
 
 
 def _dropout_results(op: Operator, y: Tensor, whole: Call) -> tuple[Tensor | int, ...]:
-    """Return the op's last results, for a call that no kernel has run."""
+    """Return the seed, the offset and (before v3) `numels`, where no kernel has run."""
     if "numels" not in op.outputs:
         return formula.seed_and_offset(y)
-    is_traced = type(y) is not Tensor
+    is_traced = type(y) is not Tensor and not y.is_meta
     return 0, 0, 0 if is_traced else score_count(whole)
 
 
@@ -160,9 +160,7 @@ def _forward_on_meta(
         part.all_reduce(part.all_reduce(largest.new_empty(rows, heads, 2), "n"), "g")
         part.all_reduce(largest.new_empty(part.size("s"), heads, 2), "s")
         largest, total = (largest.new_empty(rows, heads, 8) for _ in _STATISTICS)
-    is_v3 = "numels" not in op.outputs
-    others = formula.seed_and_offset(y) if is_v3 else (0, 0, score_count(whole))
-    return y, largest, total, softmax_in, *others
+    return y, largest, total, softmax_in, *_dropout_results(op, y, whole)
 
 
 def _backward_on_meta(part: Part, whole: Call, local: Call) -> Grads:
