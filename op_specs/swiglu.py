@@ -26,7 +26,7 @@ def _require_floats(input: TensorLike, grad_output: TensorLike | None = None) ->
     require_floats(input=input, grad_output=grad_output)
 
 
-def _on_contiguous_input(input: Tensor, dim: int) -> Tensor:
+def _on_contiguous_input(input: Tensor, dim: int = -1) -> Tensor:
     """Make the shard contiguous, as the manual asks: it can be a view of a padded buffer."""
     return swiglu.op(input.contiguous(), dim)
 

@@ -9,7 +9,6 @@ This module's host time counts in each call.
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -23,10 +22,9 @@ from torch.distributed.tensor import DTensor
 from .._notation.signature import Arguments
 from . import handler, hooks, internals, ops, own_autograd, ring_attention, saved_inputs, sequence
 from .dtensors import has_dtensor
-from .internals import RING_MODULE, SUBCLASS_KEYS, count_modes, dispatcher, without_keys
+from .internals import SUBCLASS_KEYS, count_modes, dispatcher, without_keys
 from .prepared import PreparedCall
 from .registry_entry import RegistryEntry
-from .sequence_order import ForwardState
 
 #: By each key set's bits: its keys below this kernel, the first of those, and those below DTensor.
 _derived_keys: dict[int, tuple[torch.DispatchKeySet, str, torch.DispatchKeySet | None]] = {}
@@ -49,11 +47,12 @@ def run(
         first = _first_subclass(args) or _first_subclass(kwargs.values())
     is_next = first is DTensor and local_keys is not None and not count_modes()
     has_sequence = entry.spec.has_sequence
-    may_have_ring_attention = has_sequence and RING_MODULE in sys.modules and entry.is_installed
-    if may_have_ring_attention and (is_next or has_dtensor(args, kwargs)):
+    is_ours = is_next and dispatcher._custom_op_handlers.get(entry.op) is entry.handler
+    # Ring attention has no say in a forward call that has our handler.
+    may_concern_ring = has_sequence and (not is_ours or internals.current_node() is not None)
+    if may_concern_ring and entry.is_installed and (is_next or has_dtensor(args, kwargs)):
         ring_attention.before_call(entry)
-
-    if not is_next or dispatcher._custom_op_handlers.get(entry.op) is not entry.handler:
+    if not is_ours:
         return _run_below(entry, keys, args, kwargs, None, is_next)
 
     prepared = handler.prepare(entry, args, kwargs, True)
@@ -68,7 +67,7 @@ def run(
     if direct and not (has_sequence and prepared.needs_sequence_nodes):
         if kernel := own_autograd.find(prepared.signature.name, next_key):
             # The op has our handler, so ring attention does not run it.
-            on_node = ForwardState(prepared.order).store_on if has_sequence else None
+            on_node = prepared.forward_state.store_on if has_sequence else None
             return kernel.record(args, kwargs, partial(direct.run, local_keys), on_node)
         if not (has_sequence or internals.NEEDS_SUBCLASS_KERNEL):
             token = handler.recorded.set(entry)

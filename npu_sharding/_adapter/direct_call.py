@@ -6,8 +6,10 @@ visits only the arguments that change.
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -20,20 +22,30 @@ from .._notation.sizes import dense_strides
 from .._runtime.local_call import LocalCall
 from .._runtime.redistribution import in_dim_order
 from .dtensors import local_of
-from .internals import ABOVE_PYTHON_KEYS, increment_versions, is_any_autocast_enabled, without_keys
+from .internals import (
+    ABOVE_PYTHON_KEYS,
+    increment_versions,
+    is_any_autocast_enabled,
+    new_dtensor,
+    without_keys,
+)
 
 if TYPE_CHECKING:
     from .prepared import PreparedCall
 
 _NO_OUTPUT: Any = None, None, None
-_new = DTensor.__new__  # for `dtensors.wrap`, inlined
+#: Guards that turn off the keys above `__torch_dispatch__`, and that no call is within now. To make
+#: one takes as long as to enter and leave it.
+_spare_guards: list[AbstractContextManager[None]] = []
 
 
-class _Layout(NamedTuple):
+@dataclass(slots=True)
+class _Layout:
     """How a shard of a quantised call must lie in memory: as its whole tensor does."""
 
     dim_order: tuple[int, ...]
     strides: tuple[int, ...]
+    means_contiguous: bool  # whether `is_contiguous`, which is faster, tells the same as `strides`
 
     def apply(self, shard: Tensor) -> Tensor:
         with without_keys(ABOVE_PYTHON_KEYS):
@@ -93,7 +105,9 @@ class DirectCall:
         if tensor is None or not call.is_quantised or call.signature.parameters[name].mutated:
             return None
         dim_order = get_item(call.arguments, name, index).dim_order()
-        return _Layout(dim_order, dense_strides(local_of(tensor).shape, dim_order))
+        shape = local_of(tensor).shape
+        means_contiguous = dim_order == tuple(range(len(shape))) and all(n > 1 for n in shape)
+        return _Layout(dim_order, dense_strides(shape, dim_order), means_contiguous)
 
     def _taking_the_ops_arguments(self, kernel: Kernel, passed: set[str]) -> Kernel:
         """Adapt a kernel, which gets the arguments that it names, to how these calls pass them."""
@@ -102,14 +116,16 @@ class DirectCall:
             return partial(kernel, **call.whole_for(kernel))
         takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
         others = call.whole_for(kernel) | call.signature.defaults
-        others = {name: value for name, value in others.items() if name not in passed}
+        # The kernel needs no argument for which it has the same default.
+        has_default = {x for x, p in parameters.items() if x in others and p.default is others[x]}
+        others = {name: value for name, value in others.items() if name not in passed | has_default}
         if not takes_all:
             others = {name: value for name, value in others.items() if name in parameters}
 
         takes_all_passed = takes_all or passed <= parameters.keys()
         by_position = [name for name, p in parameters.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
         if takes_all_passed and tuple(by_position[: len(names)]) == names:
-            return partial(kernel, **others)
+            return partial(kernel, **others) if others else kernel
         unwanted = [] if takes_all else [name for name in passed if name not in parameters]
 
         def call_by_keywords(*args: object, **kwargs: object) -> object:
@@ -129,7 +145,9 @@ class DirectCall:
         # Outside `__torch_dispatch__`, the keys above it are still on. To turn them off takes a
         # tenth of the call's time, and is needless if none of them would act on the local tensors.
         needs_keys_off = self._redispatch is None or is_any_autocast_enabled()
-        grad_mode = is_grad_enabled()
+        # Grad mode is as in the call's key, unless an autograd kernel has turned it off since.
+        prepared = self._prepared
+        grad_mode = is_grad_enabled() if prepared.is_recorded else prepared.is_grad_enabled
         for key, is_dtensor, layout in self._tensors:
             holder: Any = local if type(key) is int else keywords
             tensor = holder[key]
@@ -137,7 +155,9 @@ class DirectCall:
                 holder[key] = tensor = tensor._local_tensor
             if type(tensor) is not Tensor or (grad_mode and tensor.requires_grad):
                 needs_keys_off = True
-            if layout and tensor.stride() != layout.strides:
+            if layout is None or (layout.means_contiguous and tensor.is_contiguous()):
+                continue
+            if tensor.stride() != layout.strides:
                 holder[key] = layout.apply(tensor)
         if self._has_lists_or_sizes:
             self._localize_lists_and_sizes(local, keywords)
@@ -146,8 +166,13 @@ class DirectCall:
             if local_keys is None:
                 result = self._function(*local, **keywords)
             elif needs_keys_off or self._redispatch is None:
-                with without_keys(ABOVE_PYTHON_KEYS):
+                try:
+                    guard = _spare_guards.pop()
+                except IndexError:
+                    guard = without_keys(ABOVE_PYTHON_KEYS)
+                with guard:
                     result = self._function(*local, **keywords)
+                _spare_guards.append(guard)
             else:
                 result = self._redispatch(local_keys, *local, **keywords)
         except (SpecError, RuntimeError):
@@ -172,7 +197,7 @@ class DirectCall:
             shape, dtype, spec = self._last_outputs.get(position, _NO_OUTPUT)
             if tensor.shape != shape or tensor.dtype is not dtype:
                 return self._wrap_result(result, args, kwargs)
-            outputs[position] = _new(DTensor, tensor.contiguous(), spec, requires_grad=False)
+            outputs[position] = new_dtensor(DTensor, tensor.contiguous(), spec, False)
         return outputs[0] if self._has_one_return else tuple(outputs)
 
     def _wrap_result(self, result: object, args: tuple[object, ...], kwargs: Arguments) -> object:

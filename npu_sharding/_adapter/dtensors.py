@@ -141,7 +141,7 @@ def _strided_spec(
 
 def wrap(local: Tensor, dtensor_spec: DTensorSpec) -> DTensor:
     # __init__ does nothing, at twice the cost of __new__.
-    return DTensor.__new__(DTensor, local, dtensor_spec, requires_grad=False)
+    return internals.new_dtensor(DTensor, local, dtensor_spec, False)
 
 
 def is_masked(placement: Placement) -> bool:

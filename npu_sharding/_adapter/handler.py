@@ -76,8 +76,9 @@ def prepare(
     entry: RegistryEntry, args: tuple[object, ...], kwargs: Arguments, cached: bool
 ) -> PreparedCall:
     """Plan a call, or with `cached` find the plan of an earlier call like it."""
-    spec, op = entry.spec, entry.op
-    order = sequence_order.current() if spec.may_have_sequence else None
+    op = entry.op
+    may_have_sequence, read_positions, lists_hold_only_ints = entry.for_cache_key
+    order = sequence_order.current() if may_have_sequence else None
     grad_mode = is_grad_enabled() or recorded.get() is entry
     if not cached:
         return _prepare(entry, args, kwargs, order, grad_mode, None)
@@ -96,11 +97,11 @@ def prepare(
             mesh = dtensor_spec.mesh if mesh is None else mesh
         elif kind in _SCALARS:
             key += kind, value
-        elif kind is list and _ONLY_INT.issuperset(map(type, value)):
+        elif kind is list and lists_hold_only_ints:
             key.append(tuple(value))
         else:
             key.append(_key_of(value))
-    for name, position in spec.read_positions:
+    for name, position in read_positions:
         tensor: Any = args[position] if position < len(args) else kwargs.get(name)
         key.append(dtensors.values_of(tensor))
     if mesh is None:

@@ -117,6 +117,13 @@ _DISPATCHER = f"{_TENSOR}:DTensor._op_dispatcher"
 _PROPAGATOR = f"{_DISPATCHER}.sharding_propagator"
 _FUNCOL = "torch.distributed._functional_collectives"
 
+
+def _new_by_keyword(cls: Any, local: torch.Tensor, spec: DTensorSpec, requires_grad: bool) -> Any:
+    return cls.__new__(cls, local, spec, requires_grad=requires_grad)
+
+
+#: `DTensor.__new__`. Newer versions have it in C++, where a keyword takes a sixth of its time.
+new_dtensor = find("torch:Tensor._dtensor__new__", default=_new_by_keyword)
 dispatcher = find(_DISPATCHER)
 propagator = find(_PROPAGATOR)
 find(f"{_DISPATCHER}._custom_op_handlers")
@@ -506,8 +513,6 @@ def ring_attention_strategy() -> object:
 
 def ring_attention_is_on() -> bool:
     """Whether context parallelism is on in torch_npu's version, which replaces torch's."""
-    if RING_MODULE not in sys.modules:
-        return False
     for op, handler in ring_attention_handlers().items():
         if dispatcher._custom_op_handlers.get(op) is handler:
             return True

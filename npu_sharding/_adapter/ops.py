@@ -102,6 +102,14 @@ def _signature_of_op(op: Op) -> Signature:
     return _signature(op.name(), op._schema)
 
 
+def lists_hold_only_ints(op: Op) -> bool:
+    """Whether the dispatcher sees to it that each list among the op's arguments is one of ints."""
+    if isinstance(op, Function):
+        return False
+    types = [str(argument.real_type) for argument in op._schema.arguments]
+    return all(_kind(schema_type) == "ints" for schema_type in types if "List[" in schema_type)
+
+
 def mark_mutated(op: Op, name: str) -> None:
     """Note that the op writes to an argument, although its schema does not say so."""
     parameters = signature_of(op).parameters

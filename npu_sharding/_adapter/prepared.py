@@ -42,7 +42,7 @@ from .plain_tensors import FixedPlacements
 from .planner import global_call, plan_for, resized, with_rules_of
 from .redistribution import DifferentiableRedistribution, redistribute
 from .registry_entry import RegistryEntry
-from .sequence_order import Order
+from .sequence_order import ForwardState, Order
 
 #: The user's call, while the op is called on its redistributed inputs.
 outer_call: ContextVar[PreparedCall | None] = ContextVar("outer_call", default=None)
@@ -77,7 +77,7 @@ class PreparedCall:
         model: Plan | None = None,
     ) -> None:
         """`model` is the `plan_for_any_size` of a call that differs from this only in its sizes."""
-        self.entry = entry
+        self.entry, self.is_grad_enabled = entry, is_grad_enabled
         self.signature = signature = entry.spec.signature
         tensors: dict[str, Tensor] = {}
         self.dtensor_specs: dict[str, DTensorSpec] = {}
@@ -143,6 +143,11 @@ class PreparedCall:
             return False
         is_balanced = self.order is not Order.SEQUENTIAL
         return plan.redistributes_before_saving or is_balanced or self.has_plain_input_with_gradient
+
+    @cached_property
+    def forward_state(self) -> ForwardState:
+        """What the nodes of direct calls share. Ring attention runs none of those."""
+        return ForwardState(self.order)
 
     # Planning
 

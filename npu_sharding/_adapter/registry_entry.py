@@ -99,6 +99,12 @@ class RegistryEntry:
         return lambda op, args, kwargs: _adapter.handler.handle(self, args, kwargs)
 
     @cached_property
+    def for_cache_key(self) -> tuple[bool, list[tuple[str, int]], bool]:
+        """What `handler.prepare` reads in each call. One cached property is faster than three."""
+        spec = self.spec
+        return spec.may_have_sequence, spec.read_positions, ops.lists_hold_only_ints(self.op)
+
+    @cached_property
     def body_results(self) -> dict[Any, Any]:
         """The cache of `MetaRun`, which goes with the spec."""
         return {}

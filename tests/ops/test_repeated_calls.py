@@ -288,3 +288,47 @@ def test_later_calls_under_another_autograd_kernel_are_not_planned_again(calls_i
         assert slopes(op, mesh) == [3, 3, 3]
         assert len(planned) == 1
         registry.unregister(op)
+
+
+@pytest.mark.parametrize("own_default", [-1, 0])
+def test_kernel_gets_the_ops_default_whatever_its_own(own_default, direct_runs):
+    with torch.library._scoped_library("repeated", "FRAGMENT") as other, fake_mesh(2) as mesh:
+        name = other.define(f"plus_{-own_default}(Tensor x, int n=-1) -> Tensor")
+        op = getattr(torch.ops.repeated, name).default
+        npu_sharding.spec(op, "x: b -> y: b", split="b", kernel=lambda x, n=own_default: x + n)
+        x = placed(mesh, torch.ones(1), [S(0)])
+        assert [op(x).to_local().item() for _ in range(3)] == [0, 0, 0]
+        registry.unregister(op)
+    assert len(direct_runs) == 2
+
+
+def test_equal_lists_of_other_types_get_plans_of_their_own():
+    with torch.library._scoped_library("repeated", "FRAGMENT") as other, fake_mesh(2) as mesh:
+        name = other.define("times(Tensor x, Scalar[] factors) -> Tensor")
+        op = getattr(torch.ops.repeated, name).default
+        other.impl(name, lambda x, factors: x * factors[1], "CompositeExplicitAutograd")
+        only_ints = Form("x: b -> y: b", when=lambda factors: type(factors[1]) is int, split="b")
+        npu_sharding.spec(op, [only_ints, Form("x: b -> y: b", split="")])
+        x = placed(mesh, torch.ones(1), [S(0)])
+        results = [op(x, factors).placements for factors in ([1, 2], [1, 2], [1, 2.0])]
+        assert results == [(S(0),), (S(0),), (R,)]
+        registry.unregister(op)
+
+
+def test_kernel_runs_below_autograd_around_a_call_of_its_own_on_dtensors(direct_runs):
+    """Both calls turn autograd's keys off, and each puts back what it found."""
+    leaf, was_recorded = torch.ones(1, requires_grad=True), []
+
+    def kernel(x, heads):
+        npu.npu_swiglu(inner)
+        was_recorded.append((leaf * 2).requires_grad)
+        return my.head_means(x, heads)
+
+    npu_sharding.spec(my.head_means, "x: b ? -> y: b ?", split="b", kernel=kernel)
+    with fake_mesh(2) as mesh:
+        x, inner = (placed(mesh, torch.ones(1, 4), [S(0)]) for _ in range(2))
+        for _ in range(4):
+            my.head_means(x, 2)
+            assert (leaf * 2).requires_grad
+    assert not any(was_recorded[-3:])
+    assert len(direct_runs) >= 6
