@@ -61,7 +61,7 @@ class PreparedCall:
         collectives: those of the plan's body. A rank outside the mesh has none.
         redistributions: for each input that needs one.
         before_saving: those of them that run above autograd, once it has recorded such a call.
-        expansions: the shapes to which plain inputs are expanded after those.
+        expansions: the shapes to which inputs are expanded after those.
         function_inputs: how each input of a `sharded` function becomes local, once it has run.
         last_outputs: the local shape, the dtype and the spec that each output had in the last run.
             The key is its position, with its index if it is the item of a list.

@@ -9,10 +9,11 @@ from __future__ import annotations
 from functools import partial
 
 from .._notation.rules import REPLICATE, PlacementInfos
-from .._notation.signature import Arguments, dense_like, get_item, set_items
+from .._notation.signature import Arguments, dense_like, get_item, set_item, set_items
 from .._planning.plan import Plan
 from . import hooks, plain_tensors
 from .call_site import call_site
+from .dtensors import has_strided_shard
 from .ops import CallBelow, tensors_in
 from .prepared import PreparedCall
 from .redistribution import DifferentiableRedistribution
@@ -50,10 +51,11 @@ def _redistribute_and_call(
             raise
         links.link(tensor, redistributed)
         items.append((slot.key, slot.index, redistributed))
+    set_items(arguments, items)
     for i, shape in prepared.expansions.items():
         slot = prepared.plan.call.expanded.inputs[i]
-        items.append((slot.key, slot.index, get_item(given, slot.key, slot.index).expand(shape)))
-    set_items(arguments, items)
+        expanded = get_item(arguments, slot.key, slot.index).expand(shape)
+        set_item(arguments, slot.key, slot.index, expanded)
     token = hooks.have_seen_call.set(True)
     try:
         result = prepared.call_on_redistributed(arguments, call_below)
@@ -103,26 +105,33 @@ def _redistributions(prepared: PreparedCall) -> dict[int, DifferentiableRedistri
 def _expansions(
     prepared: PreparedCall, plan: Plan, targets: dict[int, PlacementInfos]
 ) -> dict[int, tuple[int, ...]] | None:
-    """Return the shapes to which plain inputs are expanded, to be accepted beside the new shards.
+    """Return the shapes to which inputs are expanded, for plain ones to be accepted.
 
-    One that may differ between ranks cannot be made a DTensor. Beside a new shard of size 1, its
-    own size of 1 would look like a slice. Return None if the op refuses the expanded inputs.
+    A plain input that may differ between ranks cannot be made a DTensor. Beside a new shard of size
+    1, its own size of 1 would look like a slice. Each input with its dims and shape is expanded
+    with it, as an op may want them alike. Return None if the op refuses the expanded inputs.
     """
     call, spec = plan.call, prepared.entry.spec
     placements = tuple(targets.get(i, given) for i, given in enumerate(call.placements))
-    slots = {i: x for i, x in enumerate(call.expanded.inputs) if x.name in prepared.may_be_slices}
+    slots = [slot for slot in call.expanded.inputs if slot.name in prepared.may_be_slices]
     infos, shapes = dict(call.arguments), {}
+    # Some versions of torch lose a strided shard in `expand`.
+    can_expand = [i for i, saved in enumerate(placements) if not has_strided_shard(saved)]
     while True:
         items = []
-        for i, slot in slots.items():
+        for slot in slots:
             decision = plain_tensors.decide(spec, slot.name, infos, placements, call.mesh)
             if decision.is_allowed:
                 continue
             if decision.ambiguous is None:
                 return None
             info, (axis, size) = get_item(infos, slot.key, slot.index), decision.ambiguous
-            shapes[i] = (*info.shape[:axis], size, *info.shape[axis + 1 :])
-            items.append((slot.key, slot.index, dense_like(info, shapes[i])))
+            for j in can_expand:
+                other = call.expanded.inputs[j]
+                other_info = get_item(infos, other.key, other.index)
+                if other.dims == slot.dims and other_info.shape == info.shape:
+                    shapes[j] = (*info.shape[:axis], size, *info.shape[axis + 1 :])
+                    items.append((other.key, other.index, dense_like(other_info, shapes[j])))
         if not items:
             return shapes
         set_items(infos, items)

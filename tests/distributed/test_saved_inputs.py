@@ -1,6 +1,7 @@
 """Autograd saves the inputs after they are redistributed, so a backward op sends none again."""
 
 import random
+from itertools import product
 from unittest import mock
 
 import pytest
@@ -8,7 +9,6 @@ import torch
 from support.calls import (
     MAIN_CALLS,
     accepted_placements,
-    communicates,
     is_refused_by_chip,
     leaf,
     npu,
@@ -78,7 +78,7 @@ def test_no_backward_pass_sends_what_its_forward_pass_sent(make_mesh):
     mesh, rng, sent_forward = make_mesh(2, 2), random.Random(0), 0
     for name, (function, make) in MAIN_CALLS.items():
         tensors = make()
-        if communicates(name) or is_refused_by_chip(name):
+        if is_refused_by_chip(name):
             continue
         if not any(tensor.requires_grad for tensor in tensors):
             continue
@@ -191,15 +191,43 @@ def test_input_beside_a_plain_table_for_each_ranks_head(make_mesh, batch):
     assert wire.sent == [("all-to-all", batch * 3 * 4 * 4 // 2)]
 
 
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("requires_grad", [False, True], ids=["constant", "trained"])
+def test_input_is_sent_once_beside_one_plain_table(make_mesh, requires_grad):
+    """Both tables must have one shape, so the DTensor is expanded with the plain one."""
+    mesh, plain = make_mesh(2, 2), torch.randn(1, 3, 1, 8)
+    tensors = leaf(2, 3, 2, 8), torch.randn(1, 3, 1, 8, requires_grad=requires_grad)
+
+    def rotate(x, table):
+        return npu.npu_rotary_mul(x, plain, table)
+
+    for of_x, of_table in product([S(3), P], usual_placements(plain)):
+        placements = [of_x, S(2)], [of_table, R]
+        assert sent_twice(mesh, rotate, tensors, placements)[1] == [], placements
+        args = [place(mesh, t, *p) for t, p in zip(tensors, placements, strict=True)]
+        assert_matches_whole(rotate, *args)
+
+
+@pytest.mark.cpu_only
 def test_input_is_saved_as_given_if_the_op_refuses_an_expanded_table(make_mesh):
-    """Both tables must have one shape, and only a plain one would be expanded."""
+    def require_one_table(r1):
+        if r1.shape[0] > 1:
+            raise ValueError("the samples must share a table.")
+
+    npu_sharding.spec(
+        npu.npu_rotary_mul,
+        "input: *b d, r1: *#b d, r2: *#b d, rotate?: d d -> y: *b d",
+        split="b",
+        plain={"r1": lambda: (2,), "r2": lambda: (2,)},
+        requires=require_one_table,
+    )
     mesh, table = make_mesh(2, 2), torch.randn(1, 3, 1, 8)
-    x, other = place(mesh, leaf(2, 3, 2, 8), S(3), S(2)), place(mesh, table)
+    x = place(mesh, leaf(2, 3, 2, 8), S(3), S(2))
     with Wire() as wire:
-        y = npu.npu_rotary_mul(x, table, other)
+        y = npu.npu_rotary_mul(x, table, table)
         torch.autograd.grad(y, x, y)
     assert [collective for collective, _ in wire.sent] == ["all-to-all"] * 2
-    assert_matches_whole(lambda x, other: npu.npu_rotary_mul(x, table, other), x, other)
+    assert_matches_whole(lambda x: npu.npu_rotary_mul(x, table, table), x)
 
 
 def test_write_to_an_input_raises_as_on_whole_tensors(mesh):
