@@ -109,14 +109,12 @@ def _expansions(
 
     A plain input that may differ between ranks cannot be made a DTensor. Beside a new shard of size
     1, its own size of 1 would look like a slice. Each input with its dims and shape is expanded
-    with it, as an op may want them alike. Return None if the op refuses the expanded inputs.
+    with it, as an op may want them alike. Return None if they cannot be, or the op refuses them.
     """
     call, spec = plan.call, prepared.entry.spec
     placements = tuple(targets.get(i, given) for i, given in enumerate(call.placements))
     slots = [slot for slot in call.expanded.inputs if slot.name in prepared.may_be_slices]
     infos, shapes = dict(call.arguments), {}
-    # Some versions of torch lose a strided shard in `expand`.
-    can_expand = [i for i, saved in enumerate(placements) if not has_strided_shard(saved)]
     while True:
         items = []
         for slot in slots:
@@ -126,15 +124,24 @@ def _expansions(
             if decision.ambiguous is None:
                 return None
             info, (axis, size) = get_item(infos, slot.key, slot.index), decision.ambiguous
-            for j in can_expand:
-                other = call.expanded.inputs[j]
+            for i, other in enumerate(call.expanded.inputs):
                 other_info = get_item(infos, other.key, other.index)
-                if other.dims == slot.dims and other_info.shape == info.shape:
-                    shapes[j] = (*info.shape[:axis], size, *info.shape[axis + 1 :])
-                    items.append((other.key, other.index, dense_like(other_info, shapes[j])))
+                if other.dims != slot.dims or other_info.shape != info.shape:
+                    continue
+                if not _can_expand(plan, i, placements[i]):
+                    return None
+                shapes[i] = (*info.shape[:axis], size, *info.shape[axis + 1 :])
+                items.append((other.key, other.index, dense_like(other_info, shapes[i])))
         if not items:
             return shapes
         set_items(infos, items)
+
+
+def _can_expand(plan: Plan, i: int, placements: PlacementInfos) -> bool:
+    expanded = plan.call.expanded
+    gives_its_shape = any(output.source == i for output in expanded.outputs)
+    # Older versions of torch lose a strided shard in `expand`.
+    return not (gives_its_shape or expanded.mutated[i] or has_strided_shard(placements))
 
 
 def _saved_placements(plan: Plan) -> dict[int, PlacementInfos]:

@@ -209,6 +209,17 @@ def test_input_is_sent_once_beside_one_plain_table(make_mesh, requires_grad):
 
 
 @pytest.mark.cpu_only
+@pytest.mark.parametrize("is_plain", [False, True], ids=["one plain table", "two"])
+def test_table_is_not_expanded_if_an_output_has_its_shape(make_mesh, is_plain):
+    mesh, x, plain = make_mesh(2, 2), leaf(2, 3, 2, 8), torch.randn(1, 3, 1, 8)
+    table = plain if is_plain else leaf(1, 3, 1, 8)
+    expected = npu.npu_rotary_mul_backward(x, x, plain, table)
+    x, table = place(mesh, x, S(3), S(2)), table if is_plain else place(mesh, table)
+    grads = npu.npu_rotary_mul_backward(x, x, plain, table)
+    torch.testing.assert_close([grad.full_tensor() for grad in grads], list(expected))
+
+
+@pytest.mark.cpu_only
 def test_input_is_saved_as_given_if_the_op_refuses_an_expanded_table(make_mesh):
     def require_one_table(r1):
         if r1.shape[0] > 1:
