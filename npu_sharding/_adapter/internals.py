@@ -118,8 +118,10 @@ _PROPAGATOR = f"{_DISPATCHER}.sharding_propagator"
 _FUNCOL = "torch.distributed._functional_collectives"
 
 
-def _new_by_keyword(cls: Any, local: torch.Tensor, spec: DTensorSpec, requires_grad: bool) -> Any:
-    return cls.__new__(cls, local, spec, requires_grad=requires_grad)
+def _new_by_keyword(
+    cls: Any, local: torch.Tensor, dtensor_spec: DTensorSpec, requires_grad: bool
+) -> Any:
+    return cls.__new__(cls, local, dtensor_spec, requires_grad=requires_grad)
 
 
 #: `DTensor.__new__`. Newer versions have it in C++, where a keyword takes a sixth of its time.
