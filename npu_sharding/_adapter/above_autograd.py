@@ -48,7 +48,7 @@ def run(
     is_next = first is DTensor and local_keys is not None and not count_modes()
     has_sequence = entry.spec.has_sequence
     is_ours = is_next and dispatcher._custom_op_handlers.get(entry.op) is entry.handler
-    # Ring attention has no say in a forward call that has our handler.
+    # Ring attention matters if it has replaced our handler, or in a backward pass.
     may_concern_ring = has_sequence and (not is_ours or internals.current_node() is not None)
     if may_concern_ring and entry.is_installed and (is_next or has_dtensor(args, kwargs)):
         ring_attention.before_call(entry)

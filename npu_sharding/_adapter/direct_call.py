@@ -34,8 +34,8 @@ if TYPE_CHECKING:
     from .prepared import PreparedCall
 
 _NO_OUTPUT: Any = None, None, None
-#: Guards that turn off the keys above `__torch_dispatch__`, and that no call is within now. To make
-#: one takes as long as to enter and leave it.
+#: Unused guards that turn off the keys above `__torch_dispatch__`. Reusing one halves its cost. A
+#: call takes its guard off the list, so that a nested call or another thread gets another.
 _spare_guards: list[AbstractContextManager[None]] = []
 
 
@@ -145,9 +145,7 @@ class DirectCall:
         # Outside `__torch_dispatch__`, the keys above it are still on. To turn them off takes a
         # tenth of the call's time, and is needless if none of them would act on the local tensors.
         needs_keys_off = self._redispatch is None or is_any_autocast_enabled()
-        # Grad mode is as in the call's key, unless an autograd kernel has turned it off since.
-        prepared = self._prepared
-        grad_mode = is_grad_enabled() if prepared.is_recorded else prepared.is_grad_enabled
+        grad_mode = is_grad_enabled()
         for key, is_dtensor, layout in self._tensors:
             holder: Any = local if type(key) is int else keywords
             tensor = holder[key]

@@ -11,7 +11,6 @@ comes after the first call is missed, and calls on DTensors then keep our deriva
 
 from __future__ import annotations
 
-from collections import defaultdict
 from functools import cached_property
 
 from torch.library import Library
@@ -36,8 +35,8 @@ class _Registration:
         return _origin(self.op, self.key) == self.origin
 
 
-#: By the op's name, and then by the dispatch key.
-_registrations: defaultdict[str, dict[str, _Registration]] = defaultdict(dict)
+#: By the op's name, which is faster to hash than the op, and the dispatch key.
+_registrations: dict[tuple[str, str], _Registration] = {}
 _origins: dict[Library, str] = {}
 
 
@@ -48,13 +47,13 @@ def note_registration(library: Library, op: ops.Op, key: str, kernel: AutogradKe
     if library not in _origins:
         _origins[library] = _origin(op, key)
     registration = _Registration(op, key, kernel, _origins[library])
-    _registrations[kernel.signature.name][key] = registration
+    _registrations[kernel.signature.name, key] = registration
     python_kernels.discard(registration.name_in_torchs_list)
 
 
 def find(op_name: str, key: str) -> AutogradKernel | None:
     """Return None if the dispatcher would run another library's kernel."""
-    found = _registrations[op_name].get(key)
+    found = _registrations.get((op_name, key))
     if found is None or found.name_in_torchs_list in python_kernels:
         return None
     if found.kernel.yields_to_vendor or not found.was_current_at_first_call:

@@ -77,7 +77,7 @@ class PreparedCall:
         model: Plan | None = None,
     ) -> None:
         """`model` is the `plan_for_any_size` of a call that differs from this only in its sizes."""
-        self.entry, self.is_grad_enabled = entry, is_grad_enabled
+        self.entry = entry
         self.signature = signature = entry.spec.signature
         tensors: dict[str, Tensor] = {}
         self.dtensor_specs: dict[str, DTensorSpec] = {}
@@ -146,7 +146,7 @@ class PreparedCall:
 
     @cached_property
     def forward_state(self) -> ForwardState:
-        """What the nodes of direct calls share. Ring attention runs none of those."""
+        """The state that each `direct` call stores on its autograd node. It is the same for all."""
         return ForwardState(self.order)
 
     # Planning

@@ -6,10 +6,12 @@ all work. A gradient passes back in the placements that the backward op has left
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from functools import partial
 
+from .._notation.expansion import Slot
 from .._notation.rules import REPLICATE, PlacementInfos
-from .._notation.signature import Arguments, dense_like, get_item, set_item, set_items
+from .._notation.signature import Arguments, TensorInfo, dense_like, get_item, set_item, set_items
 from .._planning.plan import Plan
 from . import hooks, plain_tensors
 from .call_site import call_site
@@ -123,18 +125,26 @@ def _expansions(
                 continue
             if decision.ambiguous is None:
                 return None
-            info, (axis, size) = get_item(infos, slot.key, slot.index), decision.ambiguous
-            for i, other in enumerate(call.expanded.inputs):
-                other_info = get_item(infos, other.key, other.index)
-                if other.dims != slot.dims or other_info.shape != info.shape:
-                    continue
+            axis, size = decision.ambiguous
+            for i, other, info in _inputs_like(slot, call.expanded.inputs, infos):
                 if not _can_expand(plan, i, placements[i]):
                     return None
                 shapes[i] = (*info.shape[:axis], size, *info.shape[axis + 1 :])
-                items.append((other.key, other.index, dense_like(other_info, shapes[i])))
+                items.append((other.key, other.index, dense_like(info, shapes[i])))
         if not items:
             return shapes
         set_items(infos, items)
+
+
+def _inputs_like(
+    slot: Slot, inputs: Sequence[Slot], infos: Arguments
+) -> Iterator[tuple[int, Slot, TensorInfo]]:
+    """Yield each input that has this one's dims and shape, itself included, after its position."""
+    shape = get_item(infos, slot.key, slot.index).shape
+    for i, other in enumerate(inputs):
+        info = get_item(infos, other.key, other.index)
+        if other.dims == slot.dims and info.shape == shape:
+            yield i, other, info
 
 
 def _can_expand(plan: Plan, i: int, placements: PlacementInfos) -> bool:

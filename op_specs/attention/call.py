@@ -9,7 +9,6 @@ from __future__ import annotations
 import operator
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from functools import cache
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -347,20 +346,13 @@ def zeroes_masked_rows(call: Call) -> bool:
 
 
 def score_count(call: Call) -> int:
-    """Its host time counts in each call."""
-    batch_dim, dim = _batch_and_sequence_dims(call["input_layout"])
-    if dim < 0:
+    layout = call["input_layout"].upper()
+    if layout == "TND":
         for_each_head = sum([queries * keys for queries, keys in sequence_lengths(call)])
     else:
-        query, key = call["query"].shape, call["key"].shape
-        for_each_head = query[batch_dim] * query[dim] * key[dim]
+        query, key, dim = call["query"].shape, call["key"].shape, layout.index("S")
+        for_each_head = query[layout.index("B")] * query[dim] * key[dim]
     return int(call["head_num"] * for_each_head)
-
-
-@cache
-def _batch_and_sequence_dims(layout: str) -> tuple[int, int]:
-    """Packed documents have neither, and give -1."""
-    return layout.upper().find("B"), layout.upper().find("S")
 
 
 def is_head_major(call: Call) -> bool:

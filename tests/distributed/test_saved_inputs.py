@@ -219,7 +219,6 @@ def test_table_is_not_expanded_if_an_output_has_its_shape(make_mesh, is_plain):
     torch.testing.assert_close([grad.full_tensor() for grad in grads], list(expected))
 
 
-@pytest.mark.cpu_only
 def test_input_is_saved_as_given_if_the_op_refuses_an_expanded_table(make_mesh):
     def require_one_table(r1):
         if r1.shape[0] > 1:
