@@ -12,13 +12,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 from support import user_ops as my
-from support.calls import npu
-from support.placing import R, S, torch_before
+from support.calls import leaf, npu
+from support.placing import R, S, place, strided, torch_before
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.experimental import register_sharding
 
 import npu_sharding
 from devtools.fake_mesh import fake_mesh, placed
+from devtools.wire import Wire
 from npu_sharding import ShardingError, SpecError, debug, spec
 from npu_sharding._adapter import compiling, dtensors, internals, plan_cache, registry
 from npu_sharding._adapter.registry_entry import Registration
@@ -151,6 +152,17 @@ def test_write_to_a_dtensor_that_backward_needs_is_noticed(pair):
     npu.npu_dtype_cast_(z, z * 5)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.backward()
+
+
+def test_input_is_sent_once_beside_a_plain_table_and_a_strided_one():
+    """It takes three mesh dims: for the new shards of the batch, the heads, and the positions."""
+    with fake_mesh(2, 2, 2) as mesh:
+        x = place(mesh, leaf(2, 8, 2, 8), S(3), S(2), strided(1))
+        table = place(mesh, leaf(1, 8, 1, 8), R, R, strided(1))
+        with Wire() as wire:
+            y = npu.npu_rotary_mul(x, torch.randn(1, 8, 1, 8), table)
+            torch.autograd.grad(y, (x, table), y)
+    assert wire.sent == [("all-to-all", x.to_local().nbytes // 2)]
 
 
 def test_fallback_names_the_tensor_that_it_cannot_gather(pair):

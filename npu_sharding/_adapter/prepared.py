@@ -61,7 +61,7 @@ class PreparedCall:
         collectives: those of the plan's body. A rank outside the mesh has none.
         redistributions: for each input that needs one.
         before_saving: those of them that run above autograd, once it has recorded such a call.
-        expansions: the shapes to which inputs are expanded after those.
+        expansions: for each input that is expanded after those, the new size of each such axis.
         function_inputs: how each input of a `sharded` function becomes local, once it has run.
         last_outputs: the local shape, the dtype and the spec that each output had in the last run.
             The key is its position, with its index if it is the item of a list.
@@ -101,7 +101,7 @@ class PreparedCall:
         self.hits = 0
         self.redistributions: dict[int, Redistribution] = {}
         self.before_saving: dict[int, DifferentiableRedistribution] | None = None
-        self.expansions: dict[int, tuple[int, ...]] = {}
+        self.expansions: dict[int, dict[int, int]] = {}
         self.function_inputs: list[DifferentiableRedistribution] = []
         self.may_be_slices: list[str] = []
         self._local_call: LocalCall | None = None  # stays None on a rank outside the mesh

@@ -15,7 +15,7 @@ from .._notation.signature import Arguments, TensorInfo, dense_like, get_item, s
 from .._planning.plan import Plan
 from . import hooks, plain_tensors
 from .call_site import call_site
-from .dtensors import has_strided_shard
+from .expand import expand
 from .ops import CallBelow, tensors_in
 from .prepared import PreparedCall
 from .redistribution import DifferentiableRedistribution
@@ -54,9 +54,11 @@ def _redistribute_and_call(
         links.link(tensor, redistributed)
         items.append((slot.key, slot.index, redistributed))
     set_items(arguments, items)
-    for i, shape in prepared.expansions.items():
+    for i, sizes in prepared.expansions.items():
         slot = prepared.plan.call.expanded.inputs[i]
-        expanded = get_item(arguments, slot.key, slot.index).expand(shape)
+        tensor = get_item(arguments, slot.key, slot.index)
+        expanded = expand(tensor, sizes, prepared.signature.name, slot.name)
+        links.link(tensor, expanded)
         set_item(arguments, slot.key, slot.index, expanded)
     token = hooks.have_seen_call.set(True)
     try:
@@ -106,8 +108,8 @@ def _redistributions(prepared: PreparedCall) -> dict[int, DifferentiableRedistri
 
 def _expansions(
     prepared: PreparedCall, plan: Plan, targets: dict[int, PlacementInfos]
-) -> dict[int, tuple[int, ...]] | None:
-    """Return the shapes to which inputs are expanded, for plain ones to be accepted.
+) -> dict[int, dict[int, int]] | None:
+    """Return the new size of each axis along which an input is expanded.
 
     A plain input that may differ between ranks cannot be made a DTensor. Beside a new shard of size
     1, its own size of 1 would look like a slice. Each input with its dims and shape is expanded
@@ -116,7 +118,8 @@ def _expansions(
     call, spec = plan.call, prepared.entry.spec
     placements = tuple(targets.get(i, given) for i, given in enumerate(call.placements))
     slots = [slot for slot in call.expanded.inputs if slot.name in prepared.may_be_slices]
-    infos, shapes = dict(call.arguments), {}
+    infos = dict(call.arguments)
+    expansions: dict[int, dict[int, int]] = {}
     while True:
         items = []
         for slot in slots:
@@ -127,12 +130,13 @@ def _expansions(
                 return None
             axis, size = decision.ambiguous
             for i, other, info in _inputs_like(slot, call.expanded.inputs, infos):
-                if not _can_expand(plan, i, placements[i]):
+                if not _can_expand(plan, i):
                     return None
-                shapes[i] = (*info.shape[:axis], size, *info.shape[axis + 1 :])
-                items.append((other.key, other.index, dense_like(info, shapes[i])))
+                expansions.setdefault(i, {})[axis] = size
+                shape = (*info.shape[:axis], size, *info.shape[axis + 1 :])
+                items.append((other.key, other.index, dense_like(info, shape)))
         if not items:
-            return shapes
+            return expansions
         set_items(infos, items)
 
 
@@ -147,11 +151,10 @@ def _inputs_like(
             yield i, other, info
 
 
-def _can_expand(plan: Plan, i: int, placements: PlacementInfos) -> bool:
+def _can_expand(plan: Plan, i: int) -> bool:
     expanded = plan.call.expanded
     gives_its_shape = any(output.source == i for output in expanded.outputs)
-    # Older versions of torch lose a strided shard in `expand`.
-    return not (gives_its_shape or expanded.mutated[i] or has_strided_shard(placements))
+    return not (gives_its_shape or expanded.mutated[i])
 
 
 def _saved_placements(plan: Plan) -> dict[int, PlacementInfos]:

@@ -1,6 +1,7 @@
 """Autograd saves the inputs after they are redistributed, so a backward op sends none again."""
 
 import random
+from contextlib import nullcontext
 from itertools import product
 from unittest import mock
 
@@ -209,6 +210,28 @@ def test_input_is_sent_once_beside_one_plain_table(make_mesh, requires_grad):
 
 
 @pytest.mark.cpu_only
+def test_expanded_table_in_a_compiled_graph(make_mesh):
+    mesh, plain = make_mesh(2, 2), torch.randn(1, 3, 1, 8)
+
+    def rotate(x, table):
+        return npu.npu_rotary_mul(x, plain, table)
+
+    compiled = torch.compile(rotate, fullgraph=True, backend="aot_eager")
+    args = place(mesh, leaf(2, 3, 2, 8), S(3), S(2)), place(mesh, leaf(1, 3, 1, 8))
+    assert_matches_whole(lambda x, t: (compiled if isinstance(x, DTensor) else rotate)(x, t), *args)
+
+
+@pytest.mark.cpu_only
+def test_write_to_an_expanded_table_raises_as_on_whole_tensors(make_mesh):
+    mesh = make_mesh(2, 2)
+    x, table = place(mesh, leaf(2, 3, 2, 8), S(3), S(2)), place(mesh, torch.randn(1, 3, 1, 8))
+    y = npu.npu_rotary_mul(x, torch.randn(1, 3, 1, 8), table)
+    table.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.backward(y)
+
+
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("is_plain", [False, True], ids=["one plain table", "two"])
 def test_table_is_not_expanded_if_an_output_has_its_shape(make_mesh, is_plain):
     mesh, x, plain = make_mesh(2, 2), leaf(2, 3, 2, 8), torch.randn(1, 3, 1, 8)
@@ -238,6 +261,80 @@ def test_input_is_saved_as_given_if_the_op_refuses_an_expanded_table(make_mesh):
         torch.autograd.grad(y, x, y)
     assert [collective for collective, _ in wire.sent] == ["all-to-all"] * 2
     assert_matches_whole(lambda x: npu.npu_rotary_mul(x, table, table), x)
+
+
+@pytest.mark.parametrize("is_sharded", [False, True], ids=["on DTensors", "in sharded"])
+def test_users_function_saves_the_tensors_that_it_is_given(mesh, is_sharded):
+    class Norm(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, gamma):
+            y, rstd = npu.npu_rms_norm(x, gamma)
+            ctx.save_for_backward(x, gamma, rstd)
+            return y
+
+        @staticmethod
+        def backward(ctx, grad):
+            return npu.npu_rms_norm_backward(grad, *ctx.saved_tensors)
+
+    def function(x, gamma):
+        return Norm.apply(x, gamma)
+
+    if is_sharded:
+        function = npu_sharding.sharded("x: *b d, gamma: d -> y: *b d", split="b")(function)
+    tensors = leaf(8, 16), leaf(16)
+    _, again = sent_twice(mesh, function, tensors, [[P], [R]])
+    assert len(again) == (0 if is_sharded else 1)
+    assert_matches_whole(function, place(mesh, tensors[0], P), place(mesh, tensors[1]))
+
+
+def define_square(name):
+    """Return an op and its backward op, with a spec and without fake kernels."""
+
+    @torch.library.custom_op(f"saved_inputs::{name}", mutates_args=())
+    def square(x: torch.Tensor) -> torch.Tensor:
+        return x * x
+
+    @torch.library.custom_op(f"saved_inputs::{name}_backward", mutates_args=())
+    def backward(grad: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+        return 2 * grad * x
+
+    square.register_autograd(
+        lambda ctx, grad: backward(grad, *ctx.saved_tensors),
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+    )
+    npu_sharding.spec(square, "x: b d -> y: b d", split="b", backward=backward)
+    return square, backward
+
+
+@pytest.mark.parametrize("option", ["fake", "empty"])
+def test_backward_op_with_a_fake_kernel_or_empty_borrows_nothing(mesh, option):
+    square, backward = define_square(f"with_{option}")
+    if option == "fake":
+        backward.register_fake(lambda grad, x: torch.empty_like(x))
+    else:
+        pattern = "grad: b d, x: b d -> grad(x)"
+        npu_sharding.spec(backward, pattern, split="b", empty=lambda x: x.clone())
+    whole = leaf(5, 8)
+    x = place(mesh, whole, S(0))
+    y = square(x)
+    with Wire() as wire:
+        y.backward(torch.ones_like(y))
+    assert wire.sent == []
+    assert_values(x.grad, 2 * whole.detach())
+
+
+def test_ranks_borrow_alike_if_only_one_copies_its_saved_tensors(mesh):
+    """That rank cannot tell that the backward op gets the forward op's `x`, so none may skip."""
+    square, _ = define_square("without_fake")
+    whole = leaf(5, 8)
+    x = place(mesh, whole, S(0))
+    offload = torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t)
+    with Wire() as wire:
+        with offload if mesh.get_local_rank() == 0 else nullcontext():
+            y = square(x)
+        y.backward(torch.ones_like(y))
+    assert wire.sent == [("all-gather", 3 * 8 * 4)] * 3  # a row of x, then of the gradient and x
+    assert_values(x.grad, 2 * whole.detach())
 
 
 def test_write_to_an_input_raises_as_on_whole_tensors(mesh):
