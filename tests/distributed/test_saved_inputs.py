@@ -30,7 +30,7 @@ from npu_sharding.testing import assert_matches_whole
 
 
 class Payloads(Wire):
-    """Also keeps what each collective was given."""
+    """Also keeps what each collective was given, with the group that it went to."""
 
     def __init__(self):
         super().__init__()
@@ -41,7 +41,7 @@ class Payloads(Wire):
         result = super().__torch_dispatch__(func, types, args, kwargs)
         # Padding and a sum of weights are too small to tell anything.
         if len(self.sent) > count and args[0].count_nonzero() > 3:
-            self.payloads.append((self.sent[-1][0], args[0].flatten().tolist()))
+            self.payloads.append((self.sent[-1][0], (args[-1], args[0].flatten().tolist())))
         return result
 
 
@@ -53,8 +53,8 @@ def sent_twice(mesh, function, tensors, placements):
     grad = place(mesh, torch.randn(y.shape, dtype=y.dtype))
     with Payloads() as backward:
         y.backward(grad)
-    sent = [values for _, values in forward.payloads]
-    again = [collective for collective, values in backward.payloads if values in sent]
+    sent = [payload for _, payload in forward.payloads]
+    again = [collective for collective, payload in backward.payloads if payload in sent]
     return len(forward.payloads), again
 
 
@@ -179,7 +179,7 @@ def test_plain_table_stays_the_whole_beside_new_shards_of_size_1(mesh):
 
 @pytest.mark.cpu_only  # the chips refuse the whole call, with a table for each head
 @pytest.mark.parametrize("batch", [4, 2], ids=["2 each", "1 each"])
-def test_input_beside_a_plain_table_for_each_ranks_head(make_mesh, batch):
+def test_input_beside_a_plain_table_for_each_ranks_head(make_mesh, batch, without_a_chips_limits):
     """Beside 1 sample on each rank, the table would look like a slice of the batch too."""
     mesh, whole, tables = make_mesh(2, 2), leaf(batch, 3, 2, 8), torch.randn(1, 3, 2, 8)
     expected = npu.npu_rotary_mul(whole, tables, tables)
@@ -233,7 +233,9 @@ def test_write_to_an_expanded_table_raises_as_on_whole_tensors(make_mesh):
 
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("is_plain", [False, True], ids=["one plain table", "two"])
-def test_table_is_not_expanded_if_an_output_has_its_shape(make_mesh, is_plain):
+def test_table_is_not_expanded_if_an_output_has_its_shape(
+    make_mesh, is_plain, without_a_chips_limits
+):
     mesh, x, plain = make_mesh(2, 2), leaf(2, 3, 2, 8), torch.randn(1, 3, 1, 8)
     table = plain if is_plain else leaf(1, 3, 1, 8)
     expected = npu.npu_rotary_mul_backward(x, x, plain, table)
