@@ -46,6 +46,7 @@ class _Expand(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: DTensor, sizes: Mapping[int, int], op: str, name: str) -> DTensor:
         ctx.axes, ctx.op, ctx.name = list(sizes), op, name
+        ctx.set_materialize_grads(False)
         old, local = dtensors.dtensor_spec_of(tensor), dtensors.local_of(tensor).detach()
         if old.mesh.get_coordinate() is not None:
             local = local.expand(_new_shape(local, sizes))
@@ -54,10 +55,11 @@ class _Expand(torch.autograd.Function):
         return dtensors.wrap(local, new)
 
     @staticmethod
-    def backward(ctx: Any, grad: DTensor) -> tuple[Tensor, None, None, None]:
-        if not torch.is_grad_enabled():
-            return _sum(grad, ctx.axes), None, None, None
-        # With create_graph=True, the sum has to be one that autograd records.
-        replicated = (REPLICATE,) * grad.device_mesh.ndim
-        whole = redistribute(grad, replicated, ctx.op, f"the gradient of {ctx.name}")
-        return whole.sum(ctx.axes, keepdim=True), None, None, None
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None, None]:
+        if isinstance(grad, DTensor):
+            if not torch.is_grad_enabled():
+                return _sum(grad, ctx.axes), None, None, None
+            # With create_graph=True it takes torch's sum, which is right for a replicated tensor.
+            replicated = (REPLICATE,) * grad.device_mesh.ndim
+            grad = redistribute(grad, replicated, ctx.op, f"the gradient of {ctx.name}")
+        return None if grad is None else grad.sum(ctx.axes, keepdim=True), None, None, None

@@ -49,6 +49,17 @@ def test_second_derivative(mesh):
     torch.testing.assert_close(gathered(curvature), 90 * whole)
 
 
+def test_derivative_that_gives_no_gradient_leaves_none(mesh):
+    class Constant(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, grad: None)
+
+    table = place(mesh, leaf(1, 8, 1), S(1))
+    result = Constant.apply(expanded(table))
+    result.backward(result.detach())
+    assert table.grad is None
+
+
 @pytest.mark.cpu_only
 def test_rank_outside_the_mesh_gets_the_shapes(mesh):
     table = place(DeviceMesh("cpu", [1, 3]), leaf(1, 8, 1), S(1))
