@@ -31,14 +31,20 @@ def _new_shape(tensor: Tensor, sizes: Mapping[int, int]) -> list[int]:
     return [sizes.get(axis, size) for axis, size in enumerate(tensor.shape)]
 
 
-def _sum(tensor: DTensor, axes: list[int]) -> DTensor:
-    """Sum outside autograd, and keep the axes. A sharded one makes the result `Partial`."""
-    old, local = dtensors.dtensor_spec_of(tensor), internals.wait(dtensors.local_of(tensor))
+def _sum(grad: Tensor, axes: list[int], op: str, name: str) -> Tensor:
+    """Sum a gradient, and keep the axes. A sharded one makes the result `Partial`."""
+    if not isinstance(grad, DTensor):
+        return grad.sum(axes, keepdim=True)
+    if torch.is_grad_enabled():
+        # create_graph=True needs torch's own sum, which is right for a replicated tensor.
+        replicated = (REPLICATE,) * grad.device_mesh.ndim
+        return redistribute(grad, replicated, op, f"the gradient of {name}").sum(axes, keepdim=True)
+    old, local = dtensors.dtensor_spec_of(grad), internals.wait(dtensors.local_of(grad))
     if old.mesh.get_coordinate() is not None:
         local = local.sum(axes, keepdim=True)
     placements = tuple(PARTIAL if p.dim in axes else p for p in dtensors.placement_infos_of(old))
-    shape = _new_shape(tensor, dict.fromkeys(axes, 1))
-    new = dtensors.make_dtensor_spec(old.mesh, placements, shape, tensor.dtype, [old])
+    shape = _new_shape(grad, dict.fromkeys(axes, 1))
+    new = dtensors.make_dtensor_spec(old.mesh, placements, shape, grad.dtype, [old])
     return dtensors.wrap(local, new)
 
 
@@ -56,10 +62,5 @@ class _Expand(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None, None]:
-        if isinstance(grad, DTensor):
-            if not torch.is_grad_enabled():
-                return _sum(grad, ctx.axes), None, None, None
-            # With create_graph=True it takes torch's sum, which is right for a replicated tensor.
-            replicated = (REPLICATE,) * grad.device_mesh.ndim
-            grad = redistribute(grad, replicated, ctx.op, f"the gradient of {ctx.name}")
-        return None if grad is None else grad.sum(ctx.axes, keepdim=True), None, None, None
+        total = None if grad is None else _sum(grad, ctx.axes, ctx.op, ctx.name)
+        return total, None, None, None

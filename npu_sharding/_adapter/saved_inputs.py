@@ -143,7 +143,7 @@ def _expansions(
 def _inputs_like(
     slot: Slot, inputs: Sequence[Slot], infos: Arguments
 ) -> Iterator[tuple[int, Slot, TensorInfo]]:
-    """Yield each input that has this one's dims and shape, itself included, after its position."""
+    """Yield the position, slot and info of this input, and of all with its dims and shape."""
     shape = get_item(infos, slot.key, slot.index).shape
     for i, other in enumerate(inputs):
         info = get_item(infos, other.key, other.index)

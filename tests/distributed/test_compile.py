@@ -3,10 +3,18 @@ import torch
 from support.calls import CALLS, leaf, npu
 from support.device_kernels import device_kernels
 from support.marks import only_with_full
-from support.placing import P, R, S, assert_values, first_two_ranks, place, torch_before
+from support.placing import (
+    P,
+    R,
+    S,
+    assert_values,
+    compiled_on_dtensors,
+    first_two_ranks,
+    place,
+    torch_before,
+)
 from support.user_ops import scale_rows
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.distributed.tensor import DTensor
 
 import npu_sharding
 from npu_sharding.testing import assert_matches_whole
@@ -32,12 +40,6 @@ def _fresh_compiler():
     torch.compiler.reset()
 
 
-def compiled_on_dtensors(function, **options):
-    """Whole tensors, which give the expected values, take the eager path."""
-    compiled = torch.compile(function, fullgraph=True, **options)
-    return lambda *args: (compiled if isinstance(args[0], DTensor) else function)(*args)
-
-
 @pytest.mark.parametrize("name", PLACED)
 def test_each_op_in_a_full_graph(mesh, name):
     function, make = CALLS[name]
@@ -47,7 +49,7 @@ def test_each_op_in_a_full_graph(mesh, name):
         y = function(*tensors)
         return y[0] if isinstance(y, (tuple, list)) else y
 
-    assert_matches_whole(compiled_on_dtensors(first_output, backend="aot_eager"), *args)
+    assert_matches_whole(compiled_on_dtensors(first_output), *args)
 
 
 @pytest.mark.parametrize("name", ["rms_norm", "cross_entropy_loss"])
@@ -55,7 +57,7 @@ def test_a_rank_with_an_empty_shard_keeps_its_collectives(mesh, name):
     x, other = (t.detach() for t in CALLS[name][1]()[:2])
     x, other = (x[..., :3], other[:3]) if name == "rms_norm" else (x[:, :3], other % 3)
     args = place(mesh, x.clone().requires_grad_(), S(x.ndim - 1)), place(mesh, other, R)
-    function = compiled_on_dtensors(lambda *args: CALLS[name][0](*args), backend="aot_eager")
+    function = compiled_on_dtensors(CALLS[name][0])
     assert_matches_whole(function, *args)
 
 
@@ -66,7 +68,7 @@ def test_a_rank_without_packed_queries_keeps_its_collectives(mesh, dim):
         return npu.npu_fusion_attention(query, key, value, 3, "TND", **ends)[0]
 
     keys = (place(mesh, leaf(5, 3, 8), S(dim)) for _ in range(2))
-    function = compiled_on_dtensors(attend, backend="aot_eager")
+    function = compiled_on_dtensors(attend)
     assert_matches_whole(function, place(mesh, leaf(3, 3, 8), S(dim)), *keys)
 
 
@@ -91,7 +93,7 @@ def test_inductor_on_device_kernels(make_mesh, dim):
     )
     args = [place(mesh, t, p) for t, p in zip(tensors, [P, S(dim), R, R, R, R], strict=True)]
     with device_kernels():
-        assert_matches_whole(compiled_on_dtensors(block), *args)
+        assert_matches_whole(compiled_on_dtensors(block, "inductor"), *args)
 
 
 @pytest.mark.skipif(torch_before("2.13"), reason="aten ops on DTensors recompile or fail too")

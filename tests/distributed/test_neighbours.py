@@ -9,9 +9,8 @@ import torch.distributed as dist
 from support.calls import leaf
 from support.generated import HAS_BALANCER, Given, outcome
 from support.marks import only_with_full
-from support.placing import R, S, assert_values, place, strided, torch_before
+from support.placing import R, S, assert_values, compiled_on_dtensors, place, strided, torch_before
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 import npu_sharding
 from devtools.manual import code_blocks
@@ -133,12 +132,6 @@ def test_the_example_prints_what_the_manual_shows(mesh, capsys):
     halo_and_scan.main(mesh)
     (shown,) = code_blocks("docs/context.md", "text")
     assert capsys.readouterr().out == ("" if dist.get_rank() else shown)
-
-
-def compiled_on_dtensors(function, backend="aot_eager"):
-    torch.compiler.reset()
-    compiled = torch.compile(lambda *t: function(*t), backend=backend, fullgraph=True)
-    return lambda *t: (compiled if isinstance(t[0], DTensor) else function)(*t)
 
 
 def plus_earlier_rows_of_shard(part, x):

@@ -15,7 +15,7 @@ from support.calls import (
     npu,
     usual_placements,
 )
-from support.placing import P, R, S, assert_values, place
+from support.placing import P, R, S, assert_values, compiled_on_dtensors, place
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
@@ -216,9 +216,8 @@ def test_expanded_table_in_a_compiled_graph(make_mesh):
     def rotate(x, table):
         return npu.npu_rotary_mul(x, plain, table)
 
-    compiled = torch.compile(rotate, fullgraph=True, backend="aot_eager")
     args = place(mesh, leaf(2, 3, 2, 8), S(3), S(2)), place(mesh, leaf(1, 3, 1, 8))
-    assert_matches_whole(lambda x, t: (compiled if isinstance(x, DTensor) else rotate)(x, t), *args)
+    assert_matches_whole(compiled_on_dtensors(rotate), *args)
 
 
 @pytest.mark.cpu_only

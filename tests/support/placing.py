@@ -37,5 +37,12 @@ def assert_values(actual, expected, **tolerance):
     )
 
 
+def compiled_on_dtensors(function, backend="aot_eager", **options):
+    """Whole tensors, which give the expected values, take the eager path."""
+    torch.compiler.reset()
+    compiled = torch.compile(lambda *t: function(*t), backend=backend, fullgraph=True, **options)
+    return lambda *t: (compiled if isinstance(t[0], DTensor) else function)(*t)
+
+
 def torch_before(version):
     return torch.__version__ < version
